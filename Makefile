@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_DB ?= demo.db
 
-.PHONY: demo test lint
+.PHONY: demo test test-quick lint
 
 # BERT-base's feed-forward layer at 128 tokens, and a decoding step at 16 sequences and at one.
 demo: $(VENV)/installed
@@ -12,9 +12,13 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(TESTS)
 
+test-quick: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(TESTS)
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 $(BIN)/python:

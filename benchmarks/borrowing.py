@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 import tuner
-from tuner.applicability import template_allowing
-from tuner.hardware import device_at, resolve_kind
-from tuner.measuring.checking import copy_arguments
-from tuner.measuring.cpu_timer import CpuTimer
-from tuner.measuring.cuda_timer import CudaTimer
+from tuner.backends.cpu.timer import CpuTimer
+from tuner.backends.cuda.timer import CudaTimer
+from tuner.backends.discovery import device_at, resolve_kind
+from tuner.checking.check import copy_arguments
 from tuner.runtime import kernels
 from tuner.runtime.policy import Policy, Resolution
-from tuner.workload import parse_workload
+from tuner.workloads.applicability import template_allowing
+from tuner.workloads.workload import parse_workload
 
 # A workload with one size left open, the sizes that are tuned, and those that borrow.
 SERIES = [

@@ -14,13 +14,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tuner import registry
 from tuner.backends import toolchain
+from tuner.backends.device import Device
 from tuner.database.rows import PHASES, DeviceModel, Race, Row, Run, RunEnding, Trial
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.space import Space
-from tuner.workload import Workload, make_workload
+from tuner.workloads import registry
+from tuner.workloads.workload import Workload, make_workload
 
 DEVICE = Device("cpu", "Synthetic CPU", "avx2", 8)
 PEAK_FLOPS_PER_S, PEAK_BYTES_PER_S = 8e11, 6e10

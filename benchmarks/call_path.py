@@ -15,15 +15,15 @@ from pathlib import Path
 import torch
 
 import tuner
-from tuner.applicability import usable_templates
 from tuner.backends import toolchain
+from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.rows import Race
 from tuner.database.store import Database
-from tuner.hardware import cpu_device
 from tuner.runtime import kernels
 from tuner.runtime.library import OPS
 from tuner.runtime.policy import Policy
-from tuner.workload import Workload, parse_workload
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import Workload, parse_workload
 
 ROUNDS = 401
 

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tuner.applicability import usable_templates
 from tuner.backends.cuda import compile_source
 from tuner.errors import BuildError
 from tuner.source import Source
-from tuner.workload import parse_workload
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import parse_workload
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from host.devices import DEVICES

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 import tuner
-from tuner.hardware import cpu_device
-from tuner.measuring.cpu_timer import CpuTimer
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.cpu.timer import CpuTimer
 from tuner.measuring.race import heats
-from tuner.workload import parse_workload
+from tuner.workloads.workload import parse_workload
 
 RACE_S = 4.0
 

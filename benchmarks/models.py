@@ -14,10 +14,10 @@ import torch
 import transformers
 
 import tuner
+from tuner.backends import backend
+from tuner.backends.discovery import device_at, resolve_kind
 from tuner.compiler.example import running
 from tuner.compiler.model_timing import ModelTimer
-from tuner.hardware import device_at, resolve_kind
-from tuner.workload import DEFAULT_DTYPES
 
 TOKENS = 128
 LLAMA_LAYER = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": 1}
@@ -34,7 +34,7 @@ VARIANTS = ("eager", "Inductor", "max-autotune", "ours")
 
 def build(name: str, place: torch.device) -> tuple[torch.nn.Module, tuple]:
     torch.manual_seed(0)
-    dtype = getattr(torch, DEFAULT_DTYPES[place.type])
+    dtype = getattr(torch, backend(place.type).DEFAULT_DTYPE)
     if name == "resnet":
         model = transformers.ResNetModel(transformers.ResNetConfig())
         image = torch.randn(1, 3, 224, 224).to(place, dtype, memory_format=torch.channels_last)
@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--db", type=Path, help="keeps the records, and resumes from them")
     arguments = parser.parse_args()
     place = torch.empty(0, device=resolve_kind()).device
-    print(f"{device_at(place).key}, {DEFAULT_DTYPES[place.type]}, tuned for {arguments.time} a model\n")
+    print(f"{device_at(place).key}, {backend(place.type).DEFAULT_DTYPE}, tuned for {arguments.time} a model\n")
     headers = ["Model", *(f"{label} ms" for label in VARIANTS), "× Inductor", "× max-autotune", "Vetoes", "Error"]
     print(f"| {' | '.join(headers)} |\n|---|{'--:|' * (len(headers) - 1)}", flush=True)
     speedups = []

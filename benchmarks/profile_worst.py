@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 from record_kernel import bind_record
 
+from tuner.backends.device import Device
+from tuner.backends.discovery import device_at, resolve_kind
 from tuner.database.rows import Race
 from tuner.database.store import Database
-from tuner.device import Device
-from tuner.hardware import device_at, resolve_kind
-from tuner.workload import parse_workload
+from tuner.workloads.workload import parse_workload
 
 NSIGHT = ["ncu", "--clock-control", "none", "--profile-from-start", "off", "--set", "full", "--nvtx"]
 WARM_UPS = 3

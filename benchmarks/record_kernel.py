@@ -1,11 +1,11 @@
 """A record's own kernel, also where torch won its race and a served call would not run it."""
 
-from tuner.applicability import template_allowing
 from tuner.backends import cache
+from tuner.backends.device import Device
 from tuner.database.rows import Race
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
-from tuner.workload import parse_workload
+from tuner.workloads.applicability import template_allowing
+from tuner.workloads.workload import parse_workload
 
 
 def bind_record(race: Race, device: Device, arguments: Arguments) -> Call:

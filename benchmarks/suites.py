@@ -14,10 +14,10 @@ from statistics import geometric_mean
 import torch
 
 import tuner
+from tuner.backends.discovery import device_at, resolve_kind
 from tuner.cli.main import run
 from tuner.database.rows import Race
 from tuner.database.store import Database
-from tuner.hardware import device_at, resolve_kind
 from tuner.inputs import read_inputs
 
 RESULTS = Path(__file__).parent.parent / "results"

@@ -12,14 +12,14 @@ from unittest import mock
 import torch
 
 import tuner
-from tuner.applicability import template_allowing
 from tuner.backends import cache
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.cpu.timer import CpuTimer
 from tuner.database.rows import Race
 from tuner.database.store import Database
-from tuner.hardware import cpu_device
-from tuner.measuring.cpu_timer import CpuTimer
 from tuner.measuring.race import heats
-from tuner.workload import parse_workload
+from tuner.workloads.applicability import template_allowing
+from tuner.workloads.workload import parse_workload
 
 KNOWN = [
     "matmul:m=64,n=768,k=768",

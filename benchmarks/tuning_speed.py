@@ -16,14 +16,15 @@ import torch
 from record_kernel import bind_record
 
 import tuner
+from tuner.backends import hardware
+from tuner.backends.cpu.timer import CpuTimer
+from tuner.backends.cuda.timer import CudaTimer
+from tuner.backends.discovery import device_at, resolve_kind
 from tuner.database.rows import Trial
 from tuner.database.store import Database
-from tuner.hardware import device_at, memory_bytes, resolve_kind
-from tuner.measuring.cpu_timer import CpuTimer
-from tuner.measuring.cuda_timer import CudaTimer
 from tuner.measuring.race import heats
 from tuner.measuring.station import Station
-from tuner.workload import parse_workload
+from tuner.workloads.workload import parse_workload
 
 USUAL = {"cpu": ["matmul:m=128,n=3072,k=768"], "cuda": ["matmul:m=2048,n=2048,k=4096", "matmul:m=128,n=4096,k=4096"]}
 
@@ -45,7 +46,7 @@ def trials_per_s(db: Path) -> float:
 def against_max_autotune(text: str, db: Path, timer: CpuTimer | CudaTimer) -> tuple[float, float, str]:
     """Inductor's seconds to tune, its kernel's time over ours, and on a GPU our host time over torch.mm's."""
     workload = parse_workload(text, timer.device.kind)
-    sets = Station(workload, timer, memory_bytes(timer.place) // 4).sets
+    sets = Station(workload, timer, hardware(timer.device.kind).memory_bytes(timer.torch_device) // 4).sets
     a, b, *_ = sets[0]
     start = time.monotonic()
     compiled = torch.compile(lambda x, y: x @ y, mode="max-autotune-no-cudagraphs", dynamic=False)

@@ -16,9 +16,9 @@ from search_spaces.cpu_product import (
     round_up,
     useful_threads,
 )
-from tuner.device import Device
+from tuner.backends.device import Device
 from tuner.space import Schedule, Value
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 Constraints = Mapping[str, Callable[[Any], object]]
 _BLOCK_STEPS = (1024, 512, 256, 2048, 4096)

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from search_spaces.common import ACTIVATIONS, ceil_div
+from tuner.backends.device import Device
 from tuner.definitions import Call
-from tuner.device import Device
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 FLOAT_BYTES = 4
 LINE_FLOATS = 16

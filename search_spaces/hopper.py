@@ -1,24 +1,16 @@
 """What the Hopper templates share. The declarations import it, so it needs no torch."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
-from search_spaces import portable
 from search_spaces.common import KERNELS
-from tuner.device import Device
+from tuner.backends.device import Device
 from tuner.source import Source
 
-FILES = (Path(__file__), portable.FILE)
-DTYPES = ("bfloat16", "float16")
 ALIGNMENT_BYTES = 16  # of the addresses and strides that TMA takes
 ALIGNED_ELEMENTS = 8
 PANEL = 64  # elements in a swizzled row of shared memory
 BUFFER_BYTES = 16 * PANEL * 2  # one of a warp's staging buffers
 STAGE_BARRIER_BYTES = 16
-
-
-def kernel_file(name: str) -> Path:
-    return KERNELS / "cuda" / f"{name}.cu"
 
 
 def not_hopper(device: Device) -> str | None:
@@ -61,7 +53,7 @@ def _wgmma_function(dtype: str, n: int, a_in_registers: bool) -> str:
 """
 
 
-def hopper_source(name: str, dtype: str, defines: Mapping[str, object], widths: Iterable[tuple[int, bool]]) -> Source:
+def hopper_source(file: str, dtype: str, defines: Mapping[str, object], widths: Iterable[tuple[int, bool]]) -> Source:
     """`widths` are those of the kernel's wgmmas, each with whether its A is in registers."""
     wgmma = "".join(_wgmma_function(dtype, *width) for width in widths)
-    return Source.from_file(kernel_file(name), "sm_90a", {"ELEMENT": dtype, **defines}, {"wgmma_ptx.cuh": wgmma})
+    return Source.from_file(KERNELS / file, "sm_90a", {"ELEMENT": dtype, **defines}, {"wgmma_ptx.cuh": wgmma})

@@ -2,12 +2,10 @@
 
 import ctypes
 from collections.abc import Sequence
-from pathlib import Path
 
 from search_spaces.common import ceil_div
-from tuner.device import Device
+from tuner.backends.device import Device
 
-FILE = Path(__file__)
 VECTOR_BYTES = 16
 LARGEST_SIZE = 2**30  # kernels hold sizes in 32 bits, and step a tile or more past their ends
 

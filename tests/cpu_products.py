@@ -7,12 +7,12 @@ import torch
 
 from search_spaces.common import ACTIVATIONS
 from search_spaces.epilogue import small_integers
-from tuner import registry
 from tuner.backends import cache
-from tuner.device import Device
-from tuner.hardware import cpu_device
-from tuner.measuring.checking import Check
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.device import Device
+from tuner.checking.check import Check
 from tuner.source import Source
+from tuner.workloads import registry
 
 FEW_COLUMNS = 8
 

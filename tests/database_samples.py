@@ -1,8 +1,8 @@
 """Invented rows that need no template and no compiler."""
 
+from tuner.backends.device import Device
 from tuner.database.rows import DeviceModel, Race, Run, RunEnding, Trial, Verdict
 from tuner.database.store import Database
-from tuner.device import Device
 
 CPU = Device("cpu", "Example CPU", "avx2", 2, 32 << 10, 1 << 20, 16 << 20)
 A100 = Device("cuda", "Example A100", "sm_80", 108, l2_bytes=40 << 20, shared_bytes=163 << 10)

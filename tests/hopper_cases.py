@@ -9,8 +9,8 @@ from host.devices import H100
 from host.harness import bind_on_gpu, bind_on_host, fault_in_build, fault_on_gpu, fault_on_host, load_on_host
 from host.mock_driver import mock_driver
 
-from tuner import registry
-from tuner.workload import parse_workload
+from tuner.workloads import registry
+from tuner.workloads.workload import parse_workload
 
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Each draw costs a build. Only the host's are slow, so a GPU takes more.

@@ -10,10 +10,10 @@ from host.devices import H100
 from host.harness import bind_on_gpu, bind_on_host, make_arguments
 from host.mock_driver import mock_driver
 
-from tuner.hardware import cuda_device
-from tuner.measuring.checking import Check
-from tuner.measuring.guards import span
-from tuner.workload import parse_workload
+from tuner.backends.cuda.hardware import cuda_device
+from tuner.checking.check import Check
+from tuner.checking.guards import span
+from tuner.workloads.workload import parse_workload
 
 everywhere = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["host", "gpu"])
 

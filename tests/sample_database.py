@@ -1,13 +1,14 @@
 """A small made-up database, with an operator of its own, for the tests of the commands that only read."""
 
-from tuner import fields, registry
+from tuner import fields
 from tuner.backends import toolchain
+from tuner.backends.device import Device
 from tuner.database.misses import log_misses
 from tuner.database.rows import DeviceModel, Race, Run, RunEnding, Trial, Verdict
 from tuner.database.store import Database
 from tuner.definitions import Operator, Template
-from tuner.device import Device
 from tuner.space import Space
+from tuner.workloads import registry
 
 CPU = Device("cpu", "Test CPU", "generic", 2)
 GPU = Device("cuda", "Test GPU", "sm_90", 132)

@@ -9,15 +9,15 @@ from functools import partial
 from ray import cloudpickle
 
 from tuner import fields
+from tuner.backends.device import Device
 from tuner.definitions import Operator, Template
-from tuner.device import Device
 from tuner.inputs import Job
 from tuner.job.api import search
 from tuner.job.session import Session
 from tuner.job.settings import read_settings
 from tuner.measuring.orders import Landmarks, RaceFigures, RaceResult, TrialOrder, TrialResult
 from tuner.space import Space
-from tuner.workload import Request, make_workload
+from tuner.workloads.workload import Request, make_workload
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 BASELINE_US = 150.0

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from click.testing import CliRunner
 
-from tuner.applicability import usable_templates
 from tuner.backends import toolchain
+from tuner.backends.cpu.hardware import cpu_device
 from tuner.cli.main import run
 from tuner.database.rows import DeviceModel, Race
 from tuner.database.store import Database
-from tuner.hardware import cpu_device
-from tuner.workload import parse_workload
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import parse_workload
 
 
 @dataclass

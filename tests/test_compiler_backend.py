@@ -14,9 +14,9 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import tuner
-from tuner.applicability import usable_templates
-from tuner.hardware import device_at
+from tuner.backends.discovery import device_at
 from tuner.runtime.catalog import choices, refresh
+from tuner.workloads.applicability import usable_templates
 
 LINEAR = "matmul:m=16,n=512,k=256,bias=true,dtype=float32"
 INPUTS = tensors((2, 8, 256), (512, 256), (512,))

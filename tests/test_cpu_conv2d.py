@@ -14,9 +14,9 @@ from cpu_products import (
     padded,
 )
 
-from tuner.applicability import usable_templates
-from tuner.hardware import cpu_device
-from tuner.workload import parse_workload
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import parse_workload
 
 TEMPLATES = ("cpu_direct", "cpu_winograd")
 SMALL = parse_workload("conv2d:batch=1,channels=16,height=9,width=8,filters=21,window=3,padding=1", "cpu")

@@ -17,9 +17,9 @@ from cpu_products import (
 )
 
 from search_spaces.common import ACTIVATIONS
-from tuner.applicability import usable_templates
-from tuner.hardware import cpu_device
-from tuner.workload import parse_workload
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import parse_workload
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
 FEW_ROWS = {"cpu_dots": "m=3,layout=nt", "cpu_sweep": "m=3,layout=nn", "cpu_tiled": "m=19,layout=nt"}

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tuner import registry
 from tuner.backends.cache import build, load
-from tuner.device import Device
-from tuner.hardware import cpu_device
-from tuner.measuring.checking import Check
-from tuner.workload import make_workload, parse_workload
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.device import Device
+from tuner.checking.check import Check
+from tuner.workloads import registry
+from tuner.workloads.workload import make_workload, parse_workload
 
 TARGETS = ("avx512", "avx2", "neon")
 ROW_OPERATORS = ("softmax", "layer_norm", "rms_norm")

@@ -12,15 +12,15 @@ import pytest
 from cpu_products import imagined_device, implementation_of
 
 from search_spaces.common import KERNELS
-from tuner.backends import cpu
+from tuner.backends.cpu import compiler as cpu
 from tuner.source import Source
-from tuner.workload import parse_workload
+from tuner.workloads.workload import parse_workload
 
 RUN_EACH_TEMPLATE = """
 import os, torch
 from cpu_products import arguments_of, assert_right, implementation_of
-from tuner.hardware import cpu_device
-from tuner.workload import parse_workload
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.workloads.workload import parse_workload
 
 torch.set_num_threads(3)
 torch.ones(1 << 20).exp()

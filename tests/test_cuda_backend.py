@@ -173,9 +173,9 @@ def test_mistakes_in_a_launch_are_named():
             rotate_launcher(module, cluster=4)(torch.zeros(384), None, torch.zeros(384))
 
 
-def check_activations(module, place):
+def check_activations(module, torch_device):
     special = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e-40, 0, 65520])
-    x = torch.cat([torch.linspace(-12, 12, 1016), special]).to(place)
+    x = torch.cat([torch.linspace(-12, 12, 1016), special]).to(torch_device)
     out = x.new_empty(len(x), 8)
     module.launcher("activate_all", len(x) // 32, 32, [POINTER, POINTER])(x, out)
     for column, name in enumerate(ACTIVATIONS):

@@ -10,11 +10,11 @@ import torch
 from host.devices import H100
 from host.harness import bind_on_gpu, make_arguments
 
-from tuner import registry
-from tuner.applicability import usable_templates
-from tuner.hardware import cuda_device
-from tuner.measuring.checking import Check
-from tuner.workload import parse_workload
+from tuner.backends.cuda.hardware import cuda_device
+from tuner.checking.check import Check
+from tuner.workloads import registry
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import parse_workload
 
 WORKLOADS = [
     parse_workload(text, "cuda")
@@ -40,12 +40,12 @@ def subject(request):
 class Subject:
     """A template's default schedule, bound on one device."""
 
-    def __init__(self, template, workload, place="cuda:0"):
-        implementation, device = template.implementation(), cuda_device(torch.device(place).index)
+    def __init__(self, template, workload, torch_device="cuda:0"):
+        implementation, device = template.implementation(), cuda_device(torch.device(torch_device).index)
         if reason := implementation.declines(workload, device):
             pytest.skip(reason)
         self.template, self.workload = template, workload
-        self.arguments = make_arguments(workload, place)
+        self.arguments = make_arguments(workload, torch_device)
         schedule = implementation.space(workload, device).default()
         self.call = bind_on_gpu(template, workload, schedule, self.arguments)
 

@@ -7,8 +7,9 @@ from host.devices import DEVICES
 from host.harness import fault_in_build
 from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, rotating_choice
 
-from search_spaces.rows.cuda_templates import TEMPLATES
+from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
 
+TEMPLATES = [template for template in GPU_TEMPLATES if template.name == "cuda_rows"]
 BY_OPERATOR = {template.operator: template for template in TEMPLATES}
 WARP = {"cluster": 1, "lanes": 32, "block_rows": 4, "most_held": 8}
 

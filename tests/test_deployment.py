@@ -11,10 +11,10 @@ from database_samples import A100, make_database, race
 from support import made_up_race, plant, tuner_command
 
 import tuner
-from tuner.applicability import usable_templates
 from tuner.backends.cache import cached
-from tuner.hardware import cpu_device
-from tuner.workload import parse_workload
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import parse_workload
 
 MATMUL = "matmul:m=24,n=40,k=56"
 NOBODY = 65534

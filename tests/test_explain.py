@@ -9,10 +9,10 @@ from sample_database import sample_trials as trials_of
 from support import plant, tuner_command
 
 from tuner.backends import backend
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.device import Device
 from tuner.database.rows import RunEnding, Trial, Verdict
 from tuner.database.store import Database
-from tuner.device import Device
-from tuner.hardware import cpu_device
 from tuner.report.searches import Attempt, Search
 from tuner.report.standalone import one_file
 from tuner.source import Source

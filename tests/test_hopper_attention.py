@@ -8,7 +8,7 @@ from hopper_cases import DRAWS, PLACES, Case, drawn_case, padded, template_of
 from host.devices import A100, H100
 from host.harness import make_arguments
 
-from tuner.workload import parse_workload
+from tuner.workloads.workload import parse_workload
 
 
 def case(fields, *values):

@@ -9,7 +9,7 @@ from host.devices import A100, B200, H100
 from host.harness import make_arguments
 
 from search_spaces.epilogue import small_integers
-from tuner.workload import parse_workload
+from tuner.workloads.workload import parse_workload
 
 
 def case(text, *values, cores=2):

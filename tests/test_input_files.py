@@ -6,7 +6,7 @@ import pytest
 
 from tuner.errors import BadInputError
 from tuner.inputs import arguments, job, read_inputs, suites
-from tuner.workload import Request, parse_workload
+from tuner.workloads.workload import Request, parse_workload
 
 SMALL, WIDE = "matmul:m=8,n=16,k=1024,dtype=float32", "matmul:m=8,n=64,k=32,dtype=float16"
 TABLE = "name,op,m,n,k,dtype,count\nup,matmul,8,16,1024,float32,3\ndown,matmul,8,64,32,float16,1\n"

@@ -6,10 +6,10 @@ import random
 import pytest
 import torch
 
-from tuner.measuring.checking import Check
+from tuner.checking.check import Check
 from tuner.measuring.race import final, heats
 from tuner.measuring.statistics import median_interval, stable_median
-from tuner.workload import parse_workload
+from tuner.workloads.workload import parse_workload
 
 
 def check_of(text, probe=False):

@@ -45,8 +45,8 @@ def test_a_cuda_kernel_is_launched_with_its_grid_and_its_scalars(monkeypatch):
     with pytest.raises(tuner.BadInputError, match="tensor on cpu"):
         kernel[3, 32](1, out, 70, width=32)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(compiled, "device_at", lambda place: A100)
-    monkeypatch.setattr(compiled, "load_source", lambda source, place: load_on_host(source))
+    monkeypatch.setattr(compiled, "device_at", lambda torch_device: A100)
+    monkeypatch.setattr(compiled, "load_source", lambda source, torch_device: load_on_host(source))
     with mock_driver(A100):
         kernel[3, 32](1, out, 69, width=32)
         kernel[(2, 1), 32](2.5, out, 69, width=32)

@@ -10,7 +10,7 @@ import tuner
 from tuner.database.store import Database
 from tuner.own_kernels.probing import poison_outputs
 from tuner.own_kernels.versions import Survey
-from tuner.workload import split_text
+from tuner.workloads.workload import split_text
 
 X = torch.ones(4, 6)
 FILL = "void fill(float *out, unsigned char *bytes, int n, double value) { while (n--) out[n] = value * SCALE; }"

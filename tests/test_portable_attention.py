@@ -7,9 +7,9 @@ from host.devices import A100, DEVICES
 from host.harness import fault_in_build
 from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, rotating_choice
 
-from search_spaces.attention.portable_templates import TEMPLATES
+from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
 
-(TEMPLATE,) = TEMPLATES
+(TEMPLATE,) = (template for template in GPU_TEMPLATES if template.name == "portable_attention")
 MASKS = ("none", "keys", "full")
 DECODING = {"tile_rows": 16, "tile_keys": 64, "warps": 4, "stages": 3, "splits": 1}
 

@@ -10,11 +10,10 @@ from host.harness import fault_in_build
 from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, rotating_choice
 
 from search_spaces.common import ACTIVATIONS
-from search_spaces.conv2d.portable_templates import TEMPLATES as CONV_TEMPLATES
-from search_spaces.matmul.portable_templates import TEMPLATES as MATMUL_TEMPLATES
+from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
 from search_spaces.portable import Divisor
 
-(MATMUL,), (CONV,) = MATMUL_TEMPLATES, CONV_TEMPLATES
+MATMUL, CONV = (template for template in GPU_TEMPLATES if template.name in ("portable_matmul", "portable_conv2d"))
 LAYOUTS = ("nt", "tn", "tt", "nn")
 SMALL = {"tile_m": 32, "tile_n": 32, "tile_k": 32, "warps": 4, "stages": 3, "splits": 1, "band_rows": 8}
 

@@ -11,12 +11,13 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import tuner
-from tuner import ops, registry
-from tuner.hardware import cuda_device
+from tuner import ops
+from tuner.backends.cuda.hardware import cuda_device
 from tuner.runtime import catalog, dispatch, kernels
 from tuner.runtime.library import OPS
 from tuner.runtime.policy import Policy
-from tuner.workload import parse_workload
+from tuner.workloads import registry
+from tuner.workloads.workload import parse_workload
 
 close = partial(assert_close, rtol=1e-4, atol=1e-4)
 LINEAR = "matmul:m=24,n=32,k=16"
@@ -39,8 +40,8 @@ def launches(db, monkeypatch):
     """Serves from `db`, and lists the resolution behind each launch."""
     seen, bind = [], kernels.bind
 
-    def watched_bind(resolution, place, arguments):
-        call = bind(resolution, place, arguments)
+    def watched_bind(resolution, torch_device, arguments):
+        call = bind(resolution, torch_device, arguments)
         return call and (lambda *given: seen.append(resolution) or call(*given))
 
     monkeypatch.setattr(kernels, "bind", watched_bind)
@@ -295,11 +296,11 @@ def test_verify_catches_a_wrong_kernel_on_live_inputs(planted, launches, monkeyp
 def test_nothing_is_loaded_during_a_capture_and_that_is_not_remembered(planted, launches, monkeypatch):
     monkeypatch.setattr(kernels, "_modules", {})
     with monkeypatch.context() as capture:
-        capture.setattr(kernels, "capturing", lambda place: True)
+        capture.setattr(kernels, "capturing", lambda torch_device: True)
         agrees_with_torch("softmax", r(6, 33), -1)
         assert not launches and not kernels._modules
     ops.softmax(r(6, 33), -1)
-    monkeypatch.setattr(kernels, "capturing", lambda place: True)
+    monkeypatch.setattr(kernels, "capturing", lambda torch_device: True)
     ops.softmax(r(2, 3, 33), -1)  # a new geometry, for a kernel that is loaded
     assert len(launches) == 2
 

@@ -12,11 +12,11 @@ import torch
 from support import made_up_race, plant
 
 import tuner
-from tuner.applicability import usable_templates
+from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
-from tuner.hardware import cpu_device
 from tuner.runtime.policy import Policy
-from tuner.workload import parse_workload
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import parse_workload
 
 OTHER_THREADS = cpu_device(torch.get_num_threads() + 1)
 

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from support import made_up_race, plant
 
+from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
-from tuner.hardware import cpu_device
 from tuner.job.clock import Clock
 from tuner.job.recheck_tasks import BenchTask
 from tuner.job.scheduler import Scheduler
@@ -17,7 +17,7 @@ from tuner.job.task import Stamp
 from tuner.measuring.orders import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, Landmarks
 from tuner.search.transfer import Transfer
 from tuner.workers.locks import Claims
-from tuner.workload import Request, parse_workload
+from tuner.workloads.workload import Request, parse_workload
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tuner.definitions import Operator, Template
 from tuner.search import transfer
 from tuner.search.transfer import Transfer
 from tuner.space import Candidate
-from tuner.workload import make_workload
+from tuner.workloads.workload import make_workload
 
 TEMPLATE = Template("tiled", "own", "cpu", (), implementation=None, files=())
 FIELDS = (fields.size("m"), fields.choice("layout", "nt", "nn"))

@@ -8,10 +8,10 @@ import torch
 from support import plant, tuner_command
 
 import tuner
+from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.misses import log_misses
 from tuner.database.rows import Race, Trial
 from tuner.database.store import Database
-from tuner.hardware import cpu_device
 from tuner.measuring.orders import DISTURBED, HURRIED
 
 SMALL = "matmul:m=8,n=64,k=32,dtype=float32"

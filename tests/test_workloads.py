@@ -3,12 +3,12 @@ import random
 import pytest
 import torch
 
-from tuner import registry
 from tuner.errors import BadInputError
-from tuner.filters import parse_filter
 from tuner.space import Space
-from tuner.units import parse_bytes, parse_seconds
-from tuner.workload import make_workload, parse_workload
+from tuner.support.units import parse_bytes, parse_seconds
+from tuner.workloads import registry
+from tuner.workloads.filters import parse_filter
+from tuner.workloads.workload import make_workload, parse_workload
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from ray.cluster_utils import Cluster
 
 from tuner.database.rows import Trial
 from tuner.database.store import Database
-from tuner.files import folder_lock
+from tuner.support.files import folder_lock
 from tuner.workers.local_ray import OBJECT_STORE_BYTES, loopback_only
 
 folder, workload, trials = Path(sys.argv[1]), sys.argv[2], sys.argv[3]

@@ -15,15 +15,16 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tuner.source import Source, with_headers
+from tuner.support.code_digest import c_digest, files_of_module, python_digest
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tuner.device import Device
+    from tuner.backends.device import Device
     from tuner.fields import Field
     from tuner.problem import Problem
     from tuner.space import Schedule, Space
-    from tuner.workload import Workload
+    from tuner.workloads.workload import Workload
 
 Arguments = tuple[Any, ...]
 Call = Callable[..., Sequence["Tensor"]]  # takes a problem's arguments, and allocates and returns its outputs
@@ -32,6 +33,28 @@ Call = Callable[..., Sequence["Tensor"]]  # takes a problem's arguments, and all
 def lazy(name: str) -> Callable[[], Any]:
     """Defer the import of `package.module` or `package.module:object`."""
     return partial(resolve_name, name)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Work on constant operands, such as packing, that is done once and outside the timed call.
+
+    A call lists these in its `preparations` attribute, and then takes each result in place of one argument.
+    """
+
+    position: int  # of the argument that the result replaces
+    layout: str  # names the result's form; for the same constants, calls that name the same layout share one result
+    pack: Callable[..., Tensor]  # takes the problem's arguments, and reads only the constant ones
+
+
+def preparations_of(call: Call) -> Sequence[Preparation]:
+    return getattr(call, "preparations", ())
+
+
+def prepared(call: Call, arguments: Arguments) -> Arguments:
+    """The problem's arguments as this call takes them."""
+    results = {preparation.position: preparation.pack(*arguments) for preparation in preparations_of(call)}
+    return tuple(results.get(position, argument) for position, argument in enumerate(arguments))
 
 
 class Implementation(Protocol):
@@ -51,6 +74,7 @@ class Implementation(Protocol):
         """A call for any arguments with these shapes, strides and scalars; None if it cannot take the strides.
 
         `modules` are the loaded `sources`. The arguments may be fake, and the call must not keep them.
+        For a workload with `frozen=true`, the call may have `preparations`.
         """
 
 
@@ -63,17 +87,27 @@ class Template:
     device_kind: str
     dtypes: tuple[str, ...]
     implementation: Callable[[], Implementation]
-    files: tuple[Path, ...]  # kernels and launch code; headers are found from their #include lines
+    files: tuple[Path, ...] = ()  # only those that `source_files` cannot find
     summary: str = ""
     alignment_bytes: int = 1  # of every tensor argument's address; checked on each call
     version: str = ""  # stands for code that is in no file
+    kernel_folder: Path | None = None  # where kernels lie, if not beside the launch code
+    extensions: tuple[str, ...] = ()  # the operator's extension fields that the template implements
+
+    @cached_property
+    def source_files(self) -> tuple[Path, ...]:
+        """The launch code, with what it imports from its own package, and the kernels that they name."""
+        loader = self.implementation
+        module = loader.args[0].partition(":")[0] if isinstance(loader, partial) and loader.func is resolve_name else ""
+        return tuple(dict.fromkeys([*self.files, *(files_of_module(module, self.kernel_folder) if module else ())]))
 
     @cached_property
     def source_hash(self) -> str:
-        """Changes whenever earlier measurements of the template stop being evidence."""
+        """Changes whenever earlier measurements of the template stop being evidence. Comments do not count."""
         digest = hashlib.sha256(self.version.encode())
-        for path in self.files:
-            digest.update(repr(with_headers(path)).encode())
+        for path in self.source_files:
+            parts = [python_digest(path)] if path.suffix == ".py" else [c_digest(t) for _, t in with_headers(path)]
+            digest.update("".join(parts).encode())
         return digest.hexdigest()[:16]
 
 
@@ -91,3 +125,4 @@ class Operator:
     functions: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)  # offered in tuner.ops
     pattern: Callable[[], Any] | None = None  # finds the operator in a compiler graph
     left_to_torch: str = ""
+    readers: Callable[[], Any] | None = None  # finds the operator in traces and TunableOp files; see inputs.recorded

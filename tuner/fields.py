@@ -20,12 +20,14 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 class Field:
     """`read` raises ValueError with what it expected. A field with no default is required.
 
-    A callable default is computed from the fields before it.
+    A callable default is computed from the fields before it, and from those that were stated.
+    An extension changes what a kernel computes, so only templates that list it take workloads that set it.
     """
 
     name: str
     read: Callable[[str], Any] = str
     default: Any = None
+    extension: bool = False
 
     def default_given(self, earlier: Mapping[str, Any]) -> Any:
         return self.default(earlier) if callable(self.default) else self.default
@@ -70,8 +72,8 @@ def size(name: str, default: Any = None) -> Field:
     return Field(name, read_size, default)
 
 
-def flag(name: str) -> Field:
-    return Field(name, read_flag, False)
+def flag(name: str, extension: bool = False) -> Field:
+    return Field(name, read_flag, False, extension)
 
 
 def choice(name: str, *options: str) -> Field:

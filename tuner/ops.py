@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tuner import registry
+from tuner.workloads import registry
 
 _FUNCTIONS = {name: load() for operator in registry.operators().values() for name, load in operator.functions.items()}
 globals().update(_FUNCTIONS)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuner.definitions import Arguments, Call
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -72,8 +72,15 @@ class Problem(ABC):
         """Positions of the arguments that a call may write. Such a call returns them among its outputs."""
         return ()
 
+    def constants(self) -> Sequence[int]:
+        """Positions of the arguments that `frozen=true` promises never to change, such as a layer's weights.
+
+        `describe` cannot see that promise, so whoever knows these arguments to be constant sets the field.
+        """
+        return ()
+
     def baselines(self, workload: Workload) -> Mapping[str, Call]:
-        """What to beat. With none, the default schedule is the baseline."""
+        """What to beat. With none, the default schedule is the baseline. A baseline may have `preparations` too."""
         return {"eager": self.compute}
 
     def gains_from_inductor(self, workload: Workload) -> bool:

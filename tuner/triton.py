@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.checking.check import copy_arguments
 from tuner.database.records import Record
 from tuner.errors import BadInputError, TunerError, unknown
-from tuner.measuring.checking import copy_arguments
 from tuner.own_kernels import keys
 from tuner.own_kernels.adapter import UserCode
-from tuner.own_kernels.examples import Caller, distinct_tensors, place_of
+from tuner.own_kernels.examples import Caller, distinct_tensors, torch_device_of
 from tuner.own_kernels.front import OwnCall, Where, declared_space, declared_tolerance, outside_the_graph
 from tuner.own_kernels.probing import poison_outputs
 from tuner.own_kernels.versions import Survey, code_text
@@ -98,10 +98,10 @@ class Autotuner(KernelInterface):
         if torch.compiler.is_dynamo_compiling():
             return outside_the_graph(self.run, *args, grid=grid, warmup=warmup, **kwargs)
         named = dict(zip(self.arg_names, args, strict=False), **kwargs)
-        described = keys.quick_key(map(named.get, self._options.key)), keys.types_and_places(named.values())
+        described = keys.quick_key(map(named.get, self._options.key)), keys.types_and_devices(named.values())
         key = self, torch.get_num_threads(), settings.fingerprint(), tuple(kwargs), described
         if not (config := choices.get(key)):
-            place = place_of(named)
+            place = torch_device_of(named)
             if warmup or not place or capturing(place):  # a later call may still tune
                 config = self._choose(args, kwargs, grid, may_tune=False)
             else:
@@ -124,7 +124,7 @@ class Autotuner(KernelInterface):
 
     def _call(self, named: Mapping[str, Any], candidates: Sequence[Config]) -> OwnCall | None:
         """Its space holds only the candidates, so a record of a config that is now pruned is stale."""
-        if not (place := place_of(named)):
+        if not (place := torch_device_of(named)):
             return None
         keyed = [(name, named[name]) for name in self._options.key if name in named]
         dtypes = [(name, named[name].dtype) for name in self.arg_names if isinstance(named.get(name), Tensor)]

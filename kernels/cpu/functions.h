@@ -11,7 +11,6 @@ enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };  // the order of
 
 // 2^n for n + ROUNDER. It is 0 for n = -127 and infinite for n = 128.
 INLINE Vector power_of_two(Vector rounded) {
-  typedef unsigned Bits __attribute__((vector_size(VECTOR_BYTES)));
   return (Vector)((Bits)rounded << 23);
 }
 

@@ -16,6 +16,14 @@
 #define USES_AVX512 1
 #elif VECTOR_BYTES == 32 && defined(__AVX2__)
 #define USES_AVX2 1
+#elif VECTOR_BYTES == 16 && defined(__aarch64__)
+#define USES_NEON 1
+#endif
+// An operand of inline assembly that may be in memory. Given that choice, Clang would store a register to make it so.
+#ifdef __clang__
+#define X86_SOURCE(value) "v"(value)
+#else
+#define X86_SOURCE(value) "vm"(value)
 #endif
 
 #define LANES (VECTOR_BYTES / 4)
@@ -33,6 +41,7 @@
 typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
 typedef float UnalignedVector __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
 typedef int Integers __attribute__((vector_size(VECTOR_BYTES)));  // a comparison gives -1 or 0 in each lane
+typedef unsigned Bits __attribute__((vector_size(VECTOR_BYTES)));
 
 // f(lane, x) for every lane, as a list.
 #define FOUR_LANES(f, x, first) f((first), x), f((first + 1), x), f((first + 2), x), f((first + 3), x)
@@ -108,7 +117,7 @@ INLINE Vector multiply_add(Vector sum, Vector a, Vector b) {
 #if USES_AVX512 || USES_AVX2
   __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
-#elif VECTOR_BYTES == 16 && defined(__aarch64__)
+#elif USES_NEON
   // "memory" keeps GCC from hoisting the loads of several steps, which spills.
   __asm__ volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b) : "memory");
   return sum;

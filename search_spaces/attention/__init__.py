@@ -1,10 +1,19 @@
 """Forward scaled dot-product attention. `causal` is aligned top-left, as in torch."""
 
-from search_spaces.attention import cpu_templates, cuda_templates
-from search_spaces.common import element_bytes
+from search_spaces.common import built_in_template, element_bytes
+from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
+
+_CPU_SUMMARIES = {
+    "cpu_decode": "few queries: split keys, and each KV head read once for its group",
+    "cpu_tiled": "tiles of queries against blocks of keys, with an online softmax",
+}
+_CPU_TEMPLATES = [
+    built_in_template(name, "attention", "cpu", ("float32",), f"attention.{name}", summary)
+    for name, summary in _CPU_SUMMARIES.items()
+]
 
 
 def _visible_keys(w: Workload) -> int:
@@ -41,10 +50,11 @@ OPERATORS = [
         problem=lazy("search_spaces.attention.problem:PROBLEM"),
         flops=_flops,
         bytes_moved=_bytes_moved,
-        templates=cpu_templates.TEMPLATES + cuda_templates.TEMPLATES,
+        templates=(*_CPU_TEMPLATES, *gpu_templates("attention")),
         contradiction=_contradiction,
         functions={"attention": lazy("search_spaces.attention.functions:attention")},
         pattern=lazy("search_spaces.attention.pattern"),
+        readers=lazy("search_spaces.attention.recorded"),
         left_to_torch="dropout; the backward pass; on a GPU, head sizes other than 64 and 128",
     )
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from search_spaces.attention.problem import PROBLEM
 from tuner.definitions import Arguments, Call
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 def rows_a_kv_head(workload: Workload) -> int:

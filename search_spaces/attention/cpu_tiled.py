@@ -6,11 +6,11 @@ from typing import Any
 from search_spaces.attention.cpu_launch import attention_call, rows_a_kv_head
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.cpu_product import lanes, useful_threads
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _SMALLEST_KEY_BLOCK = 48
 _SMALLEST_QUERY_BLOCK = 64

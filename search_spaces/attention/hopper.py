@@ -15,11 +15,11 @@ from search_spaces.hopper import BUFFER_BYTES, PANEL, STAGE_BARRIER_BYTES, hoppe
 from search_spaces.portable import LARGEST_SIZE, Bands, Divisor, fields
 from tuner.backends.cuda.launch import POINTER
 from tuner.backends.cuda.tensor_maps import TensorMap, tiled_map
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _KERNEL = "hopper_attention"
 _MASKS = ("none", "keys", "full")  # the kernel numbers them in this order
@@ -114,7 +114,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
         "Q_STAGES": q_stages,
         "BUFFERS": buffers,
     }
-    return [hopper_source(_KERNEL, w["dtype"], defines, [(s.tile_keys, False), (w["dim"], True)])]
+    return [hopper_source("cuda/hopper_attention.cu", w["dtype"], defines, [(s.tile_keys, False), (w["dim"], True)])]
 
 
 def _map(dtype: str, tensor: Tensor, rows: int) -> TensorMap | None:

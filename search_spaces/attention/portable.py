@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from search_spaces.attention.portable_templates import KERNEL
 from search_spaces.attention.problem import PROBLEM
-from search_spaces.common import ceil_div
+from search_spaces.common import KERNELS, ceil_div
 from search_spaces.portable import LARGEST_SIZE, VECTOR_BYTES, Bands, Divisor, fields, nearest_first, too_old
 from tuner.backends.cuda.launch import POINTER
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _Strides = ctypes.c_int64 * 3  # of batches, heads and rows
 
@@ -120,7 +119,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
         "WEIGH_EARLY": _data_registers(workload, s) > 160,
         "SHARED_BYTES": _shared_bytes(workload, s),
     }
-    return [Source.from_file(KERNEL, device.target, defines)]
+    return [Source.from_file(KERNELS / "cuda/portable_attention.cu", device.target, defines)]
 
 
 def _strides(tensor: Tensor | None) -> Any:

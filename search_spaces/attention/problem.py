@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tuner.definitions import Arguments, Call
 from tuner.problem import Problem, alike, dtype_name, random_tensor
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _GPU_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 

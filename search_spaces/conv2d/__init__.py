@@ -2,11 +2,20 @@
 
 import math
 
-from search_spaces.common import EPILOGUE_FIELDS, element_bytes
-from search_spaces.conv2d import cpu_templates, cuda_templates
+from search_spaces.common import EPILOGUE_FIELDS, built_in_template, element_bytes
+from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
+
+_CPU_SUMMARIES = {
+    "cpu_winograd": "3x3 windows of stride 1, with 16 multiplications in place of 36",
+    "cpu_direct": "implicit matmul: any window, stride, padding and dilation",
+}
+_CPU_TEMPLATES = [
+    built_in_template(name, "conv2d", "cpu", ("float32",), f"conv2d.{name}", summary)
+    for name, summary in _CPU_SUMMARIES.items()
+]
 
 
 def output_size(w: Workload) -> tuple[int, int]:
@@ -48,10 +57,11 @@ OPERATORS = [
         problem=lazy("search_spaces.conv2d.problem:PROBLEM"),
         flops=lambda w: 2.0 * w["batch"] * math.prod(output_size(w)) * _weights(w),
         bytes_moved=_bytes_moved,
-        templates=cpu_templates.TEMPLATES + cuda_templates.TEMPLATES,
+        templates=(*_CPU_TEMPLATES, *gpu_templates("conv2d")),
         contradiction=_contradiction,
         functions={"conv2d": lazy("search_spaces.conv2d.functions:conv2d")},
         pattern=lazy("search_spaces.conv2d.pattern"),
+        readers=lazy("search_spaces.conv2d.recorded"),
         left_to_torch="grouped and transposed convolution; the backward pass",
     )
 ]

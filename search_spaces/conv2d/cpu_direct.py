@@ -8,11 +8,11 @@ from search_spaces import cpu_blocking
 from search_spaces.common import KERNELS
 from search_spaces.conv2d import output_size
 from search_spaces.conv2d.cpu_image import conv2d_call, image_fields
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 def _depth(workload: Workload) -> int:

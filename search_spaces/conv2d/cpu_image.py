@@ -8,7 +8,7 @@ import torch
 from search_spaces.conv2d import output_size
 from search_spaces.cpu_product import is_dense, product_call
 from tuner.definitions import Arguments, Call
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 def image_fields(workload: Workload, arguments: Arguments) -> dict[str, int]:

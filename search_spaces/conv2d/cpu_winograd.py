@@ -17,11 +17,11 @@ from search_spaces.cpu_product import (
     round_up,
     useful_threads,
 )
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _TERMS = 16
 

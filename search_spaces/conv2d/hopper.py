@@ -14,11 +14,11 @@ from search_spaces.matmul.hopper_launch import make_plan, product_launcher, prod
 from search_spaces.matmul.hopper_space import Product, product_space
 from search_spaces.portable import LARGEST_SIZE, Divisor, fields
 from tuner.backends.cuda.tensor_maps import TensorMap, im2col_map, tiled_map
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _KERNEL = "hopper_conv2d"
 _LARGEST_STRIDE, _CORNERS, _OFFSETS = 8, range(-128, 128), range(256)  # what TMA's im2col mode can encode
@@ -86,7 +86,7 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [product_source(_KERNEL, make_plan(_product(workload), schedule, device))]
+    return [product_source("cuda/hopper_conv2d.cu", make_plan(_product(workload), schedule, device))]
 
 
 def bind(

@@ -11,11 +11,11 @@ from search_spaces.conv2d import output_size
 from search_spaces.matmul.portable_launch import Operand, Window, bind_gemm, gemm_sources
 from search_spaces.matmul.portable_space import Gemm, gemm_space
 from search_spaces.portable import LARGEST_SIZE, Divisor, too_old
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 def _channels(w: Workload) -> int:

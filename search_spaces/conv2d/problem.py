@@ -12,7 +12,7 @@ from torch.nn import functional
 from search_spaces.epilogue import ACTIVATE, small_integers
 from tuner.definitions import Arguments
 from tuner.problem import Problem, alike, dtype_name, random_tensor
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 class Conv2d(Problem):

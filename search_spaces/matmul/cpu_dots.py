@@ -6,11 +6,11 @@ from typing import Any
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.cpu_product import LINE_FLOATS, activation_number, even_cuts, lanes, round_up, useful_threads
 from search_spaces.matmul.cpu_operands import matmul_call, operand_strides
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _PART_FLOATS = 1 << 19  # of the weights: long streams, and yet enough parts for a fast thread to help a slow one
 

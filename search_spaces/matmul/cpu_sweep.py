@@ -13,11 +13,11 @@ from search_spaces.cpu_product import (
     useful_threads,
 )
 from search_spaces.matmul.cpu_operands import matmul_call, operand_strides
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _MOST_ROWS = 8  # beyond this, loads outnumber what packing would cost
 

@@ -6,11 +6,11 @@ from typing import Any
 from search_spaces import cpu_blocking
 from search_spaces.common import KERNELS
 from search_spaces.matmul.cpu_operands import matmul_call, operand_strides
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _ROWS_THAT_REPAY_PACKING = 32
 

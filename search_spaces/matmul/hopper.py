@@ -10,11 +10,11 @@ from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_stride
 from search_spaces.matmul.hopper_launch import make_plan, product_launcher, product_source, takes_bias
 from search_spaces.matmul.hopper_space import Product, product_space
 from tuner.backends.cuda.tensor_maps import TensorMap, tiled_map
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _KERNEL = "hopper_matmul"
 
@@ -46,7 +46,7 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [product_source(_KERNEL, make_plan(_product(workload), schedule, device))]
+    return [product_source("cuda/hopper_matmul.cu", make_plan(_product(workload), schedule, device))]
 
 
 def bind(

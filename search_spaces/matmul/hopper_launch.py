@@ -13,7 +13,7 @@ from search_spaces.matmul.hopper_space import Plan, Product
 from search_spaces.portable import Bands, Divisor, fields
 from tuner.backends.cuda.launch import POINTER
 from tuner.backends.cuda.tensor_maps import MAP_BYTES, TensorMap, tiled_map
-from tuner.device import Device
+from tuner.backends.device import Device
 from tuner.source import Source
 from tuner.space import Schedule
 
@@ -26,7 +26,7 @@ def make_plan(product: Product, schedule: Schedule, device: Device) -> Plan:
     return Plan(product, SimpleNamespace(**schedule), device)
 
 
-def product_source(kernel: str, plan: Plan) -> Source:
+def product_source(file: str, plan: Plan) -> Source:
     """The stages and the order of tiles are run-time arguments, so schedules that differ in them share a binary."""
     product, s = plan.product, plan.s
     defines = {
@@ -45,7 +45,7 @@ def product_source(kernel: str, plan: Plan) -> Source:
         "ACTIVATION": ACTIVATIONS.index(product.activation),
         "ALIGNED_OUTPUT": product.aligned_output,
     }
-    return hopper_source(kernel, product.dtype, defines, [(s.tile_n, False)])
+    return hopper_source(file, product.dtype, defines, [(s.tile_n, False)])
 
 
 def takes_bias(bias: Tensor | None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from search_spaces.common import ceil_div
 from search_spaces.hopper import ALIGNED_ELEMENTS, BUFFER_BYTES, PANEL, STAGE_BARRIER_BYTES
 from search_spaces.portable import LARGEST_SIZE, nearest_first
-from tuner.device import Device
+from tuner.backends.device import Device
 from tuner.space import Space, Value
 
 _FEW_ROWS = 64  # one wgmma covers them

@@ -9,11 +9,11 @@ from search_spaces.common import ceil_div
 from search_spaces.matmul.portable_launch import Operand, bind_gemm, gemm_sources
 from search_spaces.matmul.portable_space import Gemm, gemm_space
 from search_spaces.portable import VECTOR_BYTES, too_old
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 def _gemm(w: Workload) -> Gemm:

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from search_spaces.common import ceil_div
+from search_spaces.common import KERNELS, ceil_div
 from search_spaces.matmul.portable_space import Gemm
-from search_spaces.matmul.portable_templates import GEMM_KERNEL, REPACK_KERNEL
 from search_spaces.portable import Bands, Divisor, fields
 from tuner.backends.cuda.launch import POINTER, Launch
-from tuner.device import Device
+from tuner.backends.device import Device
 from tuner.source import Source
 from tuner.space import Schedule
 
@@ -72,8 +71,8 @@ class Operand:
 def gemm_sources(gemm: Gemm, schedule: Schedule, device: Device) -> list[Source]:
     repacking = {"ELEMENT": gemm.dtype, "BLOCK_THREADS": _HELPER_THREADS, "CHUNKS_A_THREAD": _CHUNKS_A_THREAD}
     return [
-        Source.from_file(GEMM_KERNEL, device.target, gemm.defines(schedule)),
-        Source.from_file(REPACK_KERNEL, device.target, repacking),
+        Source.from_file(KERNELS / "cuda/portable_gemm.cu", device.target, gemm.defines(schedule)),
+        Source.from_file(KERNELS / "cuda/repack.cu", device.target, repacking),
     ]
 
 

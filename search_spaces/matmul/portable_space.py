@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from search_spaces.common import ACTIVATIONS, ceil_div
 from search_spaces.portable import LARGEST_SIZE, VECTOR_BYTES, nearest_first
-from tuner.device import Device
+from tuner.backends.device import Device
 from tuner.fields import DTYPE_BYTES
 from tuner.space import Schedule, Space, Value
 

@@ -11,7 +11,7 @@ from search_spaces.epilogue import ACTIVATE, small_integers
 from search_spaces.matmul.layouts import layout_of
 from tuner.definitions import Arguments
 from tuner.problem import Problem, alike, dtype_name, random_tensor
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _TF32_ERROR = 2**-8  # four units in the last of its ten bits
 

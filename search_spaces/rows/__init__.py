@@ -1,10 +1,16 @@
 """Reductions along each row of a matrix: softmax, layer_norm and rms_norm."""
 
-from search_spaces.common import element_bytes
-from search_spaces.rows import cpu_templates, cuda_templates
+from search_spaces.common import built_in_template, element_bytes
+from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
+
+_CPU_SUMMARIES = {
+    "softmax": "a thread a row, in blocks against a running maximum",
+    "layer_norm": "a thread a row; one pass for both moments, and a second where they cancel",
+    "rms_norm": "a thread a row, fetching the next row meanwhile",
+}
 
 
 def _bytes_moved(w: Workload) -> float:
@@ -18,9 +24,15 @@ def _operator(name: str, flops_per_element: float, *more_fields: fields.Field) -
         problem=lazy(f"search_spaces.rows.problem:{name.upper()}"),
         flops=lambda w: flops_per_element * w["rows"] * w["cols"],
         bytes_moved=_bytes_moved,
-        templates=tuple(t for t in cpu_templates.TEMPLATES + cuda_templates.TEMPLATES if t.operator == name),
+        templates=(
+            built_in_template(
+                "cpu_rows", name, "cpu", ("float32",), f"rows.cpu_rows:{name.upper()}", _CPU_SUMMARIES[name]
+            ),
+            *gpu_templates(name),
+        ),
         functions={name: lazy(f"search_spaces.rows.functions:{name}")},
         pattern=lazy(f"search_spaces.rows.pattern:{name.upper()}"),
+        readers=lazy("search_spaces.rows.recorded"),
         left_to_torch="the backward pass; reductions over other than the last dimensions",
     )
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from search_spaces.common import KERNELS
 from search_spaces.cpu_product import is_dense, useful_threads
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space, Value
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _SMALLEST_BLOCK = 512
 

@@ -7,15 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from search_spaces.common import ceil_div, element_bytes
+from search_spaces.common import KERNELS, ceil_div, element_bytes
 from search_spaces.portable import LARGEST_SIZE, VECTOR_BYTES, fields, nearest_first, too_old
-from search_spaces.rows.cuda_templates import KERNEL
 from tuner.backends.cuda.launch import POINTER, Launch
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _SHARED_BYTES = 16 * (32 + 8)  # a summary for each warp, and for each block of a cluster
 _REGISTERS = 2**16  # of a multiprocessor
@@ -137,7 +136,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
             "RESIDENT_BLOCKS": _resident_blocks(workload, variant),
             "SHARED_BYTES": _SHARED_BYTES,
         }
-        return Source.from_file(KERNEL, device.target, defines)
+        return Source.from_file(KERNELS / "cuda/rows.cu", device.target, defines)
 
     return [source(variant) for variant in _variants(workload, schedule)]
 

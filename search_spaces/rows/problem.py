@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tuner.definitions import Arguments
 from tuner.problem import Problem, alike, dtype_name, random_tensor
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 class RowProblem(Problem):

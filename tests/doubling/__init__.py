@@ -14,7 +14,7 @@ from tuner.definitions import Operator, Template
 from tuner.problem import Problem, random_tensor
 from tuner.source import Source
 from tuner.space import Space
-from tuner.workload import make_workload
+from tuner.workloads.workload import make_workload
 
 KERNEL = Path(__file__).with_name("kernel.c")
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import the tests

@@ -1,6 +1,6 @@
 """One card of each architecture, with its published limits."""
 
-from tuner.device import Device
+from tuner.backends.device import Device
 
 
 def _card(name, target, multiprocessors, l2_mib, shared_kib):

@@ -6,9 +6,9 @@ import torch
 
 from host.mock_driver import KernelFaultError, mock_driver
 from tuner.backends.cache import build, load
+from tuner.backends.cuda.hardware import cuda_device
 from tuner.backends.cuda.module import CudaModule
-from tuner.hardware import cuda_device
-from tuner.measuring.checking import Check
+from tuner.checking.check import Check
 
 HOST_INDEX = -1  # what a CPU tensor gives as its device
 

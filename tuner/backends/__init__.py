@@ -1,28 +1,110 @@
-"""Compilers and loaders, one for each kind of device. Building imports no torch."""
+"""A back end owns all that is particular to one kind of device: discovery, compiler, loader, timer and Ray resource.
+
+Each is a package here that follows `Backend`, and imports no torch. Its `hardware` module follows `Hardware`.
+"""
+
+from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from tuner.source import Source
+if TYPE_CHECKING:
+    import torch
+
+    from tuner.backends.device import Device
+    from tuner.definitions import Arguments, Call
+    from tuner.source import Source
+
+DEVICE_KINDS = ("cuda", "cpu")  # as torch names them; "auto" means the first that is present
+Sampler = Callable[[], float]  # each call gives one sample of the time of a call, in µs
 
 
 class Backend(Protocol):
+    DEFAULT_DTYPE: str  # of a workload that names none
+    RAY_RESOURCE: str
+    USES_HOST_CORES: bool  # whether kernels compete with builds and with the driver, so that all must take turns
+
+    def device_key(self, device: Device) -> str:
+        """The name under which a device model's records are stored."""
+
     def compiler_version(self) -> str:
         """Raises MissingToolchainError if there is no compiler."""
 
     def compile_source(self, source: Source) -> tuple[bytes, Mapping[str, int]]:
-        """The binary, and the resources that it uses, such as registers. Raises BuildError."""
+        """Returns the binary, and the resources that it uses, such as registers. Raises BuildError."""
 
     def load(self, path: Path, device_index: int) -> Any:
-        """A module with an `unload()` method."""
+        """Returns a module that has an `unload()` method."""
 
 
+class Timer(Protocol):
+    """Times calls on the one device that a worker holds."""
+
+    device: Device
+    torch_device: torch.device
+    lock_name: str
+    trial_budget_s: float
+    most_argument_sets: int
+
+    def synchronize(self) -> None: ...
+
+    def make_room(self) -> None:
+        """Frees cached memory before the buffers of another workload are made."""
+
+    def clock_mhz(self) -> int | None: ...
+
+    def sampler(self, call: Call, sets: Sequence[Arguments], racing: bool = False) -> Sampler:
+        """The sampler rotates through the sets of arguments, so that they do not stay in the cache."""
+
+    def launch_us(self, call: Call, arguments: Arguments) -> float:
+        """The host's time for a call, as far as a sample leaves it out."""
+
+    def eager_us(self, device_us: float, host_us: float) -> float:
+        """The time of a call in an eager loop, where host and device may overlap."""
+
+    def peaks(self, dtype: torch.dtype) -> tuple[float, float]:
+        """The measured FLOP/s and bytes/s."""
+
+
+class Hardware(Protocol):
+    """The part of a back end that needs torch."""
+
+    def why_unavailable(self) -> str | None: ...
+
+    def torch_devices(self) -> Sequence[torch.device]:
+        """The devices of this kind that this process can use."""
+
+    def describe(self, torch_device: torch.device, threads: int | None = None) -> Device: ...
+
+    def memory_bytes(self, torch_device: torch.device) -> int: ...
+
+    def lock_name(self, torch_device: torch.device) -> str:
+        """Names the physical device, alike in every process of the host."""
+
+    def selected(self, torch_device: torch.device) -> AbstractContextManager[Any]:
+        """Makes the device the current one."""
+
+    def capturing(self, torch_device: torch.device) -> bool:
+        """Whether calls are being recorded into a graph, during which nothing may be built or waited for."""
+
+    def synchronize(self, torch_device: torch.device) -> None: ...
+
+    def timer(self, device: Device) -> Timer: ...
+
+
+@functools.cache
 def backend(device_kind: str) -> Backend:
     return cast(Backend, import_module(f"tuner.backends.{device_kind}"))
+
+
+@functools.cache
+def hardware(device_kind: str) -> Hardware:
+    return cast(Hardware, import_module(f"tuner.backends.{device_kind}.hardware"))
 
 
 @functools.cache

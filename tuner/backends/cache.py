@@ -11,9 +11,9 @@ from typing import Any
 
 from tuner.backends import backend
 from tuner.errors import MissingToolchainError
-from tuner.files import replace_atomically
-from tuner.paths import cache_folder
 from tuner.source import Source
+from tuner.support.files import replace_atomically
+from tuner.support.paths import cache_folder
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from datasette.app import Datasette
 from markupsafe import Markup
 
 from tuner.browser.source import NAME, writing_csv
-from tuner.cli.tables import schedule_words
 from tuner.database.store import Database
 from tuner.report.page import report_html
+from tuner.terminal.tables import schedule_words
 
 Application = Callable[[dict[str, Any], Any, Any], Awaitable[None]]
 _LOOPBACK_NAMES = (b"127.0.0.1", b"localhost")

@@ -11,10 +11,10 @@ from typing import Any
 from datasette.app import Datasette
 from datasette.database import Database as DatasetteDatabase
 
-from tuner.cli.tables import spreadsheet_text
 from tuner.database.records import state_of
 from tuner.database.rows import Race
 from tuner.database.store import Database
+from tuner.terminal.tables import spreadsheet_text
 
 NAME = "tuning"
 writing_csv = ContextVar("writing_csv", default=False)

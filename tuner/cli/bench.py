@@ -7,14 +7,15 @@ from typing import Any
 import click
 
 from tuner.cli import jobs
-from tuner.cli.common import console, filter_argument, print_json
-from tuner.cli.tables import Listing
+from tuner.cli.common import filter_argument, print_json
 from tuner.database.records import record_of
 from tuner.errors import BadInputError
 from tuner.job.recheck import recheck, stored_races
 from tuner.job.recheck_tasks import BenchTask
 from tuner.job.settings import read_settings
-from tuner.units import format_us
+from tuner.support.units import format_us
+from tuner.terminal.output import console
+from tuner.terminal.tables import Listing
 
 
 def _row(item: dict[str, Any]) -> list[str]:

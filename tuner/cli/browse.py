@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.common import db_option, say
+from tuner.cli.common import db_option
 from tuner.database.store import Database
 from tuner.errors import BadInputError
+from tuner.terminal.output import say
 
 _LOOPBACK = "127.0.0.1"
 

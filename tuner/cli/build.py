@@ -6,22 +6,29 @@ from pathlib import Path
 
 import click
 
-from tuner import registry
-from tuner.applicability import template_allowing
 from tuner.backends import backend
 from tuner.backends.cache import build, store
-from tuner.cli import tables
-from tuner.cli.common import db_option, filter_argument, json_option, print_json, say
+from tuner.backends.device import Device
+from tuner.cli.common import (
+    db_option,
+    device_filter,
+    device_option,
+    filter_argument,
+    json_option,
+    print_json,
+)
 from tuner.database.exchange import stored_rows
 from tuner.database.records import state_of
 from tuner.database.rows import DeviceModel, Race
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.errors import BadInputError, BuildError
-from tuner.filters import parse_filter
-from tuner.paths import cache_folder
 from tuner.source import Source
-from tuner.workload import parse_workload
+from tuner.support.paths import cache_folder
+from tuner.terminal.output import say
+from tuner.workloads import registry
+from tuner.workloads.applicability import template_allowing
+from tuner.workloads.filters import parse_filter
+from tuner.workloads.workload import parse_workload
 
 
 @dataclass
@@ -84,7 +91,7 @@ def _build_all(plans: Sequence[_Plan], folder: Path) -> int:
 @click.command()
 @filter_argument
 @click.option("-o", "--output", metavar="FOLDER", type=click.Path(path_type=Path), help="Default: the binary cache.")
-@tables.device_option
+@device_option
 @json_option
 @db_option
 def command(filter_text: str | None, output: Path | None, device: str | None, as_json: bool, db: Path) -> int:
@@ -95,7 +102,7 @@ def command(filter_text: str | None, output: Path | None, device: str | None, as
     with Database.read(db) as database:
         rows = list(stored_rows(database, records_only=True))
         workload_matches = parse_filter(filter_text, database.workloads() if filter_text else ())
-        device_matches = tables.device_filter(database.devices(), device)
+        device_matches = device_filter(database.devices(), device)
         devices = [Device(**row.description) for row in rows if isinstance(row, DeviceModel)]
         plans = [
             _plan(row, [each for each in devices if each.key == row.device])

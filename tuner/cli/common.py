@@ -1,15 +1,20 @@
-"""Options and output that the subcommands share. Data goes to stdout, messages to stderr."""
+"""Options and output that the subcommands share."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 
-from tuner.paths import database_path
+from tuner.errors import BadInputError
+from tuner.support.paths import database_path
+from tuner.terminal.output import say
+
+if TYPE_CHECKING:
+    from tuner.backends.device import Device
+    from tuner.database.store import Database
 
 db_option = click.option(
     "--db",
@@ -19,29 +24,27 @@ db_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
 filter_argument = click.argument("filter_text", metavar="[FILTER]", required=False)
+csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+device_option = click.option("--device", metavar="TEXT", help="Only cpu, cuda, or devices whose name contains TEXT.")
 
 
-def console(stderr: bool = False) -> Console:
-    """Strings are never read as markup: labels and logs come from outside."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def device_filter(devices: Mapping[str, Device], text: str | None) -> Callable[[str], bool]:
+    """A test on a device's key."""
+    wanted = (text or "").lower()
+    kinds = {key: device.kind for key, device in devices.items()}
+    return lambda key: kinds.get(key) == wanted or wanted in key.lower()
 
 
-def plain(text: str) -> str:
-    """The text without the control characters that a terminal would obey."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+def refuse_two_formats(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise BadInputError("give --json or --csv, not both")
 
 
-def say(message: str) -> None:
-    click.echo(plain(message), err=True)
-
-
-def table(*headers: str, numeric: Iterable[str] = ()) -> Table:
-    """Text columns fold, so that nothing is cut off in a narrow terminal."""
-    right = set(numeric)
-    columns = [Column(h, justify="right", no_wrap=True) if h in right else Column(h, overflow="fold") for h in headers]
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def say_why_empty(database: Database, what: str) -> None:
+    if database.workloads():
+        say(f"No {what} in {database.path} match. `tuner trials` lists all that was tried.")
+    else:
+        say(f"Nothing is tuned in {database.path} yet. Start with `tuner tune WORKLOAD`; `tuner ops` lists the forms.")
 
 
 def print_json(items: Iterable[Mapping[str, Any]]) -> None:

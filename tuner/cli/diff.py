@@ -3,13 +3,17 @@ from pathlib import Path
 
 import click
 
-from tuner.cli import tables
-from tuner.cli.common import console, json_option, print_json, say
+from tuner.cli.common import (
+    json_option,
+    print_json,
+)
 from tuner.database.exchange import read_rows
 from tuner.database.records import Record, record_of
 from tuner.database.rows import Race
 from tuner.report.ordering import size_order
-from tuner.units import format_us
+from tuner.support.units import format_us
+from tuner.terminal import tables
+from tuner.terminal.output import console, say
 
 
 @dataclass(frozen=True)

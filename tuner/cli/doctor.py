@@ -11,13 +11,16 @@ from typing import NamedTuple
 import click
 import torch
 
-from tuner import hardware
 from tuner.backends import backend
-from tuner.cli.common import console, db_option, json_option, print_json
-from tuner.cli.tables import Listing
+from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.cuda.hardware import cuda_device
+from tuner.backends.discovery import resolve_kind
+from tuner.cli.common import db_option, json_option, print_json
 from tuner.database.store import Database
 from tuner.errors import TunerError
-from tuner.paths import cache_folder
+from tuner.support.paths import cache_folder
+from tuner.terminal.output import console
+from tuner.terminal.tables import Listing
 
 _REQUIRED = ("schedule-tuner", "torch", "ray", "optuna", "sqlite-utils")
 _OPTIONAL = {"cuda-python": "CUDA kernels", "datasette": "`tuner browse`", "triton": "tuner.triton"}
@@ -40,9 +43,9 @@ def _packages() -> Iterator[Finding]:
 
 
 def _devices() -> Iterator[Finding]:
-    yield Finding("cpu", "ok", hardware.cpu_device().key)
+    yield Finding("cpu", "ok", cpu_device().key)
     for index in range(torch.cuda.device_count()):
-        card = hardware.cuda_device(index)
+        card = cuda_device(index)
         yield Finding(f"cuda:{index}", "ok", f"{card.key}, {card.target}")
     if not torch.version.cuda:
         yield Finding("cuda", "absent", "this torch is a CPU build; for a GPU, install a CUDA build from pytorch.org")
@@ -55,7 +58,7 @@ def _compilers() -> Iterator[Finding]:
         try:
             yield Finding(name, "ok", backend(kind).compiler_version())
         except TunerError as error:
-            yield Finding(name, "problem" if kind == hardware.resolve_kind() else "absent", str(error))
+            yield Finding(name, "problem" if kind == resolve_kind() else "absent", str(error))
     path = shutil.which(os.environ.get("CXX") or "g++")
     yield Finding("C++ compiler", "ok" if path else "absent", path or "Inductor needs one on a CPU: install g++")
 

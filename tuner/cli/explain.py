@@ -7,17 +7,18 @@ import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from tuner.cli.common import console, db_option, json_option, plain, print_json
-from tuner.cli.tables import Listing, device_filter, device_option, schedule_words
+from tuner.cli.common import db_option, device_filter, device_option, json_option, print_json
 from tuner.database.rows import Race
 from tuner.database.store import Database
 from tuner.errors import BadInputError
-from tuner.paths import database_path
 from tuner.report.explanation import explain, find_searches, local_devices
 from tuner.report.findings import limits_of, limits_sentence, resource_words, winner_us
 from tuner.report.searches import Search
 from tuner.report.standalone import winning_source
-from tuner.units import format_us
+from tuner.support.paths import database_path
+from tuner.support.units import format_us
+from tuner.terminal.output import console, plain
+from tuner.terminal.tables import Listing, schedule_words
 
 _CAUSES_SHOWN = 8
 

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.common import db_option, say
+from tuner.cli.common import db_option
 from tuner.database.exchange import export, export_lines, stored_rows
 from tuner.database.store import Database
+from tuner.terminal.output import say
 
 
 @click.command()

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tuner.cli.common import console, db_option, json_option, print_json, say
-from tuner.cli.tables import records_table
+from tuner.cli.common import db_option, json_option, print_json
+from tuner.terminal.output import console, say
+from tuner.terminal.tables import records_table
 
 if TYPE_CHECKING:
     from tuner.job.session import Summary

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.common import db_option, json_option, print_json, say
+from tuner.cli.common import db_option, json_option, print_json
 from tuner.database.merging import merge
+from tuner.terminal.output import say
 
 
 @click.command()

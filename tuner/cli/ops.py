@@ -4,10 +4,12 @@ from typing import Any
 
 import click
 
-from tuner import fields, registry
-from tuner.cli.common import console, json_option, print_json
-from tuner.cli.tables import Listing
+from tuner import fields
+from tuner.cli.common import json_option, print_json
 from tuner.definitions import Operator
+from tuner.terminal.output import console
+from tuner.terminal.tables import Listing
+from tuner.workloads import registry
 
 
 def _field_text(field: fields.Field) -> str:

@@ -5,14 +5,18 @@ from typing import Any
 
 import click
 
-from tuner.cli import tables
-from tuner.cli.common import console, json_option, print_json
+from tuner.cli.common import (
+    json_option,
+    print_json,
+)
 from tuner.errors import BadInputError
 from tuner.search import SAMPLERS
 from tuner.search.recordings import read_recordings
 from tuner.search.replay import IN_FLIGHT, Recording, replay
 from tuner.search.search import Search
 from tuner.search.transfer import nearest_priors
+from tuner.terminal import tables
+from tuner.terminal.output import console
 
 
 def _names(recordings: Sequence[Recording]) -> set[tuple[str, str]]:

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.common import db_option, say
-from tuner.cli.tables import say_why_empty
+from tuner.cli.common import db_option, say_why_empty
 from tuner.database.store import Database
 from tuner.errors import BadInputError
-from tuner.files import replace_atomically
 from tuner.report.page import report_html
-from tuner.units import format_bytes
+from tuner.support.files import replace_atomically
+from tuner.support.units import format_bytes
+from tuner.terminal.output import say
 
 
 def _check_target(target: Path, db: Path) -> None:

@@ -5,12 +5,13 @@ from typing import Any
 import click
 
 from tuner.cli import jobs
-from tuner.cli.common import filter_argument, say
+from tuner.cli.common import filter_argument
 from tuner.database.records import state_of
 from tuner.job.recheck import recheck, stored_races
 from tuner.job.recheck_tasks import RevalidationTask
 from tuner.job.settings import read_settings
 from tuner.job.task import is_provisional
+from tuner.terminal.output import say
 
 
 @click.command()

@@ -5,12 +5,23 @@ from typing import Any
 
 import click
 
-from tuner.cli import tables
-from tuner.cli.common import console, db_option, filter_argument, json_option, print_json
+from tuner.cli.common import (
+    csv_option,
+    db_option,
+    device_filter,
+    device_option,
+    filter_argument,
+    json_option,
+    print_json,
+    refuse_two_formats,
+    say_why_empty,
+)
 from tuner.database.records import Record, record_of
 from tuner.database.store import Database
-from tuner.filters import parse_filter
 from tuner.report.ordering import size_order
+from tuner.terminal import tables
+from tuner.terminal.output import console
+from tuner.workloads.filters import parse_filter
 
 _ORDERS: dict[str, Callable[[Record], Any]] = {
     "workload": lambda record: size_order(record.workload),
@@ -24,7 +35,7 @@ _ORDERS: dict[str, Callable[[Record], Any]] = {
 
 @click.command()
 @filter_argument
-@tables.device_option
+@device_option
 @click.option("--stale", is_flag=True, help="Only records to revalidate: the stale and the aged.")
 @click.option(
     "--sort",
@@ -33,21 +44,21 @@ _ORDERS: dict[str, Callable[[Record], Any]] = {
     help="Figures come largest first, dates oldest first. saved is the time saved, weighted by count.",
 )
 @json_option
-@tables.csv_option
+@csv_option
 @db_option
 def command(
     filter_text: str | None, device: str | None, stale: bool, sort: str, as_json: bool, as_csv: bool, db: Path
 ) -> None:
     """List the records. FILTER is a partial workload, such as matmul or matmul:k=768."""
-    tables.refuse_two_formats(as_json, as_csv)
+    refuse_two_formats(as_json, as_csv)
     with Database.read(db, missing_ok=True) as database:
         workload_matches = parse_filter(filter_text, database.workloads() if filter_text else ())
-        device_matches = tables.device_filter(database.devices(), device)
+        device_matches = device_filter(database.devices(), device)
         races = [race for race in database.newest_races() if workload_matches(race.workload)]
         records = [record_of(race) for race in races if device_matches(race.device)]
         records = sorted((record for record in records if not stale or record.state != "current"), key=_ORDERS[sort])
         if not records:
-            tables.say_why_empty(database, "records")
+            say_why_empty(database, "records")
     if as_json:
         print_json(map(vars, records))
     elif as_csv:

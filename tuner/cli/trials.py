@@ -6,13 +6,24 @@ from typing import Any
 import click
 from rich.text import Text
 
-from tuner.cli import tables
-from tuner.cli.common import console, db_option, filter_argument, json_option, plain, print_json
+from tuner.cli.common import (
+    csv_option,
+    db_option,
+    device_filter,
+    device_option,
+    filter_argument,
+    json_option,
+    print_json,
+    refuse_two_formats,
+    say_why_empty,
+)
 from tuner.database.rows import STATUSES, Trial
 from tuner.database.store import Database
-from tuner.filters import parse_filter
 from tuner.report.ordering import size_order
-from tuner.units import format_us
+from tuner.support.units import format_us
+from tuner.terminal import tables
+from tuner.terminal.output import console, plain
+from tuner.workloads.filters import parse_filter
 
 _COLUMNS = (
     *("workload", "device", "template", "schedule", "status", "time_us"),
@@ -23,7 +34,7 @@ NumberedTrials = Sequence[tuple[int, Trial]]
 
 def _searches(database: Database, filter_text: str | None, device: str | None) -> list[tuple[str, str]]:
     workload_matches = parse_filter(filter_text, database.workloads())
-    device_matches = tables.device_filter(database.devices(), device)
+    device_matches = device_filter(database.devices(), device)
     rows = database.query("SELECT DISTINCT workload, device FROM trials")
     pairs = [(row["workload"], row["device"]) for row in rows if workload_matches(row["workload"])]
     return sorted((pair for pair in pairs if device_matches(pair[1])), key=lambda pair: size_order(" ".join(pair)))
@@ -61,10 +72,10 @@ def _print_tables(groups: Iterable[NumberedTrials]) -> None:
 
 @click.command()
 @filter_argument
-@tables.device_option
+@device_option
 @click.option("--status", type=click.Choice(STATUSES), help="Only trials that ended so.")
 @json_option
-@tables.csv_option
+@csv_option
 @db_option
 def command(
     filter_text: str | None, device: str | None, status: str | None, as_json: bool, as_csv: bool, db: Path
@@ -73,13 +84,13 @@ def command(
 
     FILTER is a partial workload, such as matmul or matmul:k=768.
     """
-    tables.refuse_two_formats(as_json, as_csv)
+    refuse_two_formats(as_json, as_csv)
     with Database.read(db, missing_ok=True) as database:
         groups = _groups(database, _searches(database, filter_text, device), status)
         if first := next(groups, None):
             groups = chain([first], groups)
         else:
-            tables.say_why_empty(database, "trials")
+            say_why_empty(database, "trials")
         if as_json:
             print_json(_items(groups))
         elif as_csv:

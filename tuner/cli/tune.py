@@ -6,17 +6,18 @@ from typing import Any
 
 import click
 
+from tuner.backends.device import kind_of_key
 from tuner.cli import jobs
-from tuner.cli.common import console, print_json, say
-from tuner.cli.tables import Listing
+from tuner.cli.common import print_json
 from tuner.database.misses import open_misses
 from tuner.database.store import Database
-from tuner.device import kind_of_key
 from tuner.errors import BadInputError
 from tuner.inputs import Job, read_inputs
 from tuner.job.settings import Settings, read_settings
 from tuner.search import SAMPLERS
-from tuner.workload import Request, parse_workload
+from tuner.terminal.output import console, say
+from tuner.terminal.tables import Listing
+from tuner.workloads.workload import Request, parse_workload
 
 
 def _missed(settings: Settings, device_kind: str) -> list[Request]:
@@ -40,7 +41,7 @@ def _expected_kind(device: str) -> str:
         return device
     if not find_library("cuda"):  # with no driver, there is no need to import torch and ask
         return "cpu"
-    from tuner.hardware import resolve_kind
+    from tuner.backends.discovery import resolve_kind
 
     return resolve_kind()
 

@@ -17,9 +17,9 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from tuner.backends.discovery import resolve_kind
 from tuner.compiler.state import Journal, journal
 from tuner.errors import BadInputError
-from tuner.hardware import resolve_kind
 
 Model = Callable[..., Any]
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)

@@ -11,7 +11,7 @@ from tuner.compiler.backend import compile_through, inductor_settings
 from tuner.compiler.example import NEEDS_VALUES, Example, Model, running
 from tuner.compiler.sites import Site, find_sites, prepared_graphs
 from tuner.errors import BadInputError
-from tuner.workload import Request, Workload
+from tuner.workloads.workload import Request, Workload
 
 
 def sites_run(example: Example, mode: str | None = None) -> list[Site]:

@@ -9,15 +9,15 @@ from pathlib import Path
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-from tuner import registry
+from tuner.backends.cpu.hardware import cpu_device
 from tuner.compiler import explain
 from tuner.compiler.planning import Planner
 from tuner.compiler.rewriting import swap_in
-from tuner.hardware import cpu_device
-from tuner.paths import PathLike
 from tuner.runtime import settings
 from tuner.runtime.catalog import catalog
 from tuner.runtime.policy import Policy
+from tuner.support.paths import PathLike
+from tuner.workloads import registry
 
 _EVERY_ROW = "SELECT (SELECT group_concat(id) FROM races), (SELECT group_concat(id) FROM verdicts)"
 

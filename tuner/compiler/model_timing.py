@@ -7,10 +7,10 @@ from functools import partial
 
 import torch
 
+from tuner.backends import Sampler
 from tuner.compiler.example import Example, Model
 from tuner.compiler.vetoes import Comparison
 from tuner.measuring import race
-from tuner.measuring.statistics import Sampler
 from tuner.workers.locks import device_lock
 
 _WARM_UP_CALLS = 3  # CUDA graphs are recorded on the second call, and replayed from the third
@@ -20,9 +20,9 @@ _LEAST_BUDGET_S, _BUDGET_IN_CALLS, _MOST_BUDGET_S = 1.0, 100, 10.0
 
 
 class ModelTimer:
-    def __init__(self, example: Example, places: set[torch.device]) -> None:
+    def __init__(self, example: Example, torch_devices: set[torch.device]) -> None:
         self._example = example
-        self._cards = sorted(place.index for place in places if place.type == "cuda")
+        self._cards = sorted(torch_device.index for torch_device in torch_devices if torch_device.type == "cuda")
 
     def _finish(self) -> None:
         for index in self._cards:

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch._inductor.compile_fx import compile_fx
 
-from tuner.applicability import usable_templates
+from tuner.backends import Sampler
+from tuner.backends.discovery import device_at
 from tuner.compiler.backend import Compiler, inductor_settings
 from tuner.compiler.example import Example, Model, is_on_meta, running, split_inputs
 from tuner.compiler.extraction import counted, sites_run
@@ -23,13 +24,12 @@ from tuner.database.records import Record
 from tuner.database.rows import Race, Verdict
 from tuner.database.store import Database
 from tuner.errors import BadInputError, TunerWarning
-from tuner.hardware import device_at
 from tuner.job.api import tune
 from tuner.job.settings import Settings, read_settings
-from tuner.measuring.statistics import Sampler
-from tuner.paths import PathLike
 from tuner.runtime.settings import served_database
-from tuner.units import format_us
+from tuner.support.paths import PathLike
+from tuner.support.units import format_us
+from tuner.workloads.applicability import usable_templates
 
 _DEFAULT_TIME_S = 120
 _SHARE_FOR_SINGLE_RECORDS = 0.5  # of the tuning time, and on top of it
@@ -63,18 +63,18 @@ class TunedModel:
 
 def _tunable(sites: Iterable[Site]) -> list[Option]:
     """Of each site, the most fused option that a template takes."""
-    taken = ([one for one in site if usable_templates(one.workload, device_at(one.place))] for site in sites)
+    taken = ([one for one in site if usable_templates(one.workload, device_at(one.torch_device))] for site in sites)
     return [options[0] for options in taken if options]
 
 
 def _tune(options: Sequence[Option], model: Model, settings: Settings) -> list[Record]:
-    kinds = {option.place.type for option in options}
+    kinds = {option.torch_device.type for option in options}
     if not kinds:
         warnings.warn("no template takes any operator of this model; see `tuner ops`", TunerWarning, stacklevel=3)
         return []
     kind = "cuda" if "cuda" in kinds else "cpu"
-    requests = counted((option.workload for option in options if option.place.type == kind), model)
-    threads = device_at(options[0].place).cores if kind == "cpu" else None  # those that the model will run with
+    requests = counted((option.workload for option in options if option.torch_device.type == kind), model)
+    threads = device_at(options[0].torch_device).cores if kind == "cpu" else None  # those that the model will run with
     budget: dict[str, Any] = {"trials": settings.trials, "time": settings.time_s}
     return tune(requests, **budget, seed=settings.seed, device=kind, threads=threads, db=settings.db)
 
@@ -152,7 +152,7 @@ def tune_model(
     with running(model, example_inputs, kwargs) as example:
         sites = sites_run(example, mode)
         records = _tune(_tunable(sites), model, settings)
-        timer = ModelTimer(example, {site[0].place for site in sites})
+        timer = ModelTimer(example, {site[0].torch_device for site in sites})
         allowance_s = _SHARE_FOR_SINGLE_RECORDS * (settings.time_s or _DEFAULT_TIME_S)
         times, vetoes = verify(example, timer, settings.db, mode, allowance_s)
     result = TunedModel(times["eager"], times["inductor"], times["tuned"], records, vetoes)

@@ -11,16 +11,16 @@ from torch import SymBool
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
-from tuner.applicability import usable_templates
+from tuner.backends.discovery import device_at
 from tuner.compiler.sites import Option, Site, find_sites, graph_key, shape_env_of, without_guards
 from tuner.database.misses import log_misses
 from tuner.database.rows import Verdict
-from tuner.hardware import device_at
-from tuner.paths import PathLike
 from tuner.runtime import kernels
 from tuner.runtime.catalog import catalog
 from tuner.runtime.neighbours import FAR, NEAR
 from tuner.runtime.policy import Outcome, Policy, Resolution
+from tuner.support.paths import PathLike
+from tuner.workloads.applicability import usable_templates
 
 _NO_RECORD = (Outcome.MISS, Outcome.STALE)
 
@@ -59,16 +59,16 @@ class Plan:
 def _served(option: Option, resolution: Resolution, policy: Policy) -> list[Resolution]:
     """Loads the kernels now, so that none is built in the middle of a request or a CUDA graph capture."""
     if not option.varying:
-        return [resolution] if kernels.bind(resolution, option.place, option.arguments) else []
+        return [resolution] if kernels.bind(resolution, option.torch_device, option.arguments) else []
     reachable = policy.reachable(option.workload, dict.fromkeys(option.varying, (1, inf)), resolution.device)
-    return [found for found in (resolution, *reachable) if kernels.load(found, option.place) is not None]
+    return [found for found in (resolution, *reachable) if kernels.load(found, option.torch_device) is not None]
 
 
 def _decide(site: Site, policy: Policy) -> Decision:
     """A fused workload with no record gives way to a less fused one that has one."""
     unrecorded: list[Resolution] = []
     for option in site:
-        resolution = policy.resolve(option.workload, device_at(option.place))
+        resolution = policy.resolve(option.workload, device_at(option.torch_device))
         served = _served(option, resolution, policy)
         if served or resolution.outcome not in _NO_RECORD:
             return Decision(option, resolution, served, unrecorded)

@@ -16,12 +16,12 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols, statically_known_true, sym_eq
 
-from tuner import registry
 from tuner.compiler.matching import Match, Pattern, nodes_in, value_of
 from tuner.definitions import Arguments, Operator
 from tuner.errors import BadInputError, TunerError
 from tuner.runtime import settings
-from tuner.workload import Workload, make_workload
+from tuner.workloads import registry
+from tuner.workloads.workload import Workload, make_workload
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter, aten.resize)
@@ -37,7 +37,7 @@ class Option:
     varying: Mapping[str, SymInt]  # the fields that differ from call to call
 
     @property
-    def place(self) -> torch.device:
+    def torch_device(self) -> torch.device:
         return self.arguments[0].device
 
 

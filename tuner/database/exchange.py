@@ -13,8 +13,8 @@ from tuner.database.rows import TABLES, DeviceModel, Race, Row, Run, RunEnding, 
 from tuner.database.store import Database
 from tuner.database.validation import validated
 from tuner.errors import BadInputError, unknown
-from tuner.files import replace_atomically
-from tuner.units import format_bytes
+from tuner.support.files import replace_atomically
+from tuner.support.units import format_bytes
 
 _FORMAT = "schedule-tuner"
 _SQLITE_MAGIC = b"SQLite format 3\0"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tuner import registry
 from tuner.backends import toolchain
 from tuner.database.rows import TIMING_METHOD, Race
 from tuner.errors import MissingToolchainError
+from tuner.workloads import registry
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any, ClassVar, Self, cast, get_origin
 
-from tuner.device import Device
+from tuner.backends.device import Device
 from tuner.space import Candidate
 
 STATUSES = ("ok", "wrong", "build_error", "run_error", "crashed", "timeout")

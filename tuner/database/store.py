@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar
 
 import sqlite_utils
 
+from tuner.backends.device import Device
 from tuner.database import schema
 from tuner.database.rows import DeviceModel, Race, Row, Trial
-from tuner.device import Device
 from tuner.errors import TunerError, UnusableDatabaseError
-from tuner.files import folder_lock
+from tuner.support.files import folder_lock
 
 RowType = TypeVar("RowType", bound=Row)
 _WRITER_PATIENCE_S = 60

@@ -9,11 +9,11 @@ from functools import cache, lru_cache
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from tuner import registry
+from tuner.backends.device import Device
 from tuner.database.rows import STATUSES, DeviceModel, Measurement, Race, Row, Trial
-from tuner.device import Device
 from tuner.errors import BadInputError
-from tuner.workload import parse_workload
+from tuner.workloads import registry
+from tuner.workloads.workload import parse_workload
 
 Reader = Callable[[Any], Any]  # returns the value in its stored form, or raises ValueError with what it expected
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?\+00:00")  # these are compared as text

@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tuner import registry
 from tuner.errors import BadInputError
 from tuner.inputs import shape_table, suites, text_list, toml_job, trace, tunableop
 from tuner.inputs.job import Draft, Job
-from tuner.units import format_bytes
-from tuner.workload import Request, Workload, parse_workload
+from tuner.support.units import format_bytes
+from tuner.workloads import registry
+from tuner.workloads.workload import Request, Workload, parse_workload
 
 MAX_TRACE_BYTES = 1 << 30
 MAX_OTHER_BYTES = 128 << 20

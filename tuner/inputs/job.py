@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tuner import fields, registry
+from tuner import fields
 from tuner.errors import BadInputError
-from tuner.workload import Request, make_workload, split_text
+from tuner.workloads import registry
+from tuner.workloads.workload import Request, make_workload, split_text
 
 MAX_WORKLOADS = 1_000_000
 OPERATOR_KEYS = ("op", "operator", "workload")  # each holds an operator's name, or a workload's text

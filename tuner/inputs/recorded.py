@@ -1,6 +1,6 @@
 """What operators need in order to find themselves in torch's own files.
 
-An operator's package may have a torch-free module `recorded`, with either of these tables:
+`Operator.readers` may name a module that imports no torch, with either of these tables:
 
 - `EVENTS` maps a profiler event's name to a function of its arguments.
 - `TUNABLEOP_ROWS` maps a TunableOp's name to a function of a row's first two cells, in lower case.
@@ -11,9 +11,9 @@ Each function returns the operator's name under `op` with the workload's fields,
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
-from importlib.resources import files
 from typing import Any
+
+from tuner.workloads import registry
 
 Entry = Mapping[str, Any]
 
@@ -38,6 +38,5 @@ def shared_dtype(*tensors: RecordedTensor | None) -> str:
 
 @cache
 def translators(table: str) -> dict[str, Callable[..., Entry]]:
-    packages = sorted(folder.name for folder in files("search_spaces").iterdir() if (folder / "recorded.py").is_file())
-    modules = [import_module(f"search_spaces.{package}.recorded") for package in packages]
+    modules = [operator.readers() for operator in registry.operators().values() if operator.readers]
     return {name: function for module in modules for name, function in getattr(module, table, {}).items()}

@@ -4,10 +4,10 @@ import re
 from difflib import get_close_matches
 from functools import cache
 
-from tuner import registry
 from tuner.errors import BadInputError, unknown
 from tuner.inputs.cells import column_names, find_row, refuse_swallowed_rows, rows
 from tuner.inputs.job import COMMON_KEYS, OPERATOR_KEYS, Draft, located
+from tuner.workloads import registry
 
 _MISSPELLING = 0.65  # the least likeness to a known column
 _COMMENT = re.compile(r"#+(?![#\d]).")  # "#" may head a column, and "#1" may be a label

@@ -9,7 +9,7 @@ from typing import Any
 from tuner.errors import BadInputError, unknown
 from tuner.inputs.job import COMMENT_KEYS, LABEL_KEYS, Draft, located, read_count
 from tuner.inputs.text_list import numbered_lines
-from tuner.units import parse_seconds
+from tuner.support.units import parse_seconds
 
 TABLE_HEADER = re.compile(r"^[ \t]*\[\[[ \t]*workload[ \t]*\]\]", re.IGNORECASE | re.MULTILINE)
 _KEYS = ("trials", "time", "workload")

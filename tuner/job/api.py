@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
+from tuner.backends.device import Device
 from tuner.database.records import Record
 from tuner.database.rows import Run
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.errors import TunerError, TunerWarning
 from tuner.inputs import Job, read_inputs
 from tuner.job import preflight
@@ -21,11 +21,11 @@ from tuner.job.search_task import SearchTask
 from tuner.job.session import Session, Summary
 from tuner.job.settings import read_settings
 from tuner.job.task import Task
-from tuner.paths import PathLike
 from tuner.search.transfer import Transfer
+from tuner.support.paths import PathLike
 from tuner.workers.builders import Builders
 from tuner.workers.worker import OpenWorkbench
-from tuner.workload import Request, Workload
+from tuner.workloads.workload import Request, Workload
 
 Input = str | os.PathLike[str] | Workload | Request
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import ray
 
+from tuner.backends.device import Device
 from tuner.database.rows import DeviceModel, Run, RunEnding
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.errors import TunerError
 from tuner.job.clock import Clock
 from tuner.job.lane import Lane

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tuner.backends.cache import Binary
+from tuner.backends.device import Device
 from tuner.database.rows import Race, Row
-from tuner.device import Device
 from tuner.job.scheduler import Scheduler
 from tuner.job.task import Stamp, Task
 from tuner.measuring.journal import LastWords

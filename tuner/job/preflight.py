@@ -2,27 +2,21 @@
 
 from collections.abc import Sequence
 
-import torch
-
-from tuner import hardware
-from tuner.applicability import templates_for_dtype, usable_templates, why_no_template
-from tuner.backends import toolchain
-from tuner.device import Device
+from tuner.backends import hardware
+from tuner.backends.device import Device
+from tuner.backends.discovery import resolve_kind
 from tuner.errors import BadInputError
-from tuner.units import format_bytes
-from tuner.workload import Request
+from tuner.support.units import format_bytes
+from tuner.workloads.applicability import templates_for_dtype, usable_templates, why_no_template
+from tuner.workloads.workload import Request
 
 _COPIES_TO_CHECK = 8  # inputs, a pristine copy, a float64 reference with its temporaries, and bounds
 
 
 def local_devices(device_kind: str, threads: int | None) -> dict[Device, int]:
     """Each device model of this machine, with its memory. Raises if there is no such device, or no compiler for it."""
-    hardware.resolve_kind(device_kind)
-    toolchain(device_kind)
-    if device_kind == "cpu":
-        return {hardware.cpu_device(threads): hardware.memory_bytes(torch.device("cpu"))}
-    cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return {hardware.device_at(card): hardware.memory_bytes(card) for card in cards}
+    devices = hardware(resolve_kind(device_kind))
+    return {devices.describe(each, threads): devices.memory_bytes(each) for each in devices.torch_devices()}
 
 
 def refusal(request: Request, device: Device, memory_bytes: int) -> str | None:

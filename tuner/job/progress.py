@@ -9,11 +9,11 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from tuner.cli.common import console, plain
-from tuner.cli.tables import Listing
 from tuner.job.clock import Clock
 from tuner.job.task import Task
-from tuner.units import format_us
+from tuner.support.units import format_us
+from tuner.terminal.output import console, plain
+from tuner.terminal.tables import Listing
 
 _LIVE_PERIOD_S, _LOG_PERIOD_S = 0.25, 10
 _MOST_ROWS = 8

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tuner import registry
+from tuner.backends.device import Device
 from tuner.database.rows import Race, Run
 from tuner.database.store import Database
-from tuner.device import Device
-from tuner.filters import parse_filter
 from tuner.job.clock import Clock
 from tuner.job.progress import Progress
 from tuner.job.session import Session, Summary
 from tuner.job.settings import Settings
 from tuner.job.task import Task
 from tuner.workers.builders import Builders
-from tuner.workload import Request, parse_workload
+from tuner.workloads import registry
+from tuner.workloads.filters import parse_filter
+from tuner.workloads.workload import Request, parse_workload
 
 
 def stored_races(settings: Settings, filter_text: str | None) -> list[Race]:

@@ -1,14 +1,14 @@
 """Tasks that start from a stored record: `tuner revalidate` and `tuner bench`."""
 
+from tuner.backends.device import Device
 from tuner.database.rows import Race
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.errors import TunerError
 from tuner.job.task import Task, is_provisional
 from tuner.measuring.orders import HURRIED
 from tuner.measuring.regression import Standard
 from tuner.space import Candidate
-from tuner.workload import Request
+from tuner.workloads.workload import Request
 
 _LEADERS = 6
 _RACES_TO_SET_A_STANDARD, _RACES_TO_MEET_IT = 10, 30  # a shared host can stay busy for tens of seconds

@@ -4,16 +4,16 @@ import math
 import zlib
 from collections.abc import Callable
 
+from tuner.backends.device import Device
 from tuner.database.rows import Trial
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.job.settings import Settings
 from tuner.job.task import Task
 from tuner.search.search import Search
 from tuner.search.transfer import Transfer
 from tuner.source import Source
 from tuner.space import Candidate
-from tuner.workload import Request
+from tuner.workloads.workload import Request
 
 _HOPELESS_FAILURES = 60  # with no success among them
 _AT_THE_LIMIT, _CLEAR_WIN = 1.03, 1.05

@@ -9,12 +9,12 @@ from typing import Self
 import ray
 import torch
 
-from tuner import hardware
 from tuner.backends import toolchain
+from tuner.backends.device import Device
+from tuner.backends.discovery import resolve_kind
 from tuner.database.records import Record, record_of
 from tuner.database.rows import Run
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.errors import BadInputError
 from tuner.job import preflight
 from tuner.job.clock import Clock
@@ -74,7 +74,7 @@ class Session(ExitStack):
         settings = self.settings
         self.local_devices: dict[Device, int] = {}
         if not ray.is_initialized():
-            self.device_kind = hardware.resolve_kind(settings.device)
+            self.device_kind = resolve_kind(settings.device)
         else:
             self.device_kind = settings.device.replace("auto", "cuda" if cluster.slots("cuda") else "cpu")
             if not (slots := cluster.slots(self.device_kind)):

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import BadInputError, unknown
-from tuner.paths import PathLike, database_path
 from tuner.search import SAMPLERS
-from tuner.units import parse_bytes, parse_seconds
+from tuner.support.paths import PathLike, database_path
+from tuner.support.units import parse_bytes, parse_seconds
 
 _MOST_THREADS = 1024
 

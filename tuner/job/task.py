@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tuner.applicability import usable_templates, why_no_template
+from tuner.backends.device import Device
 from tuner.database.rows import TIMING_METHOD, Race, Trial, new_id, now
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.errors import TunerError
 from tuner.measuring.orders import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, Landmarks, RaceFigures
 from tuner.measuring.regression import Standard
 from tuner.source import Source
 from tuner.space import Candidate, Space
 from tuner.workers.actor import pack
-from tuner.workload import Request
+from tuner.workloads.applicability import usable_templates, why_no_template
+from tuner.workloads.workload import Request
 
 _FINALISTS = 5
 _FINALIST_MARGIN = 1.25  # a noisy moment can make a trial read this much too slow

@@ -5,19 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from tuner.applicability import template_allowing
-from tuner.backends import cache
+from tuner.backends import Sampler, Timer, cache
+from tuner.checking.check import Check
 from tuner.definitions import Call
-from tuner.measuring.checking import Check
 from tuner.measuring.inductor import compile_with_inductor
 from tuner.measuring.orders import WITHOUT_INDUCTOR, Entry, Fault, RaceFigures, RaceOrder
 from tuner.measuring.race import Final, final, heats
 from tuner.measuring.runner import PATIENCE_S, CandidateError, Runner
-from tuner.measuring.station import Station, Timer
-from tuner.measuring.statistics import Sampler
+from tuner.measuring.station import Station
 from tuner.runtime.dispatch import find
 from tuner.space import Candidate
-from tuner.workload import Workload
+from tuner.workloads.applicability import template_allowing
+from tuner.workloads.workload import Workload
 
 
 class Finals:

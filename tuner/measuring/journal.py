@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from tuner.files import stderr_to
 from tuner.space import Candidate
+from tuner.support.files import stderr_to
 
 _DEVICE_FAULT = "Device fault:"
 _SUSPECT = re.compile(r"\nSuspect: (.*)\n")

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import TypeVar
 
+from tuner.backends import Sampler
 from tuner.measuring.orders import DISTURBED
-from tuner.measuring.statistics import Sampler, median_interval, relative_spread
+from tuner.measuring.statistics import median_interval, relative_spread
 
 Name = TypeVar("Name")
 _LEAST_HEAT_ROUNDS, _LEAST_FINAL_ROUNDS = 5, 12

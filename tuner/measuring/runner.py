@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from tuner import registry
-from tuner.backends import cache
+from tuner.backends import Timer, cache
 from tuner.backends.cache import Binary
+from tuner.checking.check import Check
 from tuner.definitions import Call
 from tuner.errors import BuildError
-from tuner.measuring.checking import Check
 from tuner.measuring.journal import Journal
 from tuner.measuring.orders import Fault
-from tuner.measuring.station import Timer
 from tuner.space import Candidate
-from tuner.workload import Workload
+from tuner.workloads import registry
+from tuner.workloads.workload import Workload
 
 T = TypeVar("T")
 PATIENCE_S = 900  # for work that no candidate's timeout covers: references, checks and compilers

@@ -7,16 +7,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from tuner.backends import Timer
+from tuner.checking.check import Check
+from tuner.checking.guards import span
 from tuner.definitions import Call
-from tuner.measuring.checking import Check
-from tuner.measuring.cpu_timer import CpuTimer
-from tuner.measuring.cuda_timer import CudaTimer
-from tuner.measuring.guards import span
 from tuner.measuring.orders import Landmarks
 from tuner.measuring.statistics import stable_median
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
-Timer = CpuTimer | CudaTimer
 _COPIES_IN_A_CHECK = 3
 
 
@@ -33,7 +31,7 @@ class Station:
         start = time.perf_counter()
         self.workload, self.problem, self._timer = workload, workload.operator.problem(), timer
         self.notes = list(self.problem.notes())
-        self._generator = torch.Generator(timer.place).manual_seed(0)
+        self._generator = torch.Generator(timer.torch_device).manual_seed(0)
         arguments = self.problem.make_arguments(workload, self._generator)
         self.check = Check(self.problem, arguments)
         preparation_s = time.perf_counter() - start

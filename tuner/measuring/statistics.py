@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import median, quantiles
 
-Sampler = Callable[[], float]  # each call gives one sample of the time of a call, in µs
+from tuner.backends import Sampler
 
 _Z_99 = 2.576
 _CLEAR_LOSS = 1.3

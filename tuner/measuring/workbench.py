@@ -9,10 +9,7 @@ from functools import partial
 
 import torch
 
-from tuner import hardware
-from tuner.backends import toolchain
-from tuner.measuring.cpu_timer import CpuTimer
-from tuner.measuring.cuda_timer import CudaTimer
+from tuner.backends import hardware, toolchain
 from tuner.measuring.finals import Finals
 from tuner.measuring.journal import Journal
 from tuner.measuring.orders import (
@@ -26,9 +23,9 @@ from tuner.measuring.orders import (
     WorkloadFailure,
 )
 from tuner.measuring.runner import PATIENCE_S, CandidateError, Runner, timeout_for
-from tuner.measuring.station import Station, Timer
+from tuner.measuring.station import Station
 from tuner.measuring.statistics import stable_median
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 
 class Workbench:
@@ -36,14 +33,15 @@ class Workbench:
         self, journal: Journal, device_kind: str, threads: int | None, timeout_s: float | None, memory_bytes: int | None
     ) -> None:
         torch.set_grad_enabled(False)
-        self.device = hardware.cuda_device(0) if device_kind == "cuda" else hardware.cpu_device(threads)
-        self._timer: Timer = CudaTimer(self.device) if device_kind == "cuda" else CpuTimer(self.device)
+        devices = hardware(device_kind)
+        self.device = devices.describe(devices.torch_devices()[0], threads)
+        self._timer = devices.timer(self.device)
         self.lock_name, self.toolchain = self._timer.lock_name, toolchain(device_kind)
         self.seconds: dict[str, float] = defaultdict(float)
         self._journal, self._timeout_s = journal, timeout_s
-        self._memory_bytes = memory_bytes or hardware.memory_bytes(self._timer.place) // 4
+        self._memory_bytes = memory_bytes or devices.memory_bytes(self._timer.torch_device) // 4
         self._stations: dict[str, Station] = {}  # least recently used first
-        ones = torch.ones(8, 8, device=self._timer.place)
+        ones = torch.ones(8, 8, device=self._timer.torch_device)
         if float((ones @ ones).sum()) != 8**3:
             raise RuntimeError("torch's own matmul is wrong on this device")
 

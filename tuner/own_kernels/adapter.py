@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from tuner.backends.device import Device
+from tuner.checking.check import copy_arguments
+from tuner.checking.guards import span
 from tuner.definitions import Arguments, Call, Operator, Template
-from tuner.device import Device
 from tuner.fields import Field
-from tuner.measuring.checking import copy_arguments
-from tuner.measuring.guards import span
 from tuner.own_kernels.compiled import Kernel
 from tuner.own_kernels.examples import Caller, Example
 from tuner.own_kernels.parcels import Parcel
 from tuner.problem import Problem
 from tuner.source import Source
 from tuner.space import Schedule, Space
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 _BASELINE = "baseline"
 # A user's reference has no more precise twin to scale a margin from, and kernels sum in many orders.

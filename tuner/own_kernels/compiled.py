@@ -12,13 +12,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tuner.backends.discovery import device_at
 from tuner.errors import BadInputError
-from tuner.hardware import device_at
 from tuner.own_kernels.prototypes import read_prototype
-from tuner.paths import PathLike
 from tuner.runtime.kernels import load_source
 from tuner.source import Files, Source, with_headers
 from tuner.space import Schedule
+from tuner.support.paths import PathLike
 
 _MOST_LAUNCHERS = 256
 _CPU = torch.device("cpu")
@@ -75,9 +75,9 @@ class Kernel:
     def lend(self, source: Source, module: Any) -> None:
         self._lent[source.digest] = module
 
-    def _module(self, schedule: Schedule, place: torch.device) -> Any:
-        source = self.source(schedule, device_at(place).target)
-        return self._lent.get(source.digest) or load_source(source, place)
+    def _module(self, schedule: Schedule, torch_device: torch.device) -> Any:
+        source = self.source(schedule, device_at(torch_device).target)
+        return self._lent.get(source.digest) or load_source(source, torch_device)
 
     def _converted(self, arguments: Sequence[Any]) -> list[Any]:
         if len(arguments) != len(self._parameters):
@@ -105,8 +105,8 @@ class Kernel:
         tensors = [value for value in values if isinstance(value, Tensor)]
         if len({tensor.device for tensor in tensors}) != 1:
             raise BadInputError(f"{self.function} needs at least one tensor, and all of them on one GPU")
-        place = tensors[0].device
-        key = launch, place, *schedule.items(), *[None if isinstance(v, Tensor) else bytes(v) for v in values]
+        torch_device = tensors[0].device
+        key = launch, torch_device, *schedule.items(), *[None if isinstance(v, Tensor) else bytes(v) for v in values]
         if not (launcher := self._launchers.get(key)):
             from tuner.backends.cuda.launch import POINTER
 
@@ -114,7 +114,7 @@ class Kernel:
                 self._launchers.clear()
             grid, block, shared_bytes = (*launch, 0)[:3]
             slots = [POINTER if isinstance(value, Tensor) else value for value in values]
-            launcher = self._module(schedule, place).launcher(
+            launcher = self._module(schedule, torch_device).launcher(
                 self.function, grid, block, slots, shared_bytes=shared_bytes
             )
             self._launchers[key] = launcher

@@ -13,14 +13,14 @@ from tuner.errors import BadInputError, unknown
 from tuner.own_kernels import keys
 from tuner.own_kernels.adapter import UserCode
 from tuner.own_kernels.compiled import Kernel, read_source
-from tuner.own_kernels.examples import place_of, tensors_in
+from tuner.own_kernels.examples import tensors_in, torch_device_of
 from tuner.own_kernels.front import OwnCall, Where, declared_space, declared_tolerance, outside_the_graph
 from tuner.own_kernels.versions import Survey, code_text
-from tuner.paths import PathLike
 from tuner.runtime import settings
 from tuner.runtime.catalog import choices, refresh_if_changed, remember
 from tuner.runtime.policy import Outcome
 from tuner.space import Schedule, Space, Value
+from tuner.support.paths import PathLike
 
 Function = Callable[..., Any]
 _JOB_OPTIONS = ("trials", "time", "timeout", "seed", "sampler", "threads", "address", "max_memory", "db")
@@ -59,7 +59,7 @@ class Tunable:
         if self._key:
             bucket = self._key(*args, **self._without_schedule(kwargs))
             overrides = [kwargs[name] for name in kwargs if name in self._parameters] if kwargs else ()
-            described = keys.quick_key((bucket, *overrides)), keys.types_and_places(values)
+            described = keys.quick_key((bucket, *overrides)), keys.types_and_devices(values)
         else:
             described = keys.quick_key(values), ()
         key = self, torch.get_num_threads(), settings.fingerprint(), tuple(kwargs), described, keys.aligned(values)
@@ -109,7 +109,7 @@ class Tunable:
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OwnCall | None:
         named: Iterable[tuple[str, Any]] = self._named(args, kwargs).items()
-        if not (place := place_of((args, kwargs))):
+        if not (torch_device := torch_device_of((args, kwargs))):
             return None
         if self._key:
             bucket = self._key(*args, **self._without_schedule(kwargs))
@@ -119,7 +119,7 @@ class Tunable:
         # What a trial was judged by is part of its evidence.
         judged_by = code.reference, code.tolerance, repr((self._mutates, self._outputs))
         survey = Survey([code.function, *code.kernels, self._other_sources, *judged_by])
-        return OwnCall(keys.operator_name(self._name), keys.field_texts(named), place, code, survey)
+        return OwnCall(keys.operator_name(self._name), keys.field_texts(named), torch_device, code, survey)
 
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
         code, call = self._code, self._call(args, kwargs)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from tuner.checking.guards import span
 from tuner.definitions import Arguments
 from tuner.errors import BadInputError
-from tuner.measuring.guards import span
 
 POISON = 0xFF  # NaN in every floating-point type
 
@@ -20,10 +20,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def place_of(arguments: Any) -> torch.device | None:
+def torch_device_of(arguments: Any) -> torch.device | None:
     """Where the call runs: on the first GPU among its tensors, else on the CPU."""
-    places = [tensor.device for tensor in tensors_in(arguments)]
-    return next((place for kind in ("cuda", "cpu") for place in places if place.type == kind), None)
+    torch_devices = [tensor.device for tensor in tensors_in(arguments)]
+    return next(
+        (torch_device for kind in ("cuda", "cpu") for torch_device in torch_devices if torch_device.type == kind), None
+    )
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,10 @@ class _StoredTensor:
     strides: tuple[int, ...]
     on_gpu: bool
 
-    def restored(self, place: torch.device) -> Tensor:
-        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=place if self.on_gpu else "cpu")
+    def restored(self, torch_device: torch.device) -> Tensor:
+        tensor = torch.empty_strided(
+            self.shape, self.strides, dtype=self.dtype, device=torch_device if self.on_gpu else "cpu"
+        )
         span(tensor).copy_(torch.from_numpy(self.data.copy()))
         return tensor
 
@@ -63,8 +67,8 @@ class Example:
         written = tuple(i for i, tensor in enumerate(tensors) if id(tensor) in updated | overwritten)
         return cls(tuple(_stored(tensor, id(tensor) in overwritten - updated) for tensor in tensors), written)
 
-    def arguments(self, place: torch.device) -> Arguments:
-        return tuple(tensor.restored(place) for tensor in self.tensors)
+    def arguments(self, torch_device: torch.device) -> Arguments:
+        return tuple(tensor.restored(torch_device) for tensor in self.tensors)
 
 
 @dataclass(frozen=True)

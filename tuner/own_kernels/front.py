@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.backends.discovery import device_at
 from tuner.database.records import Record
 from tuner.errors import BadInputError, unknown
-from tuner.hardware import device_at
 from tuner.own_kernels.adapter import OwnProblem, UserCode
 from tuner.own_kernels.examples import Caller, Example, distinct_tensors
 from tuner.own_kernels.parcels import Parcel
@@ -20,7 +20,7 @@ from tuner.own_kernels.versions import Survey
 from tuner.runtime.catalog import catalog, refresh, refresh_if_changed
 from tuner.runtime.policy import Outcome, Policy, Resolution
 from tuner.space import Candidate, Space, Value
-from tuner.workload import Workload
+from tuner.workloads.workload import Workload
 
 Where = Callable[..., object] | Mapping[str, Callable[..., object]]
 
@@ -83,7 +83,7 @@ class OwnCall:
 
     name: str
     values: Mapping[str, str]  # the workload's fields
-    place: torch.device
+    torch_device: torch.device
     code: UserCode
     survey: Survey
 
@@ -93,10 +93,10 @@ class OwnCall:
 
     def _workload(self, code: Parcel[UserCode], example: Example | None = None) -> Workload:
         problem = OwnProblem(code, example, self.survey.uses_triton)
-        return problem.workload(self.name, self.values, self.place.type, self.survey.digest)
+        return problem.workload(self.name, self.values, self.torch_device.type, self.survey.digest)
 
     def resolve(self, database: Path) -> Resolution:
-        return Policy(database).resolve(self._workload(Parcel(self.code)), device_at(self.place))
+        return Policy(database).resolve(self._workload(Parcel(self.code)), device_at(self.torch_device))
 
     def winner(self, database: Path) -> Candidate | None:
         """What the record says to run, if it may be served. The user's baseline has an empty schedule."""
@@ -110,7 +110,7 @@ class OwnCall:
         """0 if there is no record that could be served. Unlike `resolve`, it has no complaint about that."""
         refresh_if_changed(database)
         workload = self._workload(Parcel(self.code))
-        race = catalog(database).race(workload.text, device_at(self.place).key) if database.exists() else None
+        race = catalog(database).race(workload.text, device_at(self.torch_device).key) if database.exists() else None
         if race is None or race.source_hash != workload.operator.templates[0].source_hash:
             return 0
         schedules = race.schedule, race.winner_schedule or race.schedule
@@ -131,6 +131,6 @@ class OwnCall:
         code = Parcel(replace(self.code, caller=Caller(args, kwargs, tensors)))
         code.seal()
         workload = self._workload(code, Example.of(tensors, mutated, outputs))
-        (record,) = tune([workload], device=self.place.type, **options)
+        (record,) = tune([workload], device=self.torch_device.type, **options)
         refresh()
         return record

@@ -10,7 +10,8 @@ from urllib.parse import quote
 import torch
 from torch import Tensor
 
-from tuner import fields, registry
+from tuner import fields
+from tuner.workloads import registry
 
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype})
 _ALIGNMENT_BYTES = 16  # of the widest load that a GPU has
@@ -89,6 +90,6 @@ def aligned(values: Iterable[Any]) -> bool:
     return True
 
 
-def types_and_places(values: Iterable[Any]) -> tuple[Any, ...]:
+def types_and_devices(values: Iterable[Any]) -> tuple[Any, ...]:
     """What stays in a key when the user's buckets replace sizes and scalars."""
     return tuple([(value.dtype, value.device) if isinstance(value, Tensor) else None for value in values])

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
-from tuner.measuring.checking import copy_arguments
-from tuner.measuring.guards import span
+from tuner.checking.check import copy_arguments
+from tuner.checking.guards import span
 from tuner.own_kernels.examples import POISON
 
 Run = Callable[[Sequence[Tensor]], object]

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from tuner import registry
+from tuner.backends.device import Device
 from tuner.database.records import state_of
 from tuner.database.rows import PHASES, STATUSES, Race, Run, RunEnding, now
 from tuner.database.store import Database
-from tuner.device import Device
 from tuner.report.findings import (
     beat_baseline,
     finding_of,
@@ -22,7 +21,8 @@ from tuner.report.findings import (
 )
 from tuner.report.importance import FEWEST_TRIALS, importance
 from tuner.report.searches import Search, read_searches
-from tuner.workload import split_text
+from tuner.workloads import registry
+from tuner.workloads.workload import split_text
 
 _ALL_LOGS_CHARACTERS = 2_000_000
 _ONE_LOG_CHARACTERS = 8_000

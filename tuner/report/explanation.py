@@ -6,26 +6,24 @@ from dataclasses import asdict, replace
 from heapq import nsmallest
 from typing import Any
 
-import torch
-
-from tuner import hardware
-from tuner.applicability import templates_for_dtype
+from tuner.backends import DEVICE_KINDS, hardware
+from tuner.backends.device import Device, kind_of_key
 from tuner.database.records import record_of
 from tuner.database.store import Database
-from tuner.device import Device, kind_of_key
 from tuner.errors import BadInputError
-from tuner.filters import parse_filter
 from tuner.report.findings import command_for, finding_of, is_installed, limits_of
 from tuner.report.searches import Search, read_searches
 from tuner.space import Candidate
-from tuner.workload import DEFAULT_DTYPES, parse_workload
+from tuner.workloads.applicability import templates_for_dtype
+from tuner.workloads.filters import parse_filter
+from tuner.workloads.workload import parse_workload
 
 _RUNNERS_UP = 5
 
 
 def local_devices() -> list[Device]:
     """The default device comes first."""
-    return [*map(hardware.cuda_device, range(torch.cuda.device_count())), hardware.cpu_device()]
+    return [hardware(kind).describe(each) for kind in DEVICE_KINDS for each in hardware(kind).torch_devices()]
 
 
 def _only_match(database: Database, text: str) -> str | None:
@@ -39,7 +37,7 @@ def _only_match(database: Database, text: str) -> str | None:
 def find_searches(database: Database, text: str) -> list[Search]:
     """One for each device. The text is a workload, or a filter that only one stored workload passes."""
     try:
-        by_kind = {kind: parse_workload(text, kind).text for kind in DEFAULT_DTYPES}
+        by_kind = {kind: parse_workload(text, kind).text for kind in DEVICE_KINDS}
     except BadInputError:
         if match := _only_match(database, text):
             return read_searches(database, match)

@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tuner import registry
+from tuner.backends.device import Device
 from tuner.database.records import state_of
 from tuner.database.rows import Race
-from tuner.device import Device
 from tuner.report.searches import Search
-from tuner.units import format_us
+from tuner.support.units import format_us
+from tuner.workloads import registry
 
 
 @dataclass(frozen=True)

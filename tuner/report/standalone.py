@@ -4,16 +4,16 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from tuner.applicability import template_allowing
-from tuner.backends import cpu
+from tuner.backends.cpu import compiler as cpu
+from tuner.backends.device import Device
 from tuner.database.records import state_of
-from tuner.device import Device
 from tuner.errors import BadInputError
 from tuner.report.findings import finding_of, is_installed
 from tuner.report.searches import Search
 from tuner.source import Source
 from tuner.space import schedule_text
-from tuner.workload import parse_workload
+from tuner.workloads.applicability import template_allowing
+from tuner.workloads.workload import parse_workload
 
 _INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
 _ONCE = re.compile(r"\s*#\s*pragma\s+once")
@@ -76,6 +76,6 @@ def winning_source(search: Search, device: Device | None) -> str:
     if template is None:
         raise BadInputError(f"the stored schedule {schedule} is not in the space of {race.template}")
     comments = [f"{workload} on {device.key}", finding.headline, f"Schedule: {schedule}"]
-    if launch_code := [path.name for path in template.files if path.suffix == ".py"]:
+    if launch_code := [path.name for path in template.source_files if path.suffix == ".py"]:
         comments.append(f"Sizes are run-time arguments. The launch code is in {', '.join(launch_code)}.")
     return one_file(template.implementation().sources(workload, race.schedule, device), comments)

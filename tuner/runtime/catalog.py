@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tuner import registry
 from tuner.database.rows import Race
 from tuner.database.store import Database
 from tuner.definitions import Operator
 from tuner.errors import BadInputError, UnusableDatabaseError
-from tuner.filters import parse_filter
 from tuner.runtime import settings
 from tuner.runtime.neighbours import Neighbours
+from tuner.workloads import registry
+from tuner.workloads.filters import parse_filter
 
 Found = TypeVar("Found")
 MOST_CHOICES = 8192

@@ -8,15 +8,15 @@ from torch import Tensor, get_num_threads
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
+from tuner.backends.discovery import device_at
+from tuner.checking.check import Check
 from tuner.definitions import Arguments, Call, Operator
 from tuner.errors import BadInputError, TunerError
-from tuner.hardware import device_at
-from tuner.measuring.checking import Check
 from tuner.runtime import kernels, settings
 from tuner.runtime.catalog import choices, lock, remember
 from tuner.runtime.policy import Policy
 from tuner.runtime.settings import fingerprint
-from tuner.workload import Workload, make_workload
+from tuner.workloads.workload import Workload, make_workload
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({type(None), str, int, float, bool, tuple, torch.Size})
@@ -60,8 +60,8 @@ def find(owner: Any, arguments: Arguments, choose: Callable[[Any, Arguments], Ke
         for argument in arguments:
             kind = type(argument)
             if kind in PLAIN_TENSORS:
-                place = argument.is_cpu or argument.device  # a device is slow to make and to compare
-                parts += argument.shape, argument.stride(), argument.dtype, argument.is_neg(), place
+                torch_device = argument.is_cpu or argument.device  # a device is slow to make and to compare
+                parts += argument.shape, argument.stride(), argument.dtype, argument.is_neg(), torch_device
             elif kind in _SCALARS:
                 parts += kind, argument
             elif kind is list:
@@ -92,18 +92,18 @@ def find(owner: Any, arguments: Arguments, choose: Callable[[Any, Arguments], Ke
 def choose_kernel(operator: Operator, policy: Policy, arguments: Arguments) -> Kernel | None:
     """`arguments` follow the operator's schema."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    place = tensors[0].device
-    if place.type not in ("cpu", "cuda") or any(t.layout != torch.strided or t.is_neg() for t in tensors):
+    torch_device = tensors[0].device
+    if torch_device.type not in ("cpu", "cuda") or any(t.layout != torch.strided or t.is_neg() for t in tensors):
         return None
     if not (workload := workload_of(operator, arguments)):
         return None
-    resolution = policy.resolve(workload, device_at(place))
-    if not (resolution.template and (call := kernels.bind(resolution, place, arguments))):
+    resolution = policy.resolve(workload, device_at(torch_device))
+    if not (resolution.template and (call := kernels.bind(resolution, torch_device, arguments))):
         return None
-    if place.type == "cuda":
-        call = _on_card(call, place.index)
+    if torch_device.type == "cuda":
+        call = _on_card(call, torch_device.index)
     if settings.verifying():
-        call = _verified(call, workload, place)
+        call = _verified(call, workload, torch_device)
     return Kernel(call, resolution.template.alignment_bytes - 1)
 
 
@@ -125,12 +125,12 @@ def as_declared(operator: Operator, arguments: Arguments) -> list[Tensor]:
     return [output if output.stride() == declared.stride() else declared.copy_(output) for output, declared in pairs]
 
 
-def _verified(call: Call, workload: Workload, place: torch.device) -> Call:
+def _verified(call: Call, workload: Workload, torch_device: torch.device) -> Call:
     """Checks each call as a trial is checked. After one fault, such calls go to torch."""
     faults: list[str] = []
 
     def run(*arguments: Any) -> Sequence[Tensor]:
-        if not faults and not kernels.capturing(place):  # a check waits for the device
+        if not faults and not kernels.capturing(torch_device):  # a check waits for the device
             with torch.no_grad(), torch._C._DisableAutocast():
                 faults.extend(filter(None, [Check(workload.operator.problem(), arguments).fault(call)]))
         if not faults:

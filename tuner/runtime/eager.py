@@ -9,11 +9,11 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _any_requires_grad, _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
-from tuner import registry
 from tuner.definitions import Arguments, Call
 from tuner.runtime import settings
 from tuner.runtime.dispatch import Kernel, choose_kernel, find, intercepted
 from tuner.runtime.policy import Policy
+from tuner.workloads import registry
 
 
 class Route(NamedTuple):

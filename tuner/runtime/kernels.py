@@ -22,25 +22,25 @@ class NotLoadedError(Exception):
     """The kernel would have to be built or loaded, and a CUDA graph is being captured."""
 
 
-def _current(place: torch.device) -> AbstractContextManager[Any]:
-    return torch.cuda.device(place) if place.type == "cuda" else nullcontext()
+def _current(torch_device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(torch_device) if torch_device.type == "cuda" else nullcontext()
 
 
-def capturing(place: torch.device) -> bool:
-    with _current(place):
-        return place.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def capturing(torch_device: torch.device) -> bool:
+    with _current(torch_device):
+        return torch_device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _key(source: Source, place: torch.device) -> tuple[str, int]:
-    return source.digest, place.index or 0
+def _key(source: Source, torch_device: torch.device) -> tuple[str, int]:
+    return source.digest, torch_device.index or 0
 
 
-def load_source(source: Source, place: torch.device) -> Any:
-    key = _key(source, place)
+def load_source(source: Source, torch_device: torch.device) -> Any:
+    key = _key(source, torch_device)
     with lock:
         if key not in _modules:
             try:
-                with _current(place):
+                with _current(torch_device):
                     _modules[key] = load_binary(build(source), key[1])
             except Exception as error:
                 _modules[key] = error
@@ -62,7 +62,7 @@ def _or_torch(resolution: Resolution, step: Callable[[], Any]) -> Any:
         return None
 
 
-def load(resolution: Resolution, place: torch.device) -> Sequence[Any] | None:
+def load(resolution: Resolution, torch_device: torch.device) -> Sequence[Any] | None:
     """The modules of a hit or a borrowed schedule. None for any other, or after a warning if they do not load."""
     template, race = resolution.template, resolution.race
     if not (template and race):
@@ -70,18 +70,18 @@ def load(resolution: Resolution, place: torch.device) -> Sequence[Any] | None:
 
     def modules() -> list[Any]:
         sources = template.implementation().sources(resolution.workload, race.schedule, resolution.device)
-        if capturing(place) and any(_key(source, place) not in _modules for source in sources):
+        if capturing(torch_device) and any(_key(source, torch_device) not in _modules for source in sources):
             raise NotLoadedError
-        return [load_source(source, place) for source in sources]
+        return [load_source(source, torch_device) for source in sources]
 
     return _or_torch(resolution, modules)
 
 
-def bind(resolution: Resolution, place: torch.device, arguments: Arguments) -> Call | None:
+def bind(resolution: Resolution, torch_device: torch.device, arguments: Arguments) -> Call | None:
     """As `load`, and None also for strides that the template cannot take. The arguments may be fake."""
-    template, race, modules = resolution.template, resolution.race, load(resolution, place)
+    template, race, modules = resolution.template, resolution.race, load(resolution, torch_device)
     if not (template and race) or modules is None:
         return None
     request = modules, resolution.workload, race.schedule, resolution.device, arguments
-    with _current(place):
+    with _current(torch_device):
         return _or_torch(resolution, lambda: template.implementation().bind(*request))

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner import registry
 from tuner.definitions import Arguments, Operator
 from tuner.runtime.dispatch import PLAIN_TENSORS, Kernel, as_declared, choose_kernel, find, intercepted
 from tuner.runtime.policy import Policy
+from tuner.workloads import registry
 
 _LIBRARY = torch.library.Library("tuner", "FRAGMENT")
 _TRANSPARENT = PLAIN_TENSORS | {str, int, float, bool, list, type(None)}  # types that no dispatch key waits for

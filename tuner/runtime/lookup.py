@@ -4,17 +4,17 @@ import re
 
 import torch
 
-from tuner import registry
+from tuner.backends.device import kind_of_key
+from tuner.backends.discovery import device_at, resolve_kind
 from tuner.database.records import Record, record_of
 from tuner.database.store import Database
-from tuner.device import kind_of_key
 from tuner.errors import BadInputError
-from tuner.hardware import device_at, resolve_kind
-from tuner.paths import PathLike
 from tuner.runtime import settings
 from tuner.runtime.catalog import catalog, refresh
 from tuner.runtime.settled import reading
-from tuner.workload import Workload, parse_workload
+from tuner.support.paths import PathLike
+from tuner.workloads import registry
+from tuner.workloads.workload import Workload, parse_workload
 
 __all__ = ["lookup", "refresh", "use"]
 
@@ -30,10 +30,12 @@ def _kind_and_key(device: str | torch.device | None) -> tuple[str, str]:
     if name.endswith(")"):  # a device key, perhaps of another machine
         return kind_of_key(name), name
     numbered = re.fullmatch(r"(\w+):([0-9]{1,2})", name)
-    place = torch.device(resolve_kind(numbered[1]), int(numbered[2])) if numbered else torch.device(resolve_kind(name))
-    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
+    torch_device = (
+        torch.device(resolve_kind(numbered[1]), int(numbered[2])) if numbered else torch.device(resolve_kind(name))
+    )
+    if torch_device.type == "cuda" and (torch_device.index or 0) >= torch.cuda.device_count():
         raise BadInputError(f"cannot use device {name}: torch sees {torch.cuda.device_count()} GPUs")
-    return place.type, device_at(place).key
+    return torch_device.type, device_at(torch_device).key
 
 
 def _canonical_text(text: str, device_kind: str, database: Database) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tuner import fields
 from tuner.definitions import Operator
-from tuner.workload import Workload, split_text
+from tuner.workloads.workload import Workload, split_text
 
 NEAR = 3  # a schedule is lent to sizes at most this factor from its own
 FAR = 16  # the neighbour on the other side vouches for sizes at most this factor away

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qs, urlencode
 
-from tuner import registry
-from tuner.applicability import template_allowing
+from tuner.backends.device import Device
 from tuner.database.rows import Race
 from tuner.definitions import Template
-from tuner.device import Device
 from tuner.errors import BadInputError, TunerError
-from tuner.paths import PathLike
 from tuner.runtime import settings
 from tuner.runtime.catalog import catalog, refresh_if_changed
 from tuner.runtime.neighbours import SizeRanges
-from tuner.workload import Workload, make_workload, split_text
+from tuner.support.paths import PathLike
+from tuner.workloads import registry
+from tuner.workloads.applicability import template_allowing
+from tuner.workloads.workload import Workload, make_workload, split_text
 
 
 class Outcome(StrEnum):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner import fields
 from tuner.errors import BadInputError, TunerError, TunerWarning
-from tuner.paths import PathLike, database_path
+from tuner.support.paths import PathLike, database_path
 
 _read = vars(os.environ)["_data"].get  # os.environ.get takes a microsecond for each unset name
 _chosen: Path | None = None

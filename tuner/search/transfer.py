@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tuner import registry
+from tuner.backends.device import Device, kind_of_key
 from tuner.database.rows import Race, Trial
 from tuner.database.store import Database
-from tuner.device import Device, kind_of_key
 from tuner.errors import BadInputError
 from tuner.search.search import Observations
 from tuner.space import Candidate
-from tuner.workload import Workload, split_text
+from tuner.workloads import registry
+from tuner.workloads.workload import Workload, split_text
 
 Place = tuple[str, str]  # a workload's text and a device's key
 Result = Mapping[str, Any]  # has a template, a schedule and a time_us

@@ -11,14 +11,14 @@ from typing import Any
 
 from ray import cloudpickle
 
-from tuner import registry
+from tuner.backends.device import Device
 from tuner.definitions import Operator
-from tuner.device import Device
 from tuner.errors import TunerError
 from tuner.measuring.journal import Journal, LastWords
 from tuner.measuring.orders import Order, Result, WorkloadFailure
 from tuner.workers.locks import device_lock
-from tuner.workload import Workload
+from tuner.workloads import registry
+from tuner.workloads.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from tuner.errors import TunerError
-from tuner.files import stderr_to
+from tuner.support.files import stderr_to
 from tuner.workers.cluster import init_quietly
 
 OBJECT_STORE_BYTES = 200 << 20

@@ -6,8 +6,8 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from tuner.files import folder_lock
-from tuner.paths import locks_folder
+from tuner.support.files import folder_lock
+from tuner.support.paths import locks_folder
 
 
 def _folder(name: str) -> Path:

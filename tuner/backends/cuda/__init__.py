@@ -13,6 +13,15 @@ from tuner.source import Source
 
 if TYPE_CHECKING:
     from tuner.backends.cuda.module import CudaModule
+    from tuner.backends.device import Device
+
+DEFAULT_DTYPE = "bfloat16"
+RAY_RESOURCE = "GPU"
+USES_HOST_CORES = False
+
+
+def device_key(device: Device) -> str:
+    return f"{device.name} ({device.cores} SMs)"
 
 
 @cache

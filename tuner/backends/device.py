@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tuner.backends import backend
+
 _VECTORS = {"avx512": (64, 32), "avx2": (32, 16), "neon": (16, 32), "generic": (16, 16)}  # bytes, registers
 
 
@@ -17,12 +19,11 @@ class Device:
     l2_bytes: int = 0
     l3_bytes: int = 0
     shared_bytes: int = 0  # the most that one block may ask for
+    features: tuple[str, ...] = ()  # instructions beyond the target's, such as avx512_vnni
 
     @property
     def key(self) -> str:
-        if self.kind == "cuda":
-            return f"{self.name} ({self.cores} SMs)"
-        return f"{self.name} ({self.target}, {self.cores} thread{'s' * (self.cores > 1)})"
+        return backend(self.kind).device_key(self)
 
     @property
     def last_cache_bytes(self) -> int:

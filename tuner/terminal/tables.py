@@ -1,27 +1,23 @@
-"""Lists for the terminal and for spreadsheets, and the options that choose what is listed."""
+"""Lists for the terminal and for spreadsheets."""
 
 import csv
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-import click
 from rich.cells import cell_len, chop_cells
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
-from tuner.cli.common import plain, say
 from tuner.database.records import Record
-from tuner.database.store import Database
-from tuner.device import Device
-from tuner.errors import BadInputError
-from tuner.units import format_us
+from tuner.support.units import format_us
+from tuner.terminal.output import plain
 
 _GAP = "  "
 _PIECES = re.compile(r"[^ ,:]*[ ,:]?")  # a workload or a schedule breaks between its fields
@@ -30,28 +26,6 @@ _STATE_HINTS = {
     "stale": "stale: not served, because the kernel has changed. Run `tuner revalidate`.",
     "aged": "aged: served, but timed by another toolchain. Run `tuner revalidate`.",
 }
-
-csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-device_option = click.option("--device", metavar="TEXT", help="Only cpu, cuda, or devices whose name contains TEXT.")
-
-
-def device_filter(devices: Mapping[str, Device], text: str | None) -> Callable[[str], bool]:
-    """A test on a device's key."""
-    wanted = (text or "").lower()
-    kinds = {key: device.kind for key, device in devices.items()}
-    return lambda key: kinds.get(key) == wanted or wanted in key.lower()
-
-
-def refuse_two_formats(as_json: bool, as_csv: bool) -> None:
-    if as_json and as_csv:
-        raise BadInputError("give --json or --csv, not both")
-
-
-def say_why_empty(database: Database, what: str) -> None:
-    if database.workloads():
-        say(f"No {what} in {database.path} match. `tuner trials` lists all that was tried.")
-    else:
-        say(f"Nothing is tuned in {database.path} yet. Start with `tuner tune WORKLOAD`; `tuner ops` lists the forms.")
 
 
 def spreadsheet_text(text: str) -> str:

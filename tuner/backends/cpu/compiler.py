@@ -17,8 +17,8 @@ from tuner.source import Source
 
 # Named instruction sets, never -march=native: a binary must run on any machine with the same device key.
 _TARGET_FLAGS = {
-    "avx512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-mavx2", "-mfma"],
-    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-mavx2", "-mfma", "-mf16c"],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
     "neon": [],
     "generic": [],
 }
@@ -76,6 +76,7 @@ def compile_source(source: Source) -> tuple[bytes, Mapping[str, int]]:
 
 class CpuModule:
     def __init__(self, path: Path) -> None:
+        self.path = path
         self._library = ctypes.CDLL(str(path))
 
     def function(self, name: str, *argument_types: Any, returns: Any = None) -> Callable[..., Any]:

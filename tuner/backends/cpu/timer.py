@@ -10,10 +10,9 @@ from pathlib import Path
 
 import torch
 
-from tuner.backends import cache
+from tuner.backends import Sampler, cache
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
-from tuner.measuring.statistics import Sampler
 from tuner.source import Source
 
 _SAMPLE_S = 500e-6  # long enough to make the clock's own cost vanish
@@ -30,7 +29,7 @@ def _fastest_s(call: Call, repeats: int) -> float:
 
 
 class CpuTimer:
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     lock_name = "cpu"
     trial_budget_s = 0.08
     # Large weights then come from memory, as in a model, and small arguments stay in the cache, as in a model.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tuner.checking.guards import Guards, span
 from tuner.definitions import Arguments, Call
-from tuner.measuring.guards import Guards, span
 from tuner.problem import Problem
 
 # How far beyond torch's own worst error a kernel may be. In 16 bits that error is the output's rounding, which is the

@@ -1,10 +1,10 @@
 """Which templates can take a workload on a device, and whether a stored schedule may be run."""
 
-from tuner import registry
+from tuner.backends.device import Device
 from tuner.definitions import Template
-from tuner.device import Device
 from tuner.space import Candidate
-from tuner.workload import Workload
+from tuner.workloads import registry
+from tuner.workloads.workload import Workload
 
 
 def templates_for_dtype(workload: Workload, device_kind: str) -> list[Template]:
@@ -16,9 +16,15 @@ def templates_for_dtype(workload: Workload, device_kind: str) -> list[Template]:
     ]
 
 
+def _why_declined(template: Template, workload: Workload, device: Device) -> str | None:
+    if lacking := [name for name in workload.extensions if name not in template.extensions]:
+        return f"{template.name} does not implement {', '.join(lacking)}"
+    return template.implementation().declines(workload, device)
+
+
 def usable_templates(workload: Workload, device: Device) -> list[Template]:
     templates = templates_for_dtype(workload, device.kind)
-    return [template for template in templates if not template.implementation().declines(workload, device)]
+    return [template for template in templates if not _why_declined(template, workload, device)]
 
 
 def why_no_template(workload: Workload, device: Device) -> str:
@@ -27,7 +33,7 @@ def why_no_template(workload: Workload, device: Device) -> str:
         others = registry.templates(workload.operator).values()
         dtypes = sorted({dtype for other in others if other.device_kind == device.kind for dtype in other.dtypes})
         return f"no {device.kind} template takes {workload['dtype']} (they take {', '.join(dtypes) or 'nothing'})"
-    reasons = (template.implementation().declines(workload, device) or "no legal schedule" for template in templates)
+    reasons = (_why_declined(template, workload, device) or "no legal schedule" for template in templates)
     return "no template takes it: " + "; ".join(dict.fromkeys(reasons))
 
 

@@ -8,9 +8,9 @@ from statistics import median
 
 import torch
 
+from tuner.backends import Sampler
+from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.device import Device
-from tuner.measuring.statistics import Sampler
 
 _SAMPLE_US = 200  # an event resolves about half a microsecond
 _MOST_LAUNCHES = 512
@@ -41,15 +41,15 @@ def _waits_for_device(call: Call, arguments: Arguments) -> bool:
 
 
 class CudaTimer:
-    place = torch.device("cuda", 0)  # Ray shows each worker one card
+    torch_device = torch.device("cuda", 0)  # Ray shows each worker one card
     trial_budget_s = 0.008
     most_argument_sets = _MOST_LAUNCHES
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock_name = f"gpu-{torch.cuda.get_device_properties(self.place).uuid}"
-        torch.cuda.set_stream(torch.cuda.Stream(self.place))  # the default stream cannot be captured
-        self._counter = torch.zeros(1, device=self.place)
+        self.lock_name = f"gpu-{torch.cuda.get_device_properties(self.torch_device).uuid}"
+        torch.cuda.set_stream(torch.cuda.Stream(self.torch_device))  # the default stream cannot be captured
+        self._counter = torch.zeros(1, device=self.torch_device)
         self._neutral_kernel()
         self._peaks: dict[torch.dtype, tuple[float, float]] = {}
         self.make_room()
@@ -79,11 +79,11 @@ class CudaTimer:
         return graph
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.place)
+        torch.cuda.synchronize(self.torch_device)
 
     def clock_mhz(self) -> int | None:
         try:
-            return torch.cuda.clock_rate(self.place)
+            return torch.cuda.clock_rate(self.torch_device)
         except Exception:  # it needs nvidia-ml-py, whose own errors say when a card does not report its clock
             return None
 
@@ -131,8 +131,8 @@ class CudaTimer:
     def peaks(self, dtype: torch.dtype) -> tuple[float, float]:
         """FLOP/s of a large cuBLAS product, and bytes/s of a copy."""
         if dtype not in self._peaks:
-            matrix = torch.randn(_PEAK_SIZE, _PEAK_SIZE, device=self.place, dtype=dtype)
-            source, target = torch.ones(2, 4 * self.device.l2_bytes, device=self.place, dtype=torch.uint8)
+            matrix = torch.randn(_PEAK_SIZE, _PEAK_SIZE, device=self.torch_device, dtype=dtype)
+            source, target = torch.ones(2, 4 * self.device.l2_bytes, device=self.torch_device, dtype=torch.uint8)
             product_us = min(_elapsed_us(lambda: [matrix @ matrix.T for _ in range(4)]) for _ in range(4)) / 4
             copy_us = min(_elapsed_us(lambda: [target.copy_(source) for _ in range(4)]) for _ in range(4)) / 4
             self._peaks[dtype] = 2e6 * _PEAK_SIZE**3 / product_us, 2e6 * source.nbytes / copy_us

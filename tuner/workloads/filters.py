@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from tuner import fields, registry
+from tuner import fields
 from tuner.errors import unknown
-from tuner.workload import read_fields, split_text
+from tuner.workloads import registry
+from tuner.workloads.workload import read_fields, split_text
 
 
 def parse_filter(text: str | None, stored: Iterable[str] = ()) -> Callable[[str], bool]:

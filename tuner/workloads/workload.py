@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuner import fields, registry
+from tuner import fields
+from tuner.backends import backend
 from tuner.definitions import Operator
 from tuner.errors import BadInputError, unknown
-
-DEFAULT_DTYPES = {"cpu": "float32", "cuda": "bfloat16"}
+from tuner.workloads import registry
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,12 @@ class Workload:
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
+
+    @property
+    def extensions(self) -> list[str]:
+        """The names of the extension fields that are not at their defaults."""
+        declared = (field for field in self.operator.fields if field.extension)
+        return [field.name for field in declared if self[field.name] != field.default_given(self.values)]
 
     def replace(self, **changes: Any) -> "Workload":
         return make_workload(self.operator, {**self.values, **changes})
@@ -58,14 +64,14 @@ def read_fields(operator: Operator, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_workload(operator: Operator, given: Mapping[str, Any], device_kind: str = "cpu") -> Workload:
     """`device_kind` only decides an omitted dtype."""
-    stated = {"dtype": DEFAULT_DTYPES[device_kind]} | read_fields(operator, given)
+    stated = {"dtype": backend(device_kind).DEFAULT_DTYPE} | read_fields(operator, given)
     missing = [field.name for field in operator.fields if field.default is None and field.name not in stated]
     if missing:
         raise BadInputError(f"{operator.name} needs {', '.join(missing)}")
     values: dict[str, Any] = {}
     written = []
     for declared in operator.fields:
-        default = declared.default_given(values)
+        default = declared.default_given(stated | values)
         value = values[declared.name] = stated.get(declared.name, default)
         if value != default:
             written.append(f"{declared.name}={fields.write(value)}")

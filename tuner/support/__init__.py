@@ -1,0 +1,1 @@
+"""Paths, files and units, which every layer uses."""

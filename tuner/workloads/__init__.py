@@ -1,0 +1,1 @@
+"""Workloads, the operators that they name, and the templates that can take them."""
