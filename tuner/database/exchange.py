@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tuner.database import schema
-from tuner.database.rows import TABLES, DeviceModel, Race, Row, Run, RunEnding, Verdict
+from tuner.database.rows import TABLES, DeviceModel, Forget, ModelResult, Race, Row, Run, RunEnding, Verdict
 from tuner.database.store import Database
 from tuner.database.validation import validated
 from tuner.errors import BadInputError, unknown
@@ -20,11 +20,14 @@ _FORMAT = "schedule-tuner"
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _MAX_LINE_BYTES = 16 << 20
 _ROW_TYPES = {row_type.table: row_type for row_type in TABLES}
-_ORDERS: Mapping[type[Row], str] = {DeviceModel: "device, id", Run: "created_at, id", RunEnding: "created_at, id"}
+_ORDERS: Mapping[type[Row], str] = {DeviceModel: "device, id"} | dict.fromkeys(
+    (Run, RunEnding, ModelResult), "created_at, id"
+)
 _RECORD_SOURCES: Mapping[type[Row], str] = {
     DeviceModel: "devices WHERE device IN (SELECT device FROM races)",
     Race: "newest_races",
     Verdict: "verdicts WHERE race IN (SELECT id FROM newest_races)",
+    Forget: "forgets",
 }
 
 
@@ -70,6 +73,10 @@ def _parse_line(line: bytes, expects_header: bool) -> Row | None:
     table = str(values.pop("table", ""))
     if table not in _ROW_TYPES:
         raise unknown("table", table, _ROW_TYPES)
+    if table == "races" and "pinned" not in values:
+        values |= schema.added_in_version_2(str(values.get("workload")), str(values.get("notes")))
+    if table == "trials":
+        values.setdefault("disturbed", False)
     return validated(_ROW_TYPES[table], values)
 
 

@@ -29,6 +29,9 @@ class Record:
     label: str
     notes: list[str]
     created_at: str
+    pinned: bool = False
+    provisional: bool = False  # the race was disturbed or interrupted, and the next job repeats it
+    withdrawn: str = ""  # wrong or crashed, if a later check took the schedule out of service
 
 
 def state_of(race: Race) -> str:
@@ -65,6 +68,9 @@ def record_of(race: Race) -> Record:
         state=state_of(race),
         count=race.count,
         label=race.label,
-        notes=race.notes,
+        notes=race.remarks,
         created_at=race.created_at,
+        pinned=bool(race.pinned),
+        provisional=bool(race.provisional),
+        withdrawn=race.withdrawn,
     )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, ClassVar, Self, cast, get_origin
+from typing import Any, ClassVar, Self, TypedDict, cast, get_origin
 
 from tuner.backends.device import Device
 from tuner.space import Candidate
@@ -15,6 +15,12 @@ from tuner.space import Candidate
 STATUSES = ("ok", "wrong", "build_error", "run_error", "crashed", "timeout")
 TIMING_METHOD = 1  # raised when times stop being comparable with earlier ones
 PHASES = ("start-up", "build", "check", "time", "sampler", "idle")
+REMARKS = {  # how a race's flags read to people
+    "disturbed": "the device was disturbed in every attempt",
+    "interrupted": "the race was cut short by an interruption",
+    "without_inductor": "Inductor was not raced, for lack of time",
+    "pinned": "pinned: the schedule is served whatever the race says",
+}
 
 
 def new_id() -> str:
@@ -44,7 +50,7 @@ class Row:
     @classmethod
     def from_columns(cls, columns: Mapping[str, Any]) -> Self:
         decoded = {name: json.loads(columns[name]) for name in json_columns(cast(type, cls))}
-        return cls(**{**columns, **decoded})
+        return cls(**{**{column.name: columns[column.name] for column in fields(cls)}, **decoded})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +64,7 @@ class DeviceModel(Row):
     @classmethod
     def of(cls, device: Device) -> "DeviceModel":
         digest = hashlib.sha256(repr(device).encode()).hexdigest()[:32]
-        return cls(id=digest, device=device.key, description=asdict(device))
+        return cls(id=digest, device=device.key, description=json.loads(json.dumps(asdict(device))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +113,7 @@ class Trial(Measurement):
     status: str
     time_us: float | None = None  # only where the status is ok
     log: str = ""
+    disturbed: bool = False  # other load on the device makes the time unreliable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +140,26 @@ class Race(Measurement):
     bytes_moved: float = 0.0
     peak_flops_per_s: float = 0.0  # measured on the device, for this dtype
     peak_bytes_per_s: float = 0.0
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # for people only; code reads the flags below
+    arithmetic: str = ""  # the type that peak_flops_per_s was measured in, such as float32, tf32 or int8
+    baseline_best_us: float = 0.0  # the first percentile of the baseline's samples; 0 if unknown
+    disturbed: bool = False  # by other load on the device, in every attempt
+    interrupted: bool = False  # cut short by a signal
+    without_inductor: bool = False  # Inductor should have been a baseline, but the time ran out
+    pinned: bool = False  # chosen with `tuner pin`; it stays the record, whatever is raced later
+    withdrawn: str = ""  # the status of the later check that the schedule failed: wrong or crashed
+
+    @property
+    def provisional(self) -> bool:
+        """Whether the next job should run this race again."""
+        return self.disturbed or self.interrupted
+
+    @property
+    def remarks(self) -> list[str]:
+        """The notes, and a sentence for each flag that is set."""
+        withdrawal = [f"withdrawn: a later check of the schedule ended as {self.withdrawn}"] if self.withdrawn else []
+        flagged = [sentence for flag, sentence in REMARKS.items() if getattr(self, flag)]
+        return list(dict.fromkeys([*self.notes, *flagged, *withdrawal]))
 
     @property
     def won(self) -> bool:
@@ -154,4 +180,43 @@ class Verdict(Row):
     created_at: str = field(default_factory=now)
 
 
-TABLES: tuple[type[Row], ...] = (DeviceModel, Run, RunEnding, Trial, Race, Verdict)
+@dataclass(frozen=True, kw_only=True)
+class Forget(Row):
+    """Undoes the race that it names, and every earlier race and pin of the workload on the device."""
+
+    table = "forgets"
+    workload: str
+    device: str
+    race: str
+    created_at: str = field(default_factory=now)
+
+
+class ModelOperator(TypedDict):
+    """One heavy operator of a model, with what became of it."""
+
+    operator: str
+    workload: str | None  # None if no workload expresses it
+    count: int
+    share: float  # of the model's FLOPs, from 0 to 1
+    outcome: str  # as in explain_compile, or "left to torch"
+    reason: str | None  # why it is not served
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelResult(Row):
+    """What one call of `tune_model` measured. The times are None where the model was not timed."""
+
+    table = "models"
+    name: str
+    device: str
+    inputs: str = ""  # the example's shapes, for people
+    options: dict[str, Any] = field(default_factory=dict)  # such as mode and freezing
+    eager_us: float | None = None
+    inductor_us: float | None = None
+    before_us: float | None = None  # with the records that existed before tuning
+    tuned_us: float | None = None
+    operators: list[ModelOperator] = field(default_factory=list)
+    created_at: str = field(default_factory=now)
+
+
+TABLES: tuple[type[Row], ...] = (DeviceModel, Run, RunEnding, Trial, Race, Verdict, Forget, ModelResult)

@@ -1,5 +1,8 @@
 """The file format. A released migration is never edited: a change to the format is a new one."""
 
+import re
+from typing import Any
+
 APPLICATION_ID = 0x53544E52  # "STNR", in the file's header
 
 _VERSION_1 = """
@@ -47,5 +50,73 @@ SELECT * FROM races WHERE NOT EXISTS (
 );
 """
 
-MIGRATIONS = (_VERSION_1,)  # the one at position n takes a file from version n to n + 1
+# added_in_version_2 is the function below.
+_VERSION_2 = """
+ALTER TABLE trials ADD disturbed INTEGER NOT NULL DEFAULT 0;
+
+ALTER TABLE races ADD arithmetic TEXT NOT NULL DEFAULT '';
+ALTER TABLE races ADD baseline_best_us REAL NOT NULL DEFAULT 0;
+ALTER TABLE races ADD disturbed INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE races ADD interrupted INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE races ADD without_inductor INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE races ADD pinned INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE races ADD withdrawn TEXT NOT NULL DEFAULT '';
+UPDATE races SET
+  arithmetic = added_in_version_2('arithmetic', workload, notes),
+  disturbed = added_in_version_2('disturbed', workload, notes),
+  interrupted = added_in_version_2('interrupted', workload, notes),
+  without_inductor = added_in_version_2('without_inductor', workload, notes),
+  withdrawn = added_in_version_2('withdrawn', workload, notes);
+CREATE INDEX pins_by_workload ON races (workload, device, pinned, created_at, id) WHERE pinned = 1;
+
+CREATE TABLE forgets (
+  id TEXT PRIMARY KEY, workload TEXT NOT NULL, device TEXT NOT NULL, race TEXT NOT NULL, created_at TEXT NOT NULL
+);
+CREATE INDEX forgets_by_workload ON forgets (workload, device);
+
+CREATE TABLE models (
+  id TEXT PRIMARY KEY, name TEXT NOT NULL, device TEXT NOT NULL, inputs TEXT NOT NULL, options TEXT NOT NULL,
+  eager_us REAL, inductor_us REAL, before_us REAL, tuned_us REAL, operators TEXT NOT NULL, created_at TEXT NOT NULL
+);
+
+CREATE VIEW unforgotten_races AS
+SELECT * FROM races WHERE NOT EXISTS (
+  SELECT 1 FROM forgets
+  WHERE forgets.workload = races.workload AND forgets.device = races.device
+    AND (forgets.race = races.id OR forgets.created_at >= races.created_at)
+);
+
+DROP VIEW IF EXISTS newest_races;
+CREATE VIEW newest_races AS
+SELECT * FROM races WHERE id = coalesce(
+  (SELECT iif(withdrawn = '', id, NULL) FROM unforgotten_races AS pin
+   WHERE pin.workload = races.workload AND pin.device = races.device AND pinned = 1
+   ORDER BY created_at DESC, id DESC LIMIT 1),
+  (SELECT id FROM unforgotten_races AS rival
+   WHERE rival.workload = races.workload AND rival.device = races.device
+   ORDER BY created_at DESC, id DESC LIMIT 1)
+);
+
+CREATE VIEW limits AS
+SELECT device, arithmetic, max(peak_flops_per_s) AS flops_per_s,
+  max(max(peak_bytes_per_s)) OVER (PARTITION BY device) AS bytes_per_s
+FROM races GROUP BY device, arithmetic;
+"""
+
+MIGRATIONS = (_VERSION_1, _VERSION_2)  # the one at position n takes a file from version n to n + 1
 VERSION = len(MIGRATIONS)
+
+
+def added_in_version_2(workload: str, notes: str) -> dict[str, Any]:
+    """The columns that a version-1 race lacks. Version 1 kept its flags as sentences among the notes."""
+    dtype = re.search(r"[:,]dtype=(b?float\d+)\b", workload)
+    withdrawal = re.search(r"withdrawn: a later check of the schedule ended as (wrong|crashed)", notes)
+    return {
+        "arithmetic": dtype[1] if dtype else "float32",
+        "baseline_best_us": 0.0,
+        "disturbed": "the device was disturbed in every attempt" in notes,
+        "interrupted": "the race was cut short by an interruption" in notes,
+        "without_inductor": "Inductor was not raced, for lack of time" in notes,
+        "pinned": False,
+        "withdrawn": withdrawal[1] if withdrawal else "",
+    }

@@ -4,19 +4,27 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
+import msgspec
 import sqlite_utils
 
 from tuner.backends.device import Device
 from tuner.database import schema
-from tuner.database.rows import DeviceModel, Race, Row, Trial
+from tuner.database.rows import DeviceModel, Forget, Race, Row, Trial
 from tuner.errors import TunerError, UnusableDatabaseError
 from tuner.support.files import folder_lock
 
 RowType = TypeVar("RowType", bound=Row)
 _WRITER_PATIENCE_S = 60
 _READER_PATIENCE_S = 2  # a reader may be a model that is waiting to compile
+
+
+class Limit(NamedTuple):
+    """The best rates that were ever measured on a device; 0 if unknown."""
+
+    flops_per_s: float
+    bytes_per_s: float
 
 
 @contextmanager
@@ -44,6 +52,7 @@ def _format_version(sql: sqlite_utils.Database, path: Path) -> int:
 
 
 def _migrate(sql: sqlite_utils.Database, version: int) -> None:
+    sql.conn.create_function("added_in_version_2", 3, lambda column, *race: schema.added_in_version_2(*race)[column])
     for reached, script in enumerate(schema.MIGRATIONS[version:], version + 1):
         header = f"PRAGMA application_id = {schema.APPLICATION_ID}; PRAGMA user_version = {reached};"
         sql.conn.executescript(f"BEGIN IMMEDIATE; {script} {header} COMMIT;")
@@ -138,7 +147,7 @@ class Database:
         return self._select(row_type, row_type.table, "id" if row_type is DeviceModel else "created_at, id", equal)
 
     def newest_races(self, workload: str | None = None, device: str | None = None) -> list[Race]:
-        """The race behind each record."""
+        """The race behind each record: the standing pin, or else the newest race that was not forgotten."""
         return self._select(Race, "newest_races", "workload, device", {"workload": workload, "device": device})
 
     def workloads(self) -> list[str]:
@@ -147,4 +156,17 @@ class Database:
         return [row["workload"] for row in self.query(statement)]
 
     def devices(self) -> dict[str, Device]:
-        return {row.device: Device(**row.description) for row in self.rows(DeviceModel)}
+        """Each device model by its key. Of several descriptions, the one with the most fields holds."""
+        rows = sorted(self.rows(DeviceModel), key=lambda row: len(row.description))
+        with _unusable_on_error(self.path):
+            return {row.device: msgspec.convert(row.description, Device) for row in rows}
+
+    def limits(self) -> dict[tuple[str, str], Limit]:
+        """The best measured limits, by device key and `Race.arithmetic`."""
+        rows = self.query("SELECT * FROM limits")
+        return {(row["device"], row["arithmetic"]): Limit(row["flops_per_s"], row["bytes_per_s"]) for row in rows}
+
+    def forgotten(self, workload: str | None = None, device: str | None = None) -> list[Forget]:
+        """The newest forget of each workload and device that has had no record since."""
+        newest = {(row.workload, row.device): row for row in self.rows(Forget, workload=workload, device=device)}
+        return [row for key, row in newest.items() if not self.newest_races(*key)]

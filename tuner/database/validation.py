@@ -81,6 +81,7 @@ def _finalists(value: Any) -> list[dict[str, Any]]:
 _BY_TYPE: dict[Any, Reader] = {str: _text, int: _whole_number, float: _number, bool: _flag, Any: lambda value: value}
 _BY_NAME: dict[str, Reader] = {
     "created_at": _instant,
+    "operators": lambda value: value,
     "schedule": _schedule,
     "winner_schedule": _schedule,
     "finalists": _finalists,
@@ -141,7 +142,7 @@ def _check_workload(text: str) -> None:
 
 
 def _check_device(row: DeviceModel) -> None:
-    device = Device(**_read_columns(Device, row.description))
+    device = Device(**row.description)
     if device.kind not in _TARGETS or not _TARGETS[device.kind].fullmatch(device.target) or device.cores < 1:
         raise BadInputError(f"no device is of kind {device.kind[:80]!r} with target {device.target[:80]!r}")
     if device.key != row.device:

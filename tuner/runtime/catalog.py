@@ -56,7 +56,7 @@ class Catalog:
 
     def _workloads_by_device(self, name: str) -> dict[str, set[str]]:
         if name not in self._tuned or self._failure:
-            statement = "SELECT workload, device FROM races WHERE workload >= ? AND workload < ?"
+            statement = "SELECT workload, device FROM newest_races WHERE workload >= ? AND workload < ?"
             tuned = defaultdict(set)
             for row in self.read(lambda database: list(database.query(statement, (f"{name}:", f"{name};")))):
                 tuned[row["device"]].add(row["workload"])
