@@ -15,7 +15,7 @@ from tuner.inputs import Job
 from tuner.job.api import search
 from tuner.job.session import Session
 from tuner.job.settings import read_settings
-from tuner.measuring.orders import Landmarks, RaceFigures, RaceResult, TrialOrder, TrialResult
+from tuner.measuring.requests import RaceFigures, RaceResult, ReferenceTimes, TrialRequest, TrialResult
 from tuner.space import Space
 from tuner.workloads.workload import Request, make_workload
 
@@ -27,7 +27,7 @@ def invented_us(candidate):
     return 100.0 + sum((value - 3) ** 2 for value in candidate.schedule.values())
 
 
-class SimulatedWorkbench:
+class SimulatedRunner:
     def __init__(self, journal, trial_s, models):
         """`models` names each card. None is a card on which torch fails."""
         card = int(os.environ["CUDA_VISIBLE_DEVICES"])
@@ -37,13 +37,13 @@ class SimulatedWorkbench:
         self.lock_name, self.toolchain, self.seconds = f"simulated-{card}", "simulated", defaultdict(float)
         self._trial_s = trial_s
 
-    def perform(self, order, workload):
+    def perform(self, request, workload):
         time.sleep(self._trial_s)
         self.seconds["time"] += self._trial_s
-        if isinstance(order, TrialOrder):
-            return TrialResult(invented_us(order.entry.candidate), Landmarks(BASELINE_US, 1.0, 0.0))
+        if isinstance(request, TrialRequest):
+            return TrialResult(invented_us(request.entry.candidate), ReferenceTimes(BASELINE_US, 1.0, 0.0))
         ranking = sorted(
-            ((one.candidate, invented_us(one.candidate)) for one in order.entries), key=lambda pair: pair[1]
+            ((one.candidate, invented_us(one.candidate)) for one in request.entries), key=lambda pair: pair[1]
         )
         speedup = BASELINE_US / ranking[0][1]
         return RaceResult(RaceFigures(ranking, ranking[0][1], "eager", BASELINE_US, speedup, speedup))
@@ -76,6 +76,4 @@ def run_simulated_job(db, models, workloads, trials, trial_s):
     operator = Operator("simulated", (fields.size("size"),), Simulated, lambda w: 1, lambda w: 1, (template,))
     job = Job([Request(make_workload(operator, {"size": size + 1})) for size in range(workloads)])
     with Session(read_settings(db=db, trials=trials)) as session:
-        return search(
-            session, job, time.monotonic(), False, partial(SimulatedWorkbench, trial_s=trial_s, models=models)
-        )
+        return search(session, job, time.monotonic(), False, partial(SimulatedRunner, trial_s=trial_s, models=models))

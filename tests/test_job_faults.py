@@ -51,7 +51,7 @@ def test_each_fault_is_stored_under_its_status_and_the_fastest_right_schedule_wi
 
 
 def test_a_finalist_that_crashes_among_the_others_takes_the_blame_alone(db):
-    (record,) = tuner.tune(doubling("segfault_in_heats", "fast"), device="cpu", db=db)
+    (record,) = tuner.tune(doubling("segfault_in_screening", "fast"), device="cpu", db=db)
     assert [trial.status for trial in stored(db, Trial)] == ["ok", "ok", "crashed"]
     assert record.schedule == {"mode": "fast"}
 

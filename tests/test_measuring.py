@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tuner.checking.check import Check
-from tuner.measuring.race import final, heats
+from tuner.measuring.race import compare, screen
 from tuner.measuring.statistics import median_interval, stable_median
 from tuner.workloads.workload import parse_workload
 
@@ -82,15 +82,15 @@ def test_a_clear_loser_gets_three_samples_and_a_steady_time_nine():
 
 def test_a_lucky_sample_does_not_win():
     lucky = itertools.chain([1.0], itertools.repeat(120.0)).__next__
-    assert list(heats({"lucky": lucky, "steady": noisy(100, 1)}, 0)) == ["steady", "lucky"]
+    assert list(screen({"lucky": lucky, "steady": noisy(100, 1)}, 0)) == ["steady", "lucky"]
 
 
 @pytest.mark.parametrize(("own_us", "wins"), [(80, True), (100, False), (120, False)])
 def test_only_a_real_difference_clears_the_interval(own_us, wins):
-    result = final(noisy(own_us, 1), noisy(100, 2), 0, 1, lambda: None)
+    result = compare(noisy(own_us, 1), noisy(100, 2), 0, 1, lambda: None)
     assert (result.speedup_low > 1, result.notes) == (wins, [])
 
 
 def test_a_race_whose_clock_moved_is_repeated():
     clocks = iter([1980, 1400, 1400, 1400])
-    assert final(noisy(80, 1), noisy(100, 2), 0, 1, clocks.__next__).notes == ["clock 1400 to 1400 MHz"]
+    assert compare(noisy(80, 1), noisy(100, 2), 0, 1, clocks.__next__).notes == ["clock 1400 to 1400 MHz"]

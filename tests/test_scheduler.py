@@ -14,7 +14,7 @@ from tuner.job.scheduler import Scheduler
 from tuner.job.search_task import SearchTask
 from tuner.job.settings import read_settings
 from tuner.job.task import Stamp
-from tuner.measuring.orders import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, Landmarks
+from tuner.measuring.requests import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, ReferenceTimes
 from tuner.search.transfer import Transfer
 from tuner.workers.locks import Claims
 from tuner.workloads.workload import Request, parse_workload
@@ -40,7 +40,7 @@ def turn(scheduler, floor_us=1.0, time_us=100.0):
         scheduler.finish(finished)
     if not (task := scheduler.next_for_trials(4)):
         return None
-    task.landmarks = Landmarks(200, floor_us, 0.01)
+    task.reference_times = ReferenceTimes(200, floor_us, 0.01)
     for candidate in task.ask(4):
         task.note(task.trial_row(candidate, time_us, Stamp("run", "toolchain"), {}))
     return scheduler.tasks.index(task)
@@ -94,9 +94,9 @@ def test_a_race_that_decided_nothing_neither_settles_a_workload_nor_displaces_a_
     scheduler, _ = schedule([1])
     task = scheduler.next_for_trials(4)
     rough = made_up_race(task.workload.text, won=False, speedup_high=9.0, notes=[DISTURBED])
-    assert (task.take_race(rough), task.is_settled(None)) == ([rough], False)
+    assert (task.take_race(rough), task.is_up_to_date(None)) == ([rough], False)
     clear = made_up_race(task.workload.text)
-    assert (task.take_race(clear), task.take_race(rough), task.race, task.is_settled(None)) == (
+    assert (task.take_race(clear), task.take_race(rough), task.race, task.is_up_to_date(None)) == (
         [clear],
         [],
         clear,

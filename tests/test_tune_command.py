@@ -12,7 +12,7 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.misses import log_misses
 from tuner.database.rows import Race, Trial
 from tuner.database.store import Database
-from tuner.measuring.orders import DISTURBED, HURRIED
+from tuner.measuring.requests import DISTURBED, HURRIED
 
 SMALL = "matmul:m=8,n=64,k=32,dtype=float32"
 RECORD_KEYS = {"workload", "device", "template", "schedule", "time_us", "baseline_us", "speedup", "trials", "own_us"}

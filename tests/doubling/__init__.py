@@ -10,7 +10,7 @@ import torch
 from ray import cloudpickle
 
 from tuner import fields
-from tuner.definitions import Operator, Template
+from tuner.definitions import Operator, Preparation, Template
 from tuner.problem import Problem, random_tensor
 from tuner.source import Source
 from tuner.space import Space
@@ -67,18 +67,22 @@ class Implementation:
             twice(x.data_ptr(), y.data_ptr(), len(x), self.marker.encode())
             return [y]
 
+        if workload["frozen"]:  # the kernel then takes halves, and is called twice
+            packed = lambda half: call(call(half)[0]) if schedule["mode"] == "fast" else call(half)  # noqa: E731
+            packed.preparations = [Preparation(0, "halves", lambda x: x / 2)]
+            return packed
         return call
 
 
-def doubling(*modes, size=64, baseline_s=0.004, version="", marker=""):
+def doubling(*modes, size=64, baseline_s=0.004, version="", marker="", frozen=False):
     implementation, problem = Implementation(modes, str(marker)), Doubling(baseline_s)
     template = Template("planted", "doubling", "cpu", ("float32",), lambda: implementation, (KERNEL,), version=version)
     operator = Operator(
         "doubling",
-        (fields.size("size"), fields.DTYPE),
+        (fields.size("size"), fields.flag("frozen"), fields.DTYPE),
         lambda: problem,
         flops=lambda w: w["size"],
         bytes_moved=lambda w: 8 * w["size"],
         templates=(template,),
     )
-    return make_workload(operator, {"size": size})
+    return make_workload(operator, {"size": size, "frozen": frozen})

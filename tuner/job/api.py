@@ -24,15 +24,13 @@ from tuner.job.task import Task
 from tuner.search.transfer import Transfer
 from tuner.support.paths import PathLike
 from tuner.workers.builders import Builders
-from tuner.workers.worker import OpenWorkbench
+from tuner.workers.worker import OpenRunner
 from tuner.workloads.workload import Request, Workload
 
 Input = str | os.PathLike[str] | Workload | Request
 
 
-def search(
-    session: Session, job: Job, started_at: float, logs: bool, open_workbench: OpenWorkbench | None = None
-) -> Summary:
+def search(session: Session, job: Job, started_at: float, logs: bool, open_runner: OpenRunner | None = None) -> Summary:
     """The command's own budget goes before a job file's."""
     given = session.settings
     settings = replace(given, trials=given.trials or job.trials, time_s=given.time_s or job.time_s)
@@ -47,7 +45,7 @@ def search(
 
     clock = Clock(started_at, settings.time_s)
     run = Run(command="tune", settings=settings.stored())
-    return session.run(run, make_tasks, clock, Progress(clock, settings.trials, logs), open_workbench)
+    return session.run(run, make_tasks, clock, Progress(clock, settings.trials, logs), open_runner)
 
 
 def tune(

@@ -12,13 +12,13 @@ from tuner.database.rows import DeviceModel, Run, RunEnding
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.clock import Clock
-from tuner.job.lane import Lane
+from tuner.job.pipeline import DevicePipeline
 from tuner.job.scheduler import Scheduler
 from tuner.job.task import Task
 from tuner.workers import cluster
-from tuner.workers.actor import Greeting, Reply
+from tuner.workers.actor import Reply, WorkerInfo
 from tuner.workers.builders import Builders
-from tuner.workers.worker import OpenWorkbench, Worker
+from tuner.workers.worker import OpenRunner, Worker
 
 _POLL_S = 0.25
 _CENSUS_S = 3  # how often to look for nodes that have joined or died
@@ -31,7 +31,7 @@ _OVERTIME_S = 1.5  # a race that is under way at the deadline is worth this wait
 class Plan:
     run: Run
     device_kind: str
-    open_workbench: OpenWorkbench
+    open_runner: OpenRunner
     make_scheduler: Callable[[Device], Scheduler]
     is_private: bool  # Ray is ours, so no node will join
     watch: Callable[[list[Task]], None]
@@ -42,20 +42,22 @@ class Driver:
     def __init__(self, plan: Plan, database: Database, clock: Clock, builders: Builders) -> None:
         self._plan, self._database, self._clock, self._builders = plan, database, clock, builders
         self._workers: dict[cluster.Slot, Worker] = {}
-        self._lanes: dict[str, Lane] = {}
-        self._lane_of: dict[Worker, Lane] = {}
+        self._pipelines: dict[str, DevicePipeline] = {}
+        self._pipeline_of: dict[Worker, DevicePipeline] = {}
         self._worked_s: Counter[str] = Counter()
         self._counted_at = -float(_CENSUS_S)
-        self._deserted_at: dict[Lane | None, float] = {}
+        self._deserted_at: dict[DevicePipeline | None, float] = {}
         self._setbacks: dict[str, None] = {}  # why devices were set aside
         self.tasks: list[Task] = []
 
-    def add_lane(self, device: Device, scheduler: Scheduler) -> Lane:
+    def add_pipeline(self, device: Device, scheduler: Scheduler) -> DevicePipeline:
         cores = int(ray.cluster_resources().get("CPU", 1))
-        lane = self._lanes[device.key] = Lane(device, scheduler, self._builders, self._plan.run.id, cores)
-        lane.rows.append(DeviceModel.of(device))
+        pipeline = self._pipelines[device.key] = DevicePipeline(
+            device, scheduler, self._builders, self._plan.run.id, cores
+        )
+        pipeline.rows.append(DeviceModel.of(device))
         self.tasks += scheduler.tasks
-        return lane
+        return pipeline
 
     def run(self) -> None:
         self._database.add([self._plan.run])
@@ -68,7 +70,7 @@ class Driver:
             for worker in self._workers.values():
                 worker.stop("the job has ended")
         self._end()
-        if not self._lanes and not self._clock.signal:
+        if not self._pipelines and not self._clock.signal:
             raise TunerError(f"no worker could start: {'; '.join(self._setbacks) or 'none came free in time'}")
 
     def _step(self) -> bool:
@@ -76,23 +78,27 @@ class Driver:
         self._commit()
         self._count_slots()
         self._plan.watch(self.tasks)
-        for lane in self._lanes.values():
-            if lane.device.kind != "cpu":
-                lane.dispatch()
+        for pipeline in self._pipelines.values():
+            if pipeline.device.kind != "cpu":
+                pipeline.dispatch()
             self._clock.book({"idle": 1} if self._is_idle() else {"time": 1})
-            lane.refill()
+            pipeline.refill()
             self._clock.book({"sampler": 1} if self._is_idle() else {"time": 1})
-            lane.dispatch()
-            if not lane.scheduler.is_finished and self._is_deserted(lane):
-                lane.scheduler.abandon(f"no worker is left for {lane.device.key}: {'; '.join(self._setbacks)}")
+            pipeline.dispatch()
+            if not pipeline.scheduler.is_finished and self._is_deserted(pipeline):
+                pipeline.scheduler.abandon(f"no worker is left for {pipeline.device.key}: {'; '.join(self._setbacks)}")
         if self._clock.left_s < -_OVERTIME_S:
             return False
-        if not self._lanes:
+        if not self._pipelines:
             return not (self._clock.signal or self._is_deserted(None))
-        return not all(lane.scheduler.is_finished for lane in self._lanes.values()) or self._awaits_newcomer()
+        return (
+            not all(pipeline.scheduler.is_finished for pipeline in self._pipelines.values()) or self._awaits_newcomer()
+        )
 
     def _is_idle(self) -> bool:
-        return not any(held and worker.greeting for lane in self._lanes.values() for worker, held in lane.held.items())
+        return not any(
+            held and worker.info for pipeline in self._pipelines.values() for worker, held in pipeline.held.items()
+        )
 
     def _awaits_newcomer(self) -> bool:
         """A worker that has yet to say what it is may hold another device model, which needs records of its own."""
@@ -101,14 +107,14 @@ class Driver:
         return self._has_stranger(_WAIT_FOR_NODES_S)
 
     def _has_stranger(self, patience_s: float) -> bool:
-        strangers = (w for w in self._workers.values() if w.is_starting and w not in self._lane_of)
+        strangers = (w for w in self._workers.values() if w.is_starting and w not in self._pipeline_of)
         return any(time.monotonic() - worker.started_at < patience_s for worker in strangers)
 
-    def _is_deserted(self, lane: Lane | None) -> bool:
-        if (lane and lane.held) or self._has_stranger(_WAIT_FOR_A_START_S):
-            self._deserted_at.pop(lane, None)
+    def _is_deserted(self, pipeline: DevicePipeline | None) -> bool:
+        if (pipeline and pipeline.held) or self._has_stranger(_WAIT_FOR_A_START_S):
+            self._deserted_at.pop(pipeline, None)
             return False
-        waited_s = time.monotonic() - self._deserted_at.setdefault(lane, time.monotonic())
+        waited_s = time.monotonic() - self._deserted_at.setdefault(pipeline, time.monotonic())
         return self._plan.is_private or waited_s > _WAIT_FOR_NODES_S
 
     def _count_slots(self) -> None:
@@ -118,14 +124,14 @@ class Driver:
         cluster.require_own_node()
         for slot in cluster.slots(self._plan.device_kind):
             if slot not in self._workers:
-                self._workers[slot] = Worker(slot, self._plan.device_kind, self._plan.open_workbench)
+                self._workers[slot] = Worker(slot, self._plan.device_kind, self._plan.open_runner)
 
     def _commit(self) -> None:
-        for lane in self._lanes.values():
-            if lane.rows:
-                self._database.add(lane.rows)
-                lane.rows.clear()
-            lane.scheduler.release_finished()
+        for pipeline in self._pipelines.values():
+            if pipeline.rows:
+                self._database.add(pipeline.rows)
+                pipeline.rows.clear()
+            pipeline.scheduler.release_finished()
 
     def _wait(self) -> None:
         awaited = {worker.awaited: worker for worker in self._workers.values() if worker.awaited}
@@ -148,39 +154,39 @@ class Driver:
 
     def _is_stalled(self) -> bool:
         """Whether only another job or another node can bring progress."""
-        return not any(lane.held and lane.scheduler.open for lane in self._lanes.values())
+        return not any(pipeline.held and pipeline.scheduler.open for pipeline in self._pipelines.values())
 
     def _waiting_phase(self) -> str:
         if not self._is_idle():
             return "time"
-        if not any(worker.greeting for worker in self._workers.values()):
+        if not any(worker.info for worker in self._workers.values()):
             return "start-up"
         return "build" if self._builders.pending else "idle"
 
     def _hear(self, worker: Worker) -> None:
-        answer, lane = worker.receive(), self._lane_of.get(worker)
-        if isinstance(answer, Greeting):
+        answer, pipeline = worker.receive(), self._pipeline_of.get(worker)
+        if isinstance(answer, WorkerInfo):
             self._welcome(worker, answer)
-        elif isinstance(answer, Reply) and lane:
+        elif isinstance(answer, Reply) and pipeline:
             self._worked_s.update(answer.seconds)
-            lane.accept(worker, answer.result)
+            pipeline.accept(worker, answer.result)
         else:
-            if lane:
-                lane.take_back(worker)
+            if pipeline:
+                pipeline.take_back(worker)
             if worker.set_aside:
                 self._setbacks[worker.set_aside] = None
                 self._plan.warn(f"a device was set aside: {worker.set_aside}")
 
-    def _welcome(self, worker: Worker, greeting: Greeting) -> None:
-        device, before = greeting.device, self._lane_of.get(worker)
-        lane = self._lanes.get(device.key) or self.add_lane(device, self._plan.make_scheduler(device))
+    def _welcome(self, worker: Worker, info: WorkerInfo) -> None:
+        device, before = info.device, self._pipeline_of.get(worker)
+        pipeline = self._pipelines.get(device.key) or self.add_pipeline(device, self._plan.make_scheduler(device))
         if before and before.held[worker]:
-            before.judge(worker, greeting.predecessor)
-        if before and before is not lane:  # Ray gave the successor another card of the node
+            before.judge(worker, info.predecessor)
+        if before and before is not pipeline:  # Ray gave the successor another card of the node
             del before.held[worker]
-        lane.held.setdefault(worker, deque())
-        lane.scheduler.toolchain = greeting.toolchain
-        self._lane_of[worker] = lane
+        pipeline.held.setdefault(worker, deque())
+        pipeline.scheduler.toolchain = info.toolchain
+        self._pipeline_of[worker] = pipeline
 
     def _end(self) -> None:
         self._commit()

@@ -20,7 +20,7 @@ _MOST_ROWS = 8
 
 
 def _standing(task: Task) -> list[str]:
-    baseline_us = task.landmarks and task.landmarks.baseline_us
+    baseline_us = task.reference_times and task.reference_times.baseline_us
     return [
         task.workload.text,
         str(len(task.times_us)),
@@ -54,7 +54,7 @@ class Progress:
 
     def _time_left(self, tasks: Sequence[Task]) -> str:
         done = sum(1 if task.is_finished else len(task.times_us) / (self._trials or math.inf) for task in tasks)
-        if not self._first and any(task.landmarks for task in tasks):
+        if not self._first and any(task.reference_times for task in tasks):
             self._first = time.monotonic(), done
         left_s = self._clock.left_s
         if self._first and done > self._first[1]:

@@ -5,13 +5,13 @@ from tuner.database.rows import Race
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.task import Task, is_provisional
-from tuner.measuring.orders import HURRIED
-from tuner.measuring.regression import Standard
+from tuner.measuring.regression import RegressionBaseline
+from tuner.measuring.requests import HURRIED
 from tuner.space import Candidate
 from tuner.workloads.workload import Request
 
 _LEADERS = 6
-_RACES_TO_SET_A_STANDARD, _RACES_TO_MEET_IT = 10, 30  # a shared host can stay busy for tens of seconds
+_RACES_TO_SET_A_BASELINE, _RACES_TO_MEET_IT = 10, 30  # a shared host can stay busy for tens of seconds
 
 
 class RevalidationTask(Task):
@@ -40,18 +40,20 @@ class BenchTask(Task):
     def __init__(self, request: Request, device: Device, stored: Race, update: bool) -> None:
         super().__init__(request, device)
         self.stored, self._update = stored, update
-        self._stored_standard = Standard(stored.own_best_us or stored.own_us, stored.baseline_us / stored.own_us)
+        self._stored_regression_baseline = RegressionBaseline(
+            stored.own_best_us or stored.own_us, stored.baseline_us / stored.own_us
+        )
         if update:
-            self.races = _RACES_TO_SET_A_STANDARD
+            self.races = _RACES_TO_SET_A_BASELINE
         elif stored.won:
-            self.races, self.standard = _RACES_TO_MEET_IT, self._stored_standard
+            self.races, self.regression_baseline = _RACES_TO_MEET_IT, self._stored_regression_baseline
 
     def open(self, database: Database, toolchain: str | None) -> None:
         super().open(database, toolchain)
         if not self.is_evidence(self.stored):
             raise TunerError("its record is stale: run `tuner revalidate`")
 
-    def is_settled(self, toolchain: str | None) -> bool:
+    def is_up_to_date(self, toolchain: str | None) -> bool:
         return False
 
     def finalists(self) -> list[Candidate]:
@@ -65,11 +67,13 @@ class BenchTask(Task):
     def has_regressed(self) -> bool:
         if not (self.has_new_race and self.race and self.stored.won) or HURRIED in self.race.notes:
             return False
-        return self._stored_standard.is_missed(self.race.own_best_us, self.race.speedup_high)
+        return self._stored_regression_baseline.is_missed(self.race.own_best_us, self.race.speedup_high)
 
     @property
     def is_undecided(self) -> bool:
-        race, standard = self.race, self.standard
+        race, regression_baseline = self.race, self.regression_baseline
         if not race or self.has_regressed:
             return False
-        return is_provisional(race) or bool(standard and not standard.is_met(race.own_best_us, race.speedup_high))
+        return is_provisional(race) or bool(
+            regression_baseline and not regression_baseline.is_met(race.own_best_us, race.speedup_high)
+        )

@@ -10,7 +10,7 @@ from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.clock import Clock
 from tuner.job.task import Task
-from tuner.measuring.orders import WITHOUT_INDUCTOR
+from tuner.measuring.requests import WITHOUT_INDUCTOR
 from tuner.workers.locks import Claims
 
 _MOST_OPEN = 256  # each open task holds a search in memory
@@ -66,7 +66,9 @@ class Scheduler:
         """Whether the time that is left belongs to the races."""
         if not self._is_closing and self._clock.left_s < math.inf:
             needed_s = self._races_s() + self._inductor_reserve_s()
-            has_result = any(task.landmarks for task in self.tasks)  # without one, there is nothing to save time for
+            has_result = any(
+                task.reference_times for task in self.tasks
+            )  # without one, there is nothing to save time for
             self._is_closing = self.is_interrupted or self._clock.left_s < (needed_s + _CLOSING_S) * has_result
         return self._is_closing
 
@@ -80,9 +82,11 @@ class Scheduler:
     def _races_s(self) -> float:
         total_s = 0.0
         for task in self.open:
-            if (landmarks := task.landmarks) and not task.has_new_race:
-                call_us = ((task.best_us or 0) * 3 + (landmarks.baseline_us or 0)) / 4
-                total_s += self.race_budget_s(task) + 4 * landmarks.preparation_s + _CALLS_IN_A_RACE * call_us / 1e6
+            if (reference_times := task.reference_times) and not task.has_new_race:
+                call_us = ((task.best_us or 0) * 3 + (reference_times.baseline_us or 0)) / 4
+                total_s += (
+                    self.race_budget_s(task) + 4 * reference_times.preparation_s + _CALLS_IN_A_RACE * call_us / 1e6
+                )
         return total_s / self.workers
 
     def _inductor_reserve_s(self) -> float:
@@ -127,7 +131,7 @@ class Scheduler:
             self.open.append(task)
             try:
                 task.open(self._database, self.toolchain)
-                if task.wants_trials or not task.is_settled(self.toolchain):
+                if task.wants_trials or not task.is_up_to_date(self.toolchain):
                     return task
                 self.finish(task)
             except TunerError as error:

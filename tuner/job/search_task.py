@@ -52,10 +52,10 @@ class SearchTask(Task):
 
     def _is_at_the_limit(self) -> bool:
         """A GPU's measured limit is cuBLAS's own best, so reaching it counts only with a clear win."""
-        landmarks, best_us = self.landmarks, self.best_us
-        if not (landmarks and landmarks.baseline_us and best_us) or self._settings.sampler == "exhaustive":
+        reference_times, best_us = self.reference_times, self.best_us
+        if not (reference_times and reference_times.baseline_us and best_us) or self._settings.sampler == "exhaustive":
             return False
-        return best_us <= min(_AT_THE_LIMIT * landmarks.floor_us, landmarks.baseline_us / _CLEAR_WIN)
+        return best_us <= min(_AT_THE_LIMIT * reference_times.floor_us, reference_times.baseline_us / _CLEAR_WIN)
 
     @property
     def wants_trials(self) -> bool:

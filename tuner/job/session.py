@@ -23,13 +23,13 @@ from tuner.job.progress import Progress
 from tuner.job.scheduler import Scheduler
 from tuner.job.settings import Settings
 from tuner.job.task import Task
-from tuner.measuring.workbench import Workbench
+from tuner.measuring.device_runner import DeviceRunner
 from tuner.runtime.lookup import refresh
 from tuner.workers import cluster
 from tuner.workers.builders import Builders
 from tuner.workers.local_ray import private_ray
 from tuner.workers.locks import Claims
-from tuner.workers.worker import OpenWorkbench
+from tuner.workers.worker import OpenRunner
 
 MakeTasks = Callable[[Device, Database, Builders], Iterable[Task]]
 
@@ -84,10 +84,10 @@ class Session(ExitStack):
                 return
         self.local_devices = preflight.local_devices(self.device_kind, settings.threads)
 
-    def _open_workbench(self) -> OpenWorkbench:
+    def _open_runner(self) -> OpenRunner:
         settings, is_local = self.settings, bool(self.local_devices)
         return partial(
-            Workbench,
+            DeviceRunner,
             device_kind=self.device_kind,
             threads=settings.threads or (torch.get_num_threads() if is_local else None),
             timeout_s=settings.timeout_s,
@@ -100,7 +100,7 @@ class Session(ExitStack):
         make_tasks: MakeTasks,
         clock: Clock,
         progress: Progress,
-        open_workbench: OpenWorkbench | None = None,
+        open_runner: OpenRunner | None = None,
     ) -> Summary:
         database = self.enter_context(Database.write(self.settings.db))
         claims, builders = self.enter_context(closing(Claims(self.settings.db))), Builders()
@@ -122,11 +122,11 @@ class Session(ExitStack):
         with clock.hurried_by_signals():
             if is_private:
                 self.enter_context(private_ray(torch.cuda.device_count() if self.device_kind == "cuda" else 0))
-            opener = open_workbench or self._open_workbench()
+            opener = open_runner or self._open_runner()
             plan = Plan(run, self.device_kind, opener, make_scheduler, is_private, progress.show, progress.say)
             driver = Driver(plan, database, clock, builders)
             with clock.hurried_by_signals():  # again, because starting Ray sets a handler of its own
                 for device, scheduler in schedulers.items():
-                    driver.add_lane(device, scheduler)
+                    driver.add_pipeline(device, scheduler)
                 driver.run()
         return Summary(driver.tasks, clock.seconds, clock.signal)

@@ -8,8 +8,9 @@ from tuner.backends.device import Device
 from tuner.database.rows import TIMING_METHOD, Race, Trial, new_id, now
 from tuner.database.store import Database
 from tuner.errors import TunerError
-from tuner.measuring.orders import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, Landmarks, RaceFigures
-from tuner.measuring.regression import Standard
+from tuner.measuring.inductor import races_inductor
+from tuner.measuring.regression import RegressionBaseline
+from tuner.measuring.requests import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, RaceFigures, ReferenceTimes
 from tuner.source import Source
 from tuner.space import Candidate, Space
 from tuner.workers.actor import pack
@@ -51,14 +52,14 @@ class Task:
     """As it stands, a task only races what the database already holds. Subclasses also propose trials."""
 
     races = 1
-    standard: Standard | None = None
+    regression_baseline: RegressionBaseline | None = None
 
     def __init__(self, request: Request, device: Device) -> None:
         self.request, self.workload, self.device = request, request.workload, device
         self.times_us: dict[Candidate, float | None] = {}  # None for a failure
         self.first_fault: Fault | None = None
         self.in_flight = 0
-        self.landmarks: Landmarks | None = None
+        self.reference_times: ReferenceTimes | None = None
         self.race: Race | None = None
         self.failure: str | None = None
         self.is_racing = self.is_finished = self.has_new_race = False
@@ -85,7 +86,7 @@ class Task:
         self.packed_workload = pack(self.workload)
         problem = self.workload.operator.problem()
         self.default_baseline = None if problem.baselines(self.workload) else self.defaults[0]
-        self.gains_from_inductor = problem.gains_from_inductor(self.workload)
+        self.gains_from_inductor = races_inductor(self.workload)
         self.stored_trials = database.rows(Trial, workload=self.workload.text, device=self.device.key)
         # A failure may have been the machine's. It is tried again under another toolchain, or if nothing ever worked.
         evidence = [t for t in self.stored_trials if self.is_evidence(t) and (t.time_us or _still_fails(t, toolchain))]
@@ -131,7 +132,7 @@ class Task:
         self.is_finished, self.failure = True, failure
         self.spaces, self.stored_trials, self.packed_workload = {}, [], b""
 
-    def is_settled(self, toolchain: str | None) -> bool:
+    def is_up_to_date(self, toolchain: str | None) -> bool:
         """Whether the stored race has seen all that is known. With no toolchain given, any will do."""
         race = self.race
         return bool(

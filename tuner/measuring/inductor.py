@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments, Call, preparations_of
+from tuner.workloads.workload import Workload
+
+
+def races_inductor(workload: Workload) -> bool:
+    """Whether Inductor's kernel is a baseline. Packed baselines stand for it, since frozen Inductor calls those."""
+    problem = workload.operator.problem()
+    return problem.gains_from_inductor(workload) and not any(map(preparations_of, problem.baselines(workload).values()))
 
 
 def compile_with_inductor(compute: Call, arguments: Arguments) -> Call:

@@ -1,4 +1,4 @@
-"""A worker's last words.
+"""A worker's crash report.
 
 A crash or a hang ends the process, so before each risky step the worker names the suspect in a file, and sends its
 stderr there. Its successor reads the file. A death that left no sign of a fault came from outside.
@@ -24,7 +24,7 @@ _LOG_CHARACTERS = 6000
 
 
 @dataclass(frozen=True)
-class LastWords:
+class CrashReport:
     suspect: Candidate | None = None
     status: str | None = None  # crashed or timeout; None for a death from outside
     log: str = ""
@@ -57,15 +57,15 @@ class Journal:
         os.write(2, f"{_DEVICE_FAULT} {log}".encode())
         os._exit(1)
 
-    def last_words(self) -> LastWords:
+    def crash_report(self) -> CrashReport:
         if not self._path.exists():
-            return LastWords()
+            return CrashReport()
         text = self._path.read_text(errors="replace")
         self._path.unlink()
         named, log = json.loads(["null", *_SUSPECT.findall(text)][-1]), _SUSPECT.sub("", text)
         suspect = Candidate(*named) if named else None
         if timeout := re.search(r"Timeout \((.+)\)!", log):
-            return LastWords(suspect, "timeout", f"still running after {timeout[1]} (h:mm:ss)")
+            return CrashReport(suspect, "timeout", f"still running after {timeout[1]} (h:mm:ss)")
         if fatal := re.search(f"(Fatal Python error:|{_DEVICE_FAULT}) (.*)", log):
-            return LastWords(suspect, "crashed", f"{fatal[2]}\n{log[-_LOG_CHARACTERS:]}")
-        return LastWords(suspect, None, log[-_LOG_CHARACTERS:])
+            return CrashReport(suspect, "crashed", f"{fatal[2]}\n{log[-_LOG_CHARACTERS:]}")
+        return CrashReport(suspect, None, log[-_LOG_CHARACTERS:])

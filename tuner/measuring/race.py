@@ -7,17 +7,17 @@ from statistics import median
 from typing import TypeVar
 
 from tuner.backends import Sampler
-from tuner.measuring.orders import DISTURBED
+from tuner.measuring.requests import DISTURBED
 from tuner.measuring.statistics import median_interval, relative_spread
 
 Name = TypeVar("Name")
-_LEAST_HEAT_ROUNDS, _LEAST_FINAL_ROUNDS = 5, 12
+_LEAST_SCREENING_ROUNDS, _LEAST_FINAL_ROUNDS = 5, 12
 _DISTURBED_SPREAD, _DISTURBED_CLOCK = 0.25, 0.05
 _ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
-class Final:
+class Comparison:
     own_us: float
     baseline_us: float
     speedup_low: float
@@ -33,16 +33,16 @@ def _round(samplers: Sequence[Sampler], samples: Sequence[list[float]]) -> None:
         samples[turn % len(samplers)].append(samplers[turn % len(samplers)]())
 
 
-def heats(contenders: Mapping[Name, Sampler], budget_s: float) -> dict[Name, float]:
+def screen(contenders: Mapping[Name, Sampler], budget_s: float) -> dict[Name, float]:
     """Each contender's median, fastest first."""
     deadline = time.perf_counter() + budget_s
     samples: list[list[float]] = [[] for _ in contenders]
-    while len(samples[0]) < _LEAST_HEAT_ROUNDS or time.perf_counter() < deadline:
+    while len(samples[0]) < _LEAST_SCREENING_ROUNDS or time.perf_counter() < deadline:
         _round(list(contenders.values()), samples)
     return dict(sorted(zip(contenders, map(median, samples), strict=True), key=lambda item: item[1]))
 
 
-def _duel(own: Sampler, baseline: Sampler, budget_s: float, threshold: float) -> tuple[Final, float]:
+def _attempt(own: Sampler, baseline: Sampler, budget_s: float, threshold: float) -> tuple[Comparison, float]:
     """Takes half the budget, and the rest only while the interval still holds the threshold."""
     start = time.perf_counter()
     ours: list[float] = []
@@ -55,18 +55,18 @@ def _duel(own: Sampler, baseline: Sampler, budget_s: float, threshold: float) ->
         if time.perf_counter() - start > (budget_s if low <= threshold <= high else budget_s / 2):
             speedup = median(theirs) / median(ours)
             best_us = sorted(ours)[len(ours) // 100]
-            result = Final(median(ours), median(theirs), min(low, speedup), max(high, speedup), best_us)
+            result = Comparison(median(ours), median(theirs), min(low, speedup), max(high, speedup), best_us)
             return result, relative_spread(ratios)
 
 
-def final(
+def compare(
     own: Sampler, baseline: Sampler, budget_s: float, threshold: float, clock_mhz: Callable[[], int | None]
-) -> Final:
-    """Fresh samples: those that picked the winner of the heats are biased in its favour."""
+) -> Comparison:
+    """Fresh samples: those that picked the winner of screening are biased in its favour."""
     attempts = []
     for _ in range(_ATTEMPTS):
         before = clock_mhz()
-        result, spread = _duel(own, baseline, budget_s, threshold)
+        result, spread = _attempt(own, baseline, budget_s, threshold)
         after = clock_mhz()
         notes = [f"clock {before} to {after} MHz"] if before and after else []
         clock_moved = before and after and abs(after / before - 1) > _DISTURBED_CLOCK
@@ -75,3 +75,6 @@ def final(
         attempts.append((spread, replace(result, notes=[*notes, DISTURBED])))
         budget_s /= 2
     return min(attempts, key=lambda attempt: attempt[0])[1]
+
+
+heats = screen  # until its callers have moved

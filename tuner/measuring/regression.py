@@ -7,7 +7,7 @@ _FALL, _COLLAPSE = 0.97, 0.7  # of the speed-up; a collapse is more than a host'
 
 
 @dataclass(frozen=True)
-class Standard:
+class RegressionBaseline:
     """Load moves a speed-up either way, but only ever adds to a time. So a sound kernel reaches its best time again."""
 
     best_us: float

@@ -14,18 +14,18 @@ from ray import cloudpickle
 from tuner.backends.device import Device
 from tuner.definitions import Operator
 from tuner.errors import TunerError
-from tuner.measuring.journal import Journal, LastWords
-from tuner.measuring.orders import Order, Result, WorkloadFailure
+from tuner.measuring.journal import CrashReport, Journal
+from tuner.measuring.requests import MeasureRequest, Result, WorkloadFailure
 from tuner.workers.locks import device_lock
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
-class Greeting:
+class WorkerInfo:
     device: Device
     toolchain: str
-    predecessor: LastWords
+    predecessor: CrashReport
 
 
 @dataclass(frozen=True)
@@ -66,31 +66,31 @@ class DeviceActor:
             # Two threads that wake on one core spin against each other for milliseconds.
             os.environ.setdefault("OMP_PROC_BIND", "spread")
 
-    def open(self, open_workbench: Callable[[Journal], Any], token: str) -> Greeting:
+    def open(self, open_runner: Callable[[Journal], Any], token: str) -> WorkerInfo:
         journal = Journal(token)
-        predecessor = journal.last_words()
-        self._workbench = open_workbench(journal)
+        predecessor = journal.crash_report()
+        self._runner = open_runner(journal)
         self._packed: dict[str, bytes] = {}
         self._workloads: dict[str, Workload] = {}
-        return Greeting(self._workbench.device, self._workbench.toolchain, predecessor)
+        return WorkerInfo(self._runner.device, self._runner.toolchain, predecessor)
 
     def perform(self, message: bytes) -> bytes:
         """Ray passes bytes on as they are, at a fraction of what its own serialiser costs the driver."""
         reply = pickle.dumps(self._perform(*pickle.loads(message)))
-        gc.collect(1)  # each order leaves cycles, which the raised threshold would let pile up
+        gc.collect(1)  # each request leaves cycles, which the raised threshold would let pile up
         return reply
 
-    def _perform(self, order: Order, packed_workload: bytes | None) -> Reply:
-        """A workload travels with its first order only, since an own kernel's holds its example tensors."""
+    def _perform(self, request: MeasureRequest, packed_workload: bytes | None) -> Reply:
+        """A workload travels with its first request only, since an own kernel's holds its example tensors."""
         if packed_workload:
-            self._packed[order.workload] = packed_workload
-        if order.workload not in self._workloads:
+            self._packed[request.workload] = packed_workload
+        if request.workload not in self._workloads:
             try:
-                self._workloads[order.workload] = _unpack(self._packed[order.workload])
+                self._workloads[request.workload] = _unpack(self._packed[request.workload])
             except Exception as error:
                 return Reply(WorkloadFailure(f"a worker cannot load it: {type(error).__name__}: {error}"), {})
-        start, seconds = time.perf_counter(), self._workbench.seconds
+        start, seconds = time.perf_counter(), self._runner.seconds
         seconds.clear()
-        with device_lock(self._workbench.lock_name):
+        with device_lock(self._runner.lock_name):
             seconds["idle"] = time.perf_counter() - start
-            return Reply(self._workbench.perform(order, self._workloads[order.workload]), dict(seconds))
+            return Reply(self._runner.perform(request, self._workloads[request.workload]), dict(seconds))

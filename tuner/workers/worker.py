@@ -1,4 +1,4 @@
-"""The driver's handle on one slot: its actor, which is replaced when it dies, and the orders that it holds."""
+"""The driver's handle on one slot: its actor, which is replaced when it dies, and the requests that it holds."""
 
 import pickle
 import time
@@ -12,20 +12,20 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tuner.measuring.journal import Journal
-from tuner.measuring.orders import Order
-from tuner.workers.actor import DeviceActor, Greeting, Reply
+from tuner.measuring.requests import MeasureRequest
+from tuner.workers.actor import DeviceActor, Reply, WorkerInfo
 from tuner.workers.cluster import Slot
 
-OpenWorkbench = Callable[[Journal], Any]
+OpenRunner = Callable[[Journal], Any]
 _START_ATTEMPTS = 4
 _Actor: Any = ray.remote(DeviceActor)
 
 
 class Worker:
-    """Starting, while `greeting` is None; then at work; or set aside, for the reason in `set_aside`."""
+    """Starting, while `info` is None; then at work; or set aside, for the reason in `set_aside`."""
 
-    def __init__(self, slot: Slot, device_kind: str, open_workbench: OpenWorkbench) -> None:
-        self.slot, self._device_kind, self._open_workbench = slot, device_kind, open_workbench
+    def __init__(self, slot: Slot, device_kind: str, open_runner: OpenRunner) -> None:
+        self.slot, self._device_kind, self._open_runner = slot, device_kind, open_runner
         self._token = uuid.uuid4().hex
         self._failed_starts = 0
         self.set_aside: str | None = None
@@ -37,9 +37,9 @@ class Worker:
         gpus = int(self._device_kind == "cuda")
         placed = _Actor.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=on_node, enable_task_events=False)
         self._actor = placed.remote(self._device_kind)
-        self._calls = deque([self._actor.open.remote(self._open_workbench, self._token)])
+        self._calls = deque([self._actor.open.remote(self._open_runner, self._token)])
         self._knows: set[str] = set()
-        self.greeting: Greeting | None = None
+        self.info: WorkerInfo | None = None
         self.started_at = time.monotonic()
 
     @property
@@ -48,29 +48,29 @@ class Worker:
 
     @property
     def is_starting(self) -> bool:
-        return not (self.greeting or self.set_aside)
+        return not (self.info or self.set_aside)
 
-    def send(self, order: Order, packed_workload: bytes) -> None:
-        message = pickle.dumps((order, None if order.workload in self._knows else packed_workload))
+    def send(self, request: MeasureRequest, packed_workload: bytes) -> None:
+        message = pickle.dumps((request, None if request.workload in self._knows else packed_workload))
         self._calls.append(self._actor.perform.remote(message))
-        self._knows.add(order.workload)
-        self.last_workload = order.workload
+        self._knows.add(request.workload)
+        self.last_workload = request.workload
 
-    def receive(self) -> Greeting | Reply | None:
-        """None if the actor is lost, and with it every order that it held."""
+    def receive(self) -> WorkerInfo | Reply | None:
+        """None if the actor is lost, and with it every request that it held."""
         try:
             answer = ray.get(self._calls.popleft())
         except RayError as error:
             self._recover(error)
             return None
-        if not isinstance(answer, Greeting):
+        if not isinstance(answer, WorkerInfo):
             return pickle.loads(answer)
-        self.greeting, self._failed_starts = answer, 0
+        self.info, self._failed_starts = answer, 0
         return answer
 
     def _recover(self, error: RayError) -> None:
-        self._failed_starts += self.greeting is None
-        if self.greeting is None and isinstance(error, RayTaskError):
+        self._failed_starts += self.info is None
+        if self.info is None and isinstance(error, RayTaskError):
             self.stop(f"{type(error.cause).__name__}: {error.cause}")
         elif self._failed_starts >= _START_ATTEMPTS:
             self.stop("its worker or its node died")
@@ -81,4 +81,4 @@ class Worker:
     def stop(self, reason: str) -> None:
         ray.kill(self._actor)
         self._calls.clear()
-        self.greeting, self.set_aside = None, reason.splitlines()[0]
+        self.info, self.set_aside = None, reason.splitlines()[0]

@@ -12,7 +12,8 @@ from tuner.checking.check import Check
 from tuner.definitions import Call
 from tuner.errors import BuildError
 from tuner.measuring.journal import Journal
-from tuner.measuring.orders import Fault
+from tuner.measuring.preparing import DamagedOperandError, preparing
+from tuner.measuring.requests import Fault
 from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload
@@ -31,8 +32,8 @@ def timeout_for(given_s: float | None, baseline_us: float | None) -> float:
     return given_s or max(_LEAST_TIMEOUT_S, _TIMEOUT_IN_BASELINES * (baseline_us or 0) / 1e6)
 
 
-class Runner(ExitStack):
-    """Lives for one order, and unloads its modules when it closes."""
+class CandidateRunner(ExitStack):
+    """Lives for one request, and unloads its modules when it closes."""
 
     def __init__(self, timer: Timer, journal: Journal, timeout_s: float) -> None:
         super().__init__()
@@ -57,6 +58,8 @@ class Runner(ExitStack):
                     self._journal.die(log)
                 if self._suspect is None:
                     raise
+                if isinstance(error, DamagedOperandError):
+                    raise CandidateError(self._suspect, "wrong", str(error)) from None
                 if isinstance(error, BuildError):
                     raise CandidateError(self._suspect, "build_error", str(error)) from None
                 raise CandidateError(self._suspect, "run_error", log) from None
@@ -86,15 +89,15 @@ class Runner(ExitStack):
 
         call = self.watched(candidate, PATIENCE_S, bound)
         if getattr(implementation, "builds_on_first_call", False):
-            self.watched(candidate, max(self.timeout_s, 120), lambda: check.fault(call))
+            self.watched(candidate, max(self.timeout_s, 120), lambda: check.fault(preparing(call)))
         return call
 
     def verify(self, candidate: Candidate, call: Call, check: Check, where: str = "") -> None:
-        """Only the call itself counts against the timeout."""
+        """Only the call itself, with its preparations, counts against the timeout."""
 
         def watched_call(*arguments: Any) -> Any:
             start = time.perf_counter()
-            outputs = self.watched(candidate, self.timeout_s, lambda: call(*arguments))
+            outputs = self.watched(candidate, self.timeout_s, lambda: preparing(call)(*arguments))
             self.slowest_call_s = max(self.slowest_call_s, time.perf_counter() - start)
             return outputs
 

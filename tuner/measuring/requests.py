@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.backends.cache import Binary
-from tuner.measuring.regression import Standard
+from tuner.measuring.regression import RegressionBaseline
 from tuner.space import Candidate
 
 # Notes on a race that a later job may want to repeat.
@@ -26,14 +26,14 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class TrialOrder:
+class TrialRequest:
     workload: str
     entry: Entry
     best_us: float | None  # lets a clear loser stop early
 
 
 @dataclass(frozen=True)
-class Landmarks:
+class ReferenceTimes:
     """What a workload's times can be held against."""
 
     baseline_us: float | None
@@ -44,23 +44,23 @@ class Landmarks:
 @dataclass(frozen=True)
 class TrialResult:
     outcome: float | Fault  # the time in µs, if the schedule is right
-    landmarks: Landmarks
+    reference_times: ReferenceTimes
 
 
 @dataclass(frozen=True)
-class RaceOrder:
+class RaceRequest:
     workload: str
     entries: Sequence[Entry]
     budget_s: float
     with_inductor: bool
     default: Candidate | None = None  # the entry that is the baseline, where the problem has none
     races: int = 1  # on new buffers each time
-    standard: Standard | None = None  # ends the races as soon as it is met
+    regression_baseline: RegressionBaseline | None = None  # ends the races as soon as it is met
 
 
 @dataclass(frozen=True)
 class RaceFigures:
-    ranking: Sequence[tuple[Candidate, float]]  # times in the heats, fastest first
+    ranking: Sequence[tuple[Candidate, float]]  # times in screening, fastest first
     own_us: float
     baseline: str | None  # None if no baseline is right
     baseline_us: float
@@ -89,5 +89,5 @@ class WorkloadFailure:
     reason: str
 
 
-Order = TrialOrder | RaceOrder
+MeasureRequest = TrialRequest | RaceRequest
 Result = TrialResult | RaceResult | WorkloadFailure

@@ -1,0 +1,133 @@
+"""One device, and the requests that it carries out."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from tuner.backends import hardware, toolchain
+from tuner.measuring.buffers import WorkloadBuffers
+from tuner.measuring.candidate_runner import PATIENCE_S, CandidateError, CandidateRunner, timeout_for
+from tuner.measuring.final_race import FinalRace
+from tuner.measuring.journal import Journal
+from tuner.measuring.requests import (
+    MeasureRequest,
+    RaceFigures,
+    RaceRequest,
+    RaceResult,
+    Result,
+    TrialRequest,
+    TrialResult,
+    WorkloadFailure,
+)
+from tuner.measuring.statistics import stable_median
+from tuner.workloads.workload import Workload
+
+
+class DeviceRunner:
+    def __init__(
+        self, journal: Journal, device_kind: str, threads: int | None, timeout_s: float | None, memory_bytes: int | None
+    ) -> None:
+        torch.set_grad_enabled(False)
+        devices = hardware(device_kind)
+        self.device = devices.describe(devices.torch_devices()[0], threads)
+        self._timer = devices.timer(self.device)
+        self.lock_name, self.toolchain = self._timer.lock_name, toolchain(device_kind)
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._journal, self._timeout_s = journal, timeout_s
+        self._memory_bytes = memory_bytes or devices.memory_bytes(self._timer.torch_device) // 4
+        self._resident: dict[str, WorkloadBuffers] = {}  # least recently used first
+        ones = torch.ones(8, 8, device=self._timer.torch_device)
+        if float((ones @ ones).sum()) != 8**3:
+            raise RuntimeError("torch's own matmul is wrong on this device")
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] += time.perf_counter() - start
+
+    def perform(self, request: MeasureRequest, workload: Workload) -> Result:
+        try:
+            with workload.operator.problem().torch_settings(workload):
+                return (
+                    self._trial(request, workload)
+                    if isinstance(request, TrialRequest)
+                    else self._race(request, workload)
+                )
+        except (Exception, SystemExit) as error:
+            self._resident.clear()  # the cause may be a lack of memory
+            return WorkloadFailure(f"{type(error).__name__}: {error}".strip().splitlines()[0])
+
+    def _buffers_of(self, workload: Workload) -> WorkloadBuffers:
+        buffers = self._resident.pop(workload.text, None)
+        if buffers is None:
+            while self._resident and sum(s.held_bytes for s in self._resident.values()) > self._memory_bytes / 2:
+                del self._resident[next(iter(self._resident))]
+            self._timer.make_room()
+            prepare = partial(WorkloadBuffers, workload, self._timer, self._memory_bytes)
+            with self._phase("check"):
+                buffers = CandidateRunner(self._timer, self._journal, PATIENCE_S).watched(None, PATIENCE_S, prepare)
+        self._resident[workload.text] = buffers
+        return buffers
+
+    def _runner(self, buffers: WorkloadBuffers) -> CandidateRunner:
+        return CandidateRunner(
+            self._timer, self._journal, timeout_for(self._timeout_s, buffers.reference_times.baseline_us)
+        )
+
+    def _trial(self, request: TrialRequest, workload: Workload) -> TrialResult:
+        buffers, candidate, budget_s = self._buffers_of(workload), request.entry.candidate, self._timer.trial_budget_s
+        with self._runner(buffers) as runner:
+            try:
+                with self._phase("check"):
+                    call = runner.bind(workload, candidate, request.entry.binaries, buffers.check)
+                    runner.verify(candidate, call, buffers.check)
+                with self._phase("time"):
+                    time_us = runner.watched(
+                        candidate,
+                        runner.timeout_s + budget_s + 20 * runner.slowest_call_s,
+                        lambda: stable_median(
+                            self._timer.sampler(call, buffers.sets_for(call)), budget_s, request.best_us
+                        ),
+                    )
+            except CandidateError as error:
+                return TrialResult(error.fault, buffers.reference_times)
+        return TrialResult(time_us, buffers.reference_times)
+
+    def _race(self, request: RaceRequest, workload: Workload) -> RaceResult:
+        """The quietest race, with the best time of all. Each has new buffers, whose placement moves times."""
+        raced: list[RaceFigures] = []
+        while True:
+            result = self._race_once(request, self._buffers_of(workload))
+            del self._resident[workload.text]
+            if result.figures is None:
+                return result
+            raced.append(result.figures)
+            quietest = min(raced, key=lambda figures: figures.own_us * figures.baseline_us)
+            best_us = min(figures.own_best_us for figures in raced)
+            if len(raced) == request.races or (
+                request.regression_baseline and request.regression_baseline.is_met(best_us, quietest.speedup_high)
+            ):
+                return RaceResult(replace(quietest, own_best_us=best_us))
+
+    def _race_once(self, request: RaceRequest, buffers: WorkloadBuffers) -> RaceResult:
+        with self._runner(buffers) as runner:
+            final_race = FinalRace(request, buffers, self._timer, runner)
+            with self._phase("check"):
+                final_race.check()
+            if final_race.rejected:
+                return RaceResult(None, final_race.rejected)
+            with self._phase("build"):
+                baselines = final_race.baselines()
+            try:
+                with self._phase("time"):
+                    return RaceResult(final_race.race(baselines))
+            except CandidateError as error:
+                return RaceResult(None, {error.candidate: error.fault})
