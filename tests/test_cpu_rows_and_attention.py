@@ -1,13 +1,12 @@
 """The CPU templates of softmax, the norms and attention, against float64, at every vector width."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
+from cpu_products import for_this_processor
 
 from tuner.backends.cache import build, load
-from tuner.backends.cpu.hardware import cpu_device
 from tuner.backends.device import Device
 from tuner.checking.check import Check
 from tuner.workloads import registry
@@ -29,8 +28,7 @@ def bind(name, workload, arguments, device, generator=None, **wanted):
     legal = [s for s in implementation.space(workload, device).legal() if wanted.items() <= s.items()]
     schedule = generator.choice(legal) if generator else legal[0]
     (source,) = implementation.sources(workload, schedule, device)
-    width = ("VECTOR_BYTES", str(device.vector_bytes))
-    module = load(build(replace(source, target=cpu_device().target, defines=(*source.defines, width))))
+    module = load(build(for_this_processor(source, device)))
     return implementation.bind([module], workload, schedule, device, arguments)
 
 
@@ -51,13 +49,28 @@ def restrided(tensor, generator, keeps_last=True):
     return padded[..., : permuted.shape[-1]].copy_(permuted).permute([order.index(axis) for axis in range(tensor.ndim)])
 
 
-@pytest.mark.parametrize(("target", "stream"), [("avx512", True), ("avx2", True), ("avx2", False), ("neon", False)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "stream", "dtype"),
+    [
+        ("avx512", True, "float32"),
+        ("avx512", False, "bfloat16"),
+        ("avx512", True, "float16"),
+        ("avx2", True, "float32"),
+        ("avx2", False, "float32"),
+        ("avx2", True, "bfloat16"),
+        ("avx2", False, "float16"),
+        ("neon", False, "float32"),
+        ("neon", False, "bfloat16"),
+        ("neon", False, "float16"),
+    ],
+)
 @pytest.mark.parametrize("operator", ROW_OPERATORS)
-def test_rows_of_any_width_and_stride(operator, target, stream):
-    generator = random.Random(f"{operator} {target} {stream}")
+def test_rows_of_any_width_stride_and_type(operator, target, stream, dtype):
+    generator = random.Random(f"{operator} {target} {stream} {dtype}")
     compiled = {"stream": stream, "chains": generator.choice((2, 4)), "prefetch": generator.choice((0, 1, 2))}
     for cols in (1, 3, 15, 16, 17, 100, 511, 1024, 2049, 5003, 140_001, generator.randrange(2, 3000)):
-        fields = {"rows": generator.choice((2, 7, 20) if cols < 9999 else (2,)), "cols": cols}
+        fields = {"rows": generator.choice((2, 7, 20) if cols < 9999 else (2,)), "cols": cols, "dtype": dtype}
         if operator != "softmax":
             fields["residual"] = (target == "avx2") == stream
         workload = make_workload(registry.operator(operator), fields)
@@ -67,10 +80,10 @@ def test_rows_of_any_width_and_stride(operator, target, stream):
         assert fault("cpu_rows", workload, arguments, pretend(target), generator, **compiled) is None, workload
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("stream", "dtype"), [(False, "float32"), (True, "float32"), (False, "bfloat16")])
 @pytest.mark.parametrize("operator", ROW_OPERATORS)
-def test_rows_with_nan_and_infinities(operator, stream):
-    workload = parse_workload(f"{operator}:rows=8,cols=4501")
+def test_rows_with_nan_and_infinities(operator, stream, dtype):
+    workload = parse_workload(f"{operator}:rows=8,cols=4501,dtype={dtype}")
     arguments = make_arguments(workload)
     x = arguments[0]
     x[0, -1], x[1, 7], x[2], x[3, :4200], x[4, 100:], x[5] = NAN, INFINITY, -INFINITY, -INFINITY, -INFINITY, 0
@@ -98,8 +111,19 @@ def test_rows_beyond_32_bit_offsets_work_and_strided_columns_are_declined(operat
     assert bind("cpu_rows", workload, (x.T.contiguous().T, *rest), pretend("avx2")) is None
 
 
-def draw_attention(generator, queries, any_last_stride):
-    kv_heads, masking = generator.choice((1, 2)), generator.choice(("none", "causal", "boolean", "added"))
+def draw_mask(generator, shape, dtype):
+    """Each row is hidden outside a range, which may be empty. Inside it, the mask may hide or change scores too."""
+    seeded, keys = torch.Generator().manual_seed(generator.randrange(99)), shape[-1]
+    values = torch.randn(shape, generator=seeded) * generator.choice((0, 1))
+    most_hidden = [generator.choice((0, keys // 3, keys)) for _ in range(2)]
+    before, after = (torch.randint(most // 2, most + 1, (*shape[:-1], 1), generator=seeded) for most in most_hidden)
+    visible = (values > -0.5) & (torch.arange(keys) >= before) & (torch.arange(keys) < keys - after)
+    return visible if dtype == torch.bool else values.abs().masked_fill(~visible, -INFINITY).to(dtype)
+
+
+def draw_attention(generator, queries, any_last_stride, dtype="float32"):
+    kv_heads = generator.choice((1, 2))
+    masking = generator.choice(("none", "causal", "boolean", "boolean", "added", "added"))
     fields = {
         "batch": generator.choice((1, 2)),
         "heads": kv_heads * generator.choice((1, 2, 3)),
@@ -108,26 +132,38 @@ def draw_attention(generator, queries, any_last_stride):
         "keys": generator.choice((1, 7, 49, 130, 700)),
         "dim": generator.choice((1, 5, 16, 40, 64, 131)),
         "causal": masking == "causal",
+        "dtype": dtype,
     }
     workload = make_workload(registry.operator("attention"), fields)
     q, k, v, mask, causal, _ = make_arguments(workload)
     if masking in ("boolean", "added"):
         shape = [generator.choice((1, size)) for size in q.shape[:3]] + [fields["keys"]]
-        values = torch.randn(shape, generator=torch.Generator().manual_seed(1))
-        mask = values > -0.5 if masking == "boolean" else values.masked_fill(values < -0.5, -INFINITY)
+        mask = draw_mask(generator, shape, torch.bool if masking == "boolean" else q.dtype)
         mask = restrided(mask, generator, generator.random() < 0.7)
     q = restrided(q, generator, generator.random() < 0.7)
     k, v = (restrided(x, generator, not any_last_stride or generator.random() < 0.7) for x in (k, v))
     return workload, (q, k, v, mask, causal, generator.choice((None, 0.1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "strip", "tile_vectors"), [("avx512", 6, 4), ("avx2", 6, 2), ("avx2", 4, 3), ("neon", 12, 2)]
+    ("target", "strip", "tile_vectors", "dtype"),
+    [
+        ("avx512", 6, 4, "float32"),
+        ("avx512", 8, 3, "bfloat16"),
+        ("avx512", 12, 2, "float16"),
+        ("avx2", 6, 2, "float32"),
+        ("avx2", 4, 3, "bfloat16"),
+        ("avx2", 6, 2, "float16"),
+        ("neon", 12, 2, "float32"),
+        ("neon", 6, 4, "bfloat16"),
+        ("neon", 8, 3, "float16"),
+    ],
 )
-def test_tiled_attention_of_any_shape_stride_and_mask(target, strip, tile_vectors):
-    generator = random.Random(f"{target} {strip}")
-    for _ in range(25):
-        workload, arguments = draw_attention(generator, (49, 64, 75, 150), any_last_stride=True)
+def test_tiled_attention_of_any_shape_stride_mask_and_type(target, strip, tile_vectors, dtype):
+    generator = random.Random(f"{target} {strip} {dtype}")
+    for _ in range(20):
+        workload, arguments = draw_attention(generator, (49, 64, 75, 150), True, dtype)
         compiled = {"strip": strip, "tile_vectors": tile_vectors}
         assert fault("cpu_tiled", workload, arguments, pretend(target), generator, **compiled) is None, workload
 
@@ -139,14 +175,25 @@ def test_tiled_attention_with_fewer_queries_than_lanes():
         assert fault("cpu_tiled", workload, arguments, pretend("avx2"), generator, strip=8) is None, workload
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "rows", "queries"),
-    [("avx512", 8, (5,)), ("avx512", 1, (1,)), ("avx2", 4, (3, 5)), ("avx2", 2, (2,)), ("neon", 4, (3, 4))],
+    ("target", "rows", "queries", "dtype"),
+    [
+        ("avx512", 8, (5,), "float32"),
+        ("avx512", 1, (1,), "bfloat16"),
+        ("avx512", 4, (3, 5), "float16"),
+        ("avx2", 4, (3, 5), "float32"),
+        ("avx2", 4, (3, 5), "bfloat16"),
+        ("avx2", 2, (2,), "float16"),
+        ("neon", 4, (3, 4), "float32"),
+        ("neon", 2, (2,), "bfloat16"),
+        ("neon", 1, (1,), "float16"),
+    ],
 )
-def test_decoding_of_any_shape_stride_and_mask(target, rows, queries):
-    generator = random.Random(f"{target} {rows}")
+def test_decoding_of_any_shape_stride_mask_and_type(target, rows, queries, dtype):
+    generator = random.Random(f"{target} {rows} {dtype}")
     for _ in range(30):
-        workload, arguments = draw_attention(generator, queries, any_last_stride=False)
+        workload, arguments = draw_attention(generator, queries, False, dtype)
         device = pretend(target, cores=5)
         assert fault("cpu_decode", workload, arguments, device, generator, rows=rows, prefetch=2) is None, workload
 
@@ -165,6 +212,27 @@ def test_masked_rows_nan_and_repeats_in_attention(name, queries):
     torch.testing.assert_close(out, workload.operator.problem().reference(*arguments)[0].float(), equal_nan=True)
     assert not out[0, :, 0].any() and out[0, 1, 4].isnan().all()
     assert torch.equal(out.view(torch.int32), call(*arguments)[0].view(torch.int32))
+
+
+@pytest.mark.parametrize("boolean", [False, True])
+@pytest.mark.parametrize(("name", "queries"), [("cpu_tiled", 40), ("cpu_decode", 6)])
+def test_the_unused_ends_of_a_static_cache_are_not_read(name, queries, boolean):
+    workload = parse_workload(f"attention:batch=1,heads=2,kv_heads=1,queries={queries},keys=900,dim=64,mask=full")
+    q, k, v, _, *rest = make_arguments(workload)
+    visible = torch.ones(1, 1, queries, 900, dtype=torch.bool).tril(200)
+    visible[..., :30] = False
+    mask = visible if boolean else torch.where(visible, 0.0, -INFINITY)
+    expected = workload.operator.problem().compute(q, k, v, mask, *rest)
+    for cache in (k, v):
+        cache[:, :, :30] = cache[:, :, 200 + queries :] = NAN
+    arguments = q, k, v, mask, *rest
+    torch.testing.assert_close(bind(name, workload, arguments, pretend("avx2"))(*arguments), expected)
+
+
+@pytest.mark.parametrize("text", ["layer_norm:rows=24,cols=384", "rms_norm:rows=1,cols=4096", "softmax:rows=8,cols=99"])
+def test_tiny_work_wakes_no_threads(text):
+    workload = parse_workload(text)
+    assert bind("cpu_rows", workload, make_arguments(workload), pretend("avx2", cores=64)).plan.threads == 1
 
 
 @pytest.mark.parametrize(("name", "queries"), [("cpu_tiled", 20), ("cpu_decode", 3)])

@@ -4,14 +4,18 @@
 #define BLOCK 4096  // columns summed in float before the sum moves to a double
 
 typedef struct {
-  const Plan* plan;
-  const float *x, *residual, *weight, *bias;
-  float *out, *total;
+  const Element *x, *residual, *weight, *bias;
+  Element *out, *total;
+} Tensors;
+
+typedef struct {
+  const RowsPlan* plan;
+  Tensors tensors;
 } Job;
 
 // The mean is shift + offset. Apart, they keep digits that one float would lose.
 typedef struct {
-  const float *x, *residual, *weight, *bias;
+  const Element *x, *residual, *weight, *bias;
   float shift, offset, scale;
 } Row;
 
@@ -21,8 +25,8 @@ typedef struct {
 
 INLINE Vector inputs(const void* state, long col, long count) {
   const Row* row = state;
-  const Vector x = load_up_to(row->x + col, count);
-  return RESIDUAL ? x + load_up_to(row->residual + col, count) : x;
+  const Vector x = load_elements_up_to(row->x + col, count);
+  return RESIDUAL ? x + load_elements_up_to(row->residual + col, count) : x;
 }
 
 INLINE Vector normalised(const void* state, long col, long count) {
@@ -30,17 +34,17 @@ INLINE Vector normalised(const void* state, long col, long count) {
   Vector values = inputs(row, col, count);
   if (CENTRED) values = values - row->shift - row->offset;
   values *= row->scale;
-  if (row->weight) values *= load_up_to(row->weight + col, count);
-  return CENTRED && row->bias ? values + load_up_to(row->bias + col, count) : values;
+  if (row->weight) values *= load_elements_up_to(row->weight + col, count);
+  return CENTRED && row->bias ? values + load_elements_up_to(row->bias + col, count) : values;
 }
 
-INLINE Moments moments_about(float shift, const Row* row, long cols, Upcoming upcoming) {
+INLINE Moments moments_about(float shift, const Row* row, long cols, Prefetch ahead) {
   double sum = 0, sum_of_squares = 0;
   for (long col = 0; col < cols;) {
     const long end = MIN(col + BLOCK, cols);
     Vector sums[CHAINS] = {0}, squares[CHAINS] = {0};
     for (; col + STEP <= end; col += STEP) {
-      fetch(upcoming, col, STEP);
+      prefetch(ahead, col, STEP);
       UNROLL for (int i = 0; i < CHAINS; ++i) {
         const Vector values = inputs(row, col + i * LANES, LANES) - shift;
         sums[i] += values, squares[i] += values * values;
@@ -58,11 +62,11 @@ INLINE Moments moments_about(float shift, const Row* row, long cols, Upcoming up
 }
 
 // One pass gives the variance as a difference. Where that would cancel, a second pass measures from the mean.
-INLINE void measure(Row* row, const Plan* plan, Upcoming upcoming) {
-  Moments moments = moments_about(0, row, plan->cols, upcoming);
+INLINE void measure(Row* row, const RowsPlan* plan, Prefetch ahead) {
+  Moments moments = moments_about(0, row, plan->cols, ahead);
   if (CENTRED && !(2 * moments.mean * moments.mean < moments.mean_square && moments.mean_square < __FLT_MAX__)) {
     row->shift = moments.mean;
-    moments = moments_about(row->shift, row, plan->cols, (Upcoming){0});
+    moments = moments_about(row->shift, row, plan->cols, (Prefetch){0});
   }
   const double variance = moments.mean_square - moments.mean * moments.mean;
   row->offset = moments.mean;
@@ -72,27 +76,26 @@ INLINE void measure(Row* row, const Plan* plan, Upcoming upcoming) {
 // Passes share the fetching of the next row, except that the first fetches the outputs unless they are streamed.
 #define FETCHING_PASSES (1 + RESIDUAL + STREAM)
 
-INLINE Upcoming next_row(const Row* row, const Plan* plan, int pass) {
+INLINE Prefetch next_row(const Row* row, const RowsPlan* plan, int pass) {
   const long col = plan->cols * pass / FETCHING_PASSES;
-  const float *x = row->x + plan->x_stride, *residual = row->residual + plan->residual_stride;
-  return (Upcoming){x + col, residual + col, 1 + RESIDUAL, FETCHING_PASSES};
+  const Element *x = row->x + plan->x_stride, *residual = row->residual + plan->residual_stride;
+  return (Prefetch){x + col, residual + col, 1 + RESIDUAL, FETCHING_PASSES};
 }
 
 static void work(const void* argument, Thread thread) {
-  const Job job = *(const Job*)argument;
-  const Plan plan = *job.plan;
+  const Job* job = argument;
+  const RowsPlan plan = *job->plan;
+  const Tensors tensors = job->tensors;
   const Range rows = share_of(plan.rows, thread);
   for (long index = rows.first; index < rows.end; ++index) {
-    Row row = {job.x + index * plan.x_stride, job.residual + index * plan.residual_stride, job.weight, job.bias};
-    float *out = job.out + index * plan.cols, *total = job.total + index * plan.cols;
-    measure(&row, &plan, STREAM ? next_row(&row, &plan, 0) : (Upcoming){out, total, 1 + RESIDUAL, 1});
+    const Element *x = tensors.x + index * plan.x_stride, *residual = tensors.residual + index * plan.residual_stride;
+    Row row = {x, residual, tensors.weight, tensors.bias};
+    Element *out = tensors.out + index * plan.cols, *total = tensors.total + index * plan.cols;
+    measure(&row, &plan, STREAM ? next_row(&row, &plan, 0) : (Prefetch){out, total, 1 + RESIDUAL, 1});
     if (RESIDUAL) write_row(total, plan.cols, inputs, &row, next_row(&row, &plan, STREAM), STREAM);
     write_row(out, plan.cols, normalised, &row, next_row(&row, &plan, FETCHING_PASSES - 1), STREAM);
   }
   if (STREAM) finish_streaming();
 }
 
-void norm(const Plan* plan, const float* x, const float* residual, const float* weight, const float* bias, float* out,
-          float* total) {
-  run_threads(work, &(Job){plan, x, residual, weight, bias, out, total}, plan->threads);
-}
+void run(const RowsPlan* plan, const Tensors* tensors) { run_threads(work, &(Job){plan, *tensors}, plan->threads); }

@@ -11,7 +11,7 @@ _CPU_SUMMARIES = {
     "cpu_tiled": "tiles of queries against blocks of keys, with an online softmax",
 }
 _CPU_TEMPLATES = [
-    built_in_template(name, "attention", "cpu", ("float32",), f"attention.{name}", summary)
+    built_in_template(name, "attention", "cpu", ("float32", "bfloat16", "float16"), f"attention.{name}", summary)
     for name, summary in _CPU_SUMMARIES.items()
 ]
 

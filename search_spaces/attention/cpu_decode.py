@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from search_spaces.attention.cpu_launch import attention_call, rows_a_kv_head
+from search_spaces.attention.cpu_launch import attention_call, rows_per_kv_head
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.cpu_product import even_cuts, lanes, useful_threads
 from tuner.backends.device import Device
@@ -17,13 +17,13 @@ _SMALLEST_KEY_BLOCK = 16
 
 
 def declines(workload: Workload, device: Device) -> str | None:
-    if rows_a_kv_head(workload) > _MOST_ROWS:
+    if rows_per_kv_head(workload) > _MOST_ROWS:
         return f"more than {_MOST_ROWS} queries share a KV head"
     return None
 
 
 def space(workload: Workload, device: Device) -> Space:
-    rows = rows_a_kv_head(workload)
+    rows = rows_per_kv_head(workload)
     return Space(
         {
             "rows": (4, 2, 1, 8),
@@ -53,7 +53,11 @@ def _parts(workload: Workload, device: Device) -> int:
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
     defines = {name.upper(): schedule[name] for name in ("rows", "prefetch")}
-    return [Source.from_file(KERNELS / "cpu/attention_decode.c", device.target, defines)]
+    return [
+        Source.from_file(
+            KERNELS / "cpu/attention_decode.c", device.target, defines | {"ELEMENT": workload["dtype"].upper()}
+        )
+    ]
 
 
 def bind(

@@ -1,19 +1,36 @@
 """The call into either attention kernel."""
 
 import ctypes
-import struct
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from search_spaces.attention.problem import PROBLEM
-from tuner.definitions import Arguments, Call
+from search_spaces.attention.problem import output_strides
+from tuner.backends.cpu.compiler import CpuModule
+from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
+from tuner.definitions import Arguments
 from tuner.workloads.workload import Workload
 
 
-def rows_a_kv_head(workload: Workload) -> int:
+class Strides(Plan):
+    _fields_ = longs("batch head position last")
+
+
+class AttentionPlan(Plan):
+    _fields_ = (
+        *longs("batch kv_heads group queries keys dim"),
+        *((tensor, Strides) for tensor in ("q", "k", "v", "out", "mask")),
+        *longs("causal mask_bytes threads key_block parts"),
+        ("scale", ctypes.c_double),
+    )
+
+
+def rows_per_kv_head(workload: Workload) -> int:
     return workload["heads"] // workload["kv_heads"] * workload["queries"]
+
+
+def _strides(strides: Sequence[int]) -> Strides:
+    return Strides(batch=strides[0], head=strides[1], position=strides[2], last=strides[3])
 
 
 def _broadcast_strides(mask: Tensor | None) -> list[int]:
@@ -22,24 +39,25 @@ def _broadcast_strides(mask: Tensor | None) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.stride(), strict=True)]
 
 
-def attention_call(module: Any, w: Workload, arguments: Arguments, *, threads: int, key_block: int, parts: int) -> Call:
+def attention_call(
+    module: CpuModule, w: Workload, arguments: Arguments, *, threads: int, key_block: int, parts: int
+) -> NativeCall:
     q, k, v, mask, causal, scale = arguments
-    shape, out_strides = tuple(q.shape), PROBLEM.allocate(q)[0].stride()
-    plan = struct.pack(  # the Plan of attention.h
-        "31ld",
-        *(w["batch"], w["kv_heads"], w["heads"] // w["kv_heads"], w["queries"], w["keys"], w["dim"]),
-        *(*q.stride(), *k.stride(), *v.stride(), *out_strides, *_broadcast_strides(mask)),
-        *(causal, 0 if mask is None else mask.itemsize),
-        *(threads, key_block, parts),
-        w["dim"] ** -0.5 if scale is None else scale,
+    out = Layout(tuple(q.shape), output_strides(q), q.dtype)
+    plan = AttentionPlan(
+        **{name: w[name] for name in ("batch", "kv_heads", "queries", "keys", "dim")},
+        group=w["heads"] // w["kv_heads"],
+        q=_strides(q.stride()),
+        k=_strides(k.stride()),
+        v=_strides(v.stride()),
+        out=_strides(out.strides),
+        mask=_strides(_broadcast_strides(mask)),
+        causal=causal,
+        mask_bytes=0 if mask is None else mask.itemsize,
+        threads=threads,
+        key_block=key_block,
+        parts=parts,
+        scale=w["dim"] ** -0.5 if scale is None else scale,
     )
-    scratch_floats = module.function("scratch_floats", ctypes.c_void_p, returns=ctypes.c_long)(plan)
-    run = module.function("attention", *[ctypes.c_void_p] * 7)
-
-    def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *scalars: Any) -> Sequence[Tensor]:
-        out, scratch = q.new_empty_strided(shape, out_strides), q.new_empty(scratch_floats)
-        mask_at = None if mask is None else mask.data_ptr()
-        run(plan, q.data_ptr(), k.data_ptr(), v.data_ptr(), mask_at, out.data_ptr(), scratch.data_ptr())
-        return [out]
-
-    return call
+    scratch_bytes = module.function("scratch_bytes", ctypes.c_void_p, returns=ctypes.c_long)
+    return NativeCall(module, plan, range(4), [out], scratch_bytes(ctypes.addressof(plan)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from search_spaces.attention.cpu_launch import attention_call, rows_a_kv_head
+from search_spaces.attention.cpu_launch import attention_call, rows_per_kv_head
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.cpu_product import lanes, useful_threads
 from tuner.backends.device import Device
@@ -21,7 +21,7 @@ def declines(workload: Workload, device: Device) -> str | None:
 
 
 def space(workload: Workload, device: Device) -> Space:
-    registers, rows = device.vector_registers, rows_a_kv_head(workload)
+    registers, rows = device.vector_registers, rows_per_kv_head(workload)
     vectors = ceil_div(rows, lanes(device))
     return Space(
         {
@@ -31,12 +31,12 @@ def space(workload: Workload, device: Device) -> Space:
             "query_block": (256, _SMALLEST_QUERY_BLOCK, 128, 512),
         },
         {
-            "the sums, a line of the tile and a broadcast fit in registers": lambda s: (
+            "the accumulators, a row of the tile and a broadcast fit in registers": lambda s: (
                 (s.strip + 1) * s.tile_vectors + 1 <= registers
             ),
             "the tile is no wider than a KV head's queries": lambda s: s.tile_vectors <= vectors,
             "a broadcast feeds several vectors": lambda s: s.tile_vectors >= min(2, vectors),
-            "the sums fill half the registers, unless the tile spans the queries": lambda s: (
+            "the accumulators fill half the registers, unless the tile spans the queries": lambda s: (
                 s.strip * s.tile_vectors >= (8 if s.tile_vectors == vectors else registers // 2)
             ),
             "a block of keys is under twice their number": lambda s: (
@@ -51,17 +51,21 @@ def space(workload: Workload, device: Device) -> Space:
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
     defines = {name.upper(): schedule[name] for name in ("strip", "tile_vectors")}
-    return [Source.from_file(KERNELS / "cpu/attention_tiled.c", device.target, defines)]
+    return [
+        Source.from_file(
+            KERNELS / "cpu/attention_tiled.c", device.target, defines | {"ELEMENT": workload["dtype"].upper()}
+        )
+    ]
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
     tile, kv_heads = schedule["tile_vectors"] * lanes(device), workload["batch"] * workload["kv_heads"]
-    tiles = ceil_div(rows_a_kv_head(workload), tile)
+    tiles = ceil_div(rows_per_kv_head(workload), tile)
     threads = min(useful_threads(workload, device), kv_heads * tiles)
     # With few heads, blocks shrink so that every thread has a task.
-    tiles_a_task = min(ceil_div(schedule["query_block"], tile), ceil_div(tiles, ceil_div(threads, kv_heads)))
+    tiles_per_task = min(ceil_div(schedule["query_block"], tile), ceil_div(tiles, ceil_div(threads, kv_heads)))
     return attention_call(
-        modules[0], workload, arguments, threads=threads, key_block=schedule["key_block"], parts=tiles_a_task
+        modules[0], workload, arguments, threads=threads, key_block=schedule["key_block"], parts=tiles_per_task
     )

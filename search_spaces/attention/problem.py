@@ -29,6 +29,13 @@ def _mask_kind(mask: Tensor | None, q: Tensor, keys: int) -> str | None:
     return "keys" if all(mask.shape[axis] == 1 or mask.stride(axis) == 0 for axis in (1, 2)) else "full"
 
 
+def output_strides(q: Tensor) -> tuple[int, ...]:
+    """As in torch, heads that are interleaved in Q are interleaved in the output."""
+    _, heads, queries, dim = q.shape
+    head_and_query = (dim, heads * dim) if q.stride(1) < q.stride(2) else (queries * dim, dim)
+    return heads * queries * dim, *head_and_query, 1
+
+
 class Attention(Problem):
     schema = "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale) -> Tensor[]"
 
@@ -61,12 +68,8 @@ class Attention(Problem):
         return q, k, v, mask, w["causal"], None
 
     def allocate(self, *arguments: Any) -> Sequence[Tensor]:
-        """As in torch, heads that are interleaved in Q are interleaved in the output."""
         q = arguments[0]
-        batch, heads, queries, dim = q.shape
-        if q.stride(1) < q.stride(2):
-            return [q.new_empty((batch, queries, heads, dim)).transpose(1, 2)]
-        return [q.new_empty(q.shape)]
+        return [q.new_empty_strided(q.shape, output_strides(q))]
 
     def compute(self, *arguments: Any) -> Sequence[Tensor]:
         q, k, v, mask, causal, scale = arguments
@@ -94,6 +97,11 @@ class Attention(Problem):
         yield q + 0.75, k - 0.75, *rest
         k[:, :, -1] = 1
         yield q + 1, k, *rest
+        if (mask := rest[1]) is not None:
+            # Padding on the left and an unused end of the cache, which a kernel may skip.
+            padding = torch.full_like(mask, -torch.inf)
+            padding[..., workload["keys"] // 5 : workload["keys"] - workload["keys"] // 3] = 0
+            yield q + 1, k, rest[0], padding, *rest[2:]
 
     def ragged(self, workload: Workload) -> Iterator[Workload]:
         for queries, keys in ((3, 5), (0, 5), (0, 8)):

@@ -26,7 +26,12 @@ def _operator(name: str, flops_per_element: float, *more_fields: fields.Field) -
         bytes_moved=_bytes_moved,
         templates=(
             built_in_template(
-                "cpu_rows", name, "cpu", ("float32",), f"rows.cpu_rows:{name.upper()}", _CPU_SUMMARIES[name]
+                "cpu_rows",
+                name,
+                "cpu",
+                ("float32", "bfloat16", "float16"),
+                f"rows.cpu_rows:{name.upper()}",
+                _CPU_SUMMARIES[name],
             ),
             *gpu_templates(name),
         ),

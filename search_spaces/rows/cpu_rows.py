@@ -1,14 +1,14 @@
 """The spaces and launch code of kernels/cpu/softmax.c and norm.c."""
 
 import ctypes
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from search_spaces.common import KERNELS
-from search_spaces.cpu_product import is_dense, useful_threads
+from search_spaces.cpu_product import useful_threads
+from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
@@ -16,6 +16,10 @@ from tuner.space import Schedule, Space, Value
 from tuner.workloads.workload import Workload
 
 _SMALLEST_BLOCK = 512
+
+
+class RowsPlan(Plan):
+    _fields_ = (*longs("rows cols x_stride residual_stride threads block"), ("eps", ctypes.c_double))
 
 
 def _threads(workload: Workload, device: Device) -> int:
@@ -36,21 +40,35 @@ def _constraints(workload: Workload, device: Device) -> Mapping[str, Callable[[A
         "half the threads are tried only on small work or many cores": lambda s: (
             not s.half_threads or threads > (4 if spills else 1)
         ),
-        "the sums fit in registers": lambda s: 4 * s.chains <= device.vector_registers,
+        "the accumulators fit in registers": lambda s: 4 * s.chains <= device.vector_registers,
     }
 
 
 def _plan(
     workload: Workload, schedule: Schedule, device: Device, x: Tensor, residual: Tensor | None = None, eps: float = 0
-) -> bytes:
-    """The Plan of rows.h."""
-    threads = _threads(workload, device) // (2 if schedule["half_threads"] else 1)
-    strides = x.stride(0), 0 if residual is None else residual.stride(0)
-    return struct.pack("6ld", *x.shape, *strides, threads, schedule.get("block", 0), eps)
+) -> RowsPlan:
+    return RowsPlan(
+        rows=x.shape[0],
+        cols=x.shape[1],
+        x_stride=x.stride(0),
+        residual_stride=0 if residual is None else residual.stride(0),
+        threads=_threads(workload, device) // (2 if schedule["half_threads"] else 1),
+        block=schedule.get("block", 0),
+        eps=eps,
+    )
 
 
-def _has_dense_rows(matrix: Tensor | None) -> bool:
-    return matrix is None or matrix.stride(1) == 1 or matrix.shape[1] == 1
+def _defines(workload: Workload, schedule: Schedule) -> dict[str, object]:
+    compiled = {name.upper(): schedule[name] for name in ("stream", "chains", "prefetch")}
+    return {**compiled, "ELEMENT": workload["dtype"].upper()}
+
+
+def _is_dense_in_last_dimension(tensor: Tensor | None) -> bool:
+    return tensor is None or tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+
+
+def _contiguous_like(x: Tensor) -> Layout:
+    return Layout(tuple(x.shape), (x.shape[1], 1), x.dtype)
 
 
 class _Softmax:
@@ -69,25 +87,17 @@ class _Softmax:
         )
 
     def sources(self, workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-        defines = {name.upper(): schedule[name] for name in ("stream", "chains", "prefetch")}
-        return [Source.from_file(KERNELS / "cpu/softmax.c", device.target, defines)]
+        return [Source.from_file(KERNELS / "cpu/softmax.c", device.target, _defines(workload, schedule))]
 
     def bind(
         self, modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
     ) -> Call | None:
-        if not _has_dense_rows(arguments[0]):
+        (x,) = arguments
+        if not _is_dense_in_last_dimension(x):
             return None
-        run = modules[0].function("softmax", *[ctypes.c_void_p] * 4)
-        plan, shape = _plan(workload, schedule, device, arguments[0]), tuple(arguments[0].shape)
-        scratch_floats = modules[0].function("scratch_floats", ctypes.c_void_p, returns=ctypes.c_long)(plan)
-
-        def call(x: Tensor) -> Sequence[Tensor]:
-            out = x.new_empty(shape)
-            scratch = x.new_empty(scratch_floats) if scratch_floats else out
-            run(plan, x.data_ptr(), out.data_ptr(), scratch.data_ptr())
-            return [out]
-
-        return call
+        plan = _plan(workload, schedule, device, x)
+        scratch_bytes = modules[0].function("scratch_bytes", ctypes.c_void_p, returns=ctypes.c_long)
+        return NativeCall(modules[0], plan, [0], [_contiguous_like(x)], scratch_bytes(ctypes.addressof(plan)))
 
 
 class _Norm:
@@ -101,33 +111,17 @@ class _Norm:
         return Space(_parameters(), _constraints(workload, device))
 
     def sources(self, workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-        defines = {name.upper(): schedule[name] for name in ("stream", "chains", "prefetch")}
-        defines |= {"CENTRED": self._centred, "RESIDUAL": workload["residual"]}
+        defines = _defines(workload, schedule) | {"CENTRED": self._centred, "RESIDUAL": workload["residual"]}
         return [Source.from_file(KERNELS / "cpu/norm.c", device.target, defines)]
 
     def bind(
         self, modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
     ) -> Call | None:
         x, residual, weight, bias, eps = arguments
-        if not (_has_dense_rows(x) and _has_dense_rows(residual) and is_dense(weight) and is_dense(bias)):
+        if not all(map(_is_dense_in_last_dimension, (x, residual, weight, bias))):
             return None
-        run = modules[0].function("norm", *[ctypes.c_void_p] * 7)
-        plan, shape = _plan(workload, schedule, device, x, residual, eps), tuple(x.shape)
-
-        def call(
-            x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
-        ) -> Sequence[Tensor]:
-            out = x.new_empty(shape)
-            weight_at = None if weight is None else weight.data_ptr()
-            bias_at = None if bias is None else bias.data_ptr()
-            if residual is None:
-                run(plan, x.data_ptr(), None, weight_at, bias_at, out.data_ptr(), None)
-                return [out]
-            total = x.new_empty(shape)
-            run(plan, x.data_ptr(), residual.data_ptr(), weight_at, bias_at, out.data_ptr(), total.data_ptr())
-            return [out, total]
-
-        return call
+        outputs = [_contiguous_like(x)] * (1 if residual is None else 2)
+        return NativeCall(modules[0], _plan(workload, schedule, device, x, residual, eps), range(4), outputs)
 
 
 SOFTMAX, LAYER_NORM, RMS_NORM = _Softmax(), _Norm(centred=True), _Norm(centred=False)
