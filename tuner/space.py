@@ -35,10 +35,16 @@ class Space:
     """Each constraint is named by what it requires, and reads a schedule's parameters as attributes.
 
     The first value of each parameter is its default. Constraints run in order, so one may rely on those before it.
+
+    `derived` quantities read a legal schedule in the same way. Each is a positive number that tends to grow with the
+    time, such as tile waste, bytes for each FLOP, or 1 / occupancy. The search learns how much each one matters, and
+    carries that between shapes and devices. `renamed` maps a parameter's former name to its present one.
     """
 
     parameters: Mapping[str, Sequence[Value]]
     constraints: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
+    derived: Mapping[str, Callable[[Any], float]] = field(default_factory=dict)
+    renamed: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def points(self) -> int:
@@ -60,11 +66,16 @@ class Space:
             and self.broken_constraint(schedule) is None
         )
 
+    def translated(self, schedule: Schedule) -> Schedule:
+        """A stored schedule in today's parameters, legal or not. One that was added since takes its default."""
+        known = {self.renamed.get(name, name): value for name, value in schedule.items()} | dict(schedule)
+        return {name: known.get(name, values[0]) for name, values in self.parameters.items()}
+
     def draw(self, generator: random.Random) -> Schedule:
         """Any point, legal or not."""
         return {name: generator.choice(values) for name, values in self.parameters.items()}
 
-    def _survey(self) -> Iterator[Schedule]:
+    def _points(self) -> Iterator[Schedule]:
         first = (dict(zip(self.parameters, row, strict=True)) for row in itertools.product(*self.parameters.values()))
         if self.points <= LISTABLE_POINTS:
             return first
@@ -73,12 +84,12 @@ class Space:
 
     def legal(self) -> Iterator[Schedule]:
         """Every legal schedule, or a fixed sample of them where there are more than LISTABLE_POINTS points."""
-        return (schedule for schedule in self._survey() if self.broken_constraint(schedule) is None)
+        return (schedule for schedule in self._points() if self.broken_constraint(schedule) is None)
 
     def default(self) -> Schedule | None:
         """The first legal schedule, which is the first values where the constraints allow them."""
         return next(self.legal(), None)
 
     def removed(self) -> Counter[str | None]:
-        """How many surveyed points each constraint was the first to remove. Those that remain count under None."""
-        return Counter(map(self.broken_constraint, self._survey()))
+        """How many of the listed or sampled points each constraint was the first to remove. None counts the rest."""
+        return Counter(map(self.broken_constraint, self._points()))

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tuner.checking.regions import View, span
+
+__all__ = ["POISON", "Guards", "span"]
+
+POISON = 0xFF  # NaN in the usual floating-point types, and neither True nor False
 _BAND_BYTES = 4096  # a multiple of every alignment
-_POISON = 0xFF  # NaN in every floating-point type
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
-
-
-def span(tensor: Tensor) -> Tensor:
-    """The bytes from the tensor's first element to its last, gaps included."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((length if tensor.numel() else 0,), (1,)).view(torch.uint8)
 
 
 class Guards(TorchFunctionMode):
@@ -23,27 +21,23 @@ class Guards(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._buffers: list[Tensor] = []
+        self._bands: dict[torch.device, list[Tensor]] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        return self._poisoned_like(result) if func in _ALLOCATORS else result
+        if func not in _ALLOCATORS:
+            return result
+        memory = self.allocate(len(span(result)), result.device).fill_(POISON)
+        return View(0, result.dtype, tuple(result.shape), result.stride()).over(memory)
 
-    def _poisoned_like(self, tensor: Tensor) -> Tensor:
-        buffer = torch.full((len(span(tensor)) + 2 * _BAND_BYTES,), _POISON, dtype=torch.uint8, device=tensor.device)
-        self._buffers.append(buffer)
-        return buffer.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), _BAND_BYTES // tensor.itemsize)
-
-    def copy(self, argument: Any) -> Any:
-        """A guarded copy with the same strides. What is not a tensor passes through."""
-        if not isinstance(argument, Tensor):
-            return argument
-        guarded = self._poisoned_like(argument)
-        span(guarded).copy_(span(argument))
-        return guarded
+    def allocate(self, size: int, torch_device: torch.device) -> Tensor:
+        """Uninitialised bytes between two guard bands."""
+        buffer = torch.empty(size + 2 * _BAND_BYTES, dtype=torch.uint8, device=torch_device)
+        bands = buffer[:_BAND_BYTES], buffer[-_BAND_BYTES:]
+        self._bands.setdefault(torch_device, []).extend(band.fill_(POISON) for band in bands)
+        return buffer[_BAND_BYTES:-_BAND_BYTES]
 
     def intact(self) -> bool:
-        bands = [band for buffer in self._buffers for band in (buffer[:_BAND_BYTES], buffer[-_BAND_BYTES:])]
-        return all(int(band.min()) == _POISON for band in bands)
+        return all(int(torch.cat(bands).min()) == POISON for bands in self._bands.values())
