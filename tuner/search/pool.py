@@ -30,6 +30,7 @@ class Pool:
         self.free = np.zeros(0, bool)
         self.in_flight: dict[int, None] = {}  # in the order taken
         self.times_us: dict[int, float] = {}  # in the order told; a failure is infinite
+        self.disturbed: set[int] = set()  # whose times are only upper bounds
         self._positions = [{value: at for at, value in enumerate(values)} for values in self.values]
         self._keys = np.zeros(0, np.uint64)  # a hash of each row, at a tenth of a dictionary's memory
         self._multipliers = np.random.default_rng(0).integers(2**64, size=len(self.values), dtype=np.uint64)
@@ -65,8 +66,8 @@ class Pool:
 
     def nearest_codes(self, schedules: Iterable[Schedule]) -> np.ndarray:
         """For schedules of another workload, legal here or not. A number that is not offered here is rounded."""
-        names = list(self.space.parameters)
-        return self._table(map(_nearest_position, self._positions, map(each.get, names)) for each in schedules)
+        rows = (self.space.translated(schedule).values() for schedule in schedules)
+        return self._table(map(_nearest_position, self._positions, row) for row in rows)
 
     def _hash(self, codes: np.ndarray) -> np.ndarray:
         return codes.astype(np.uint64) @ self._multipliers
@@ -119,9 +120,15 @@ class Pool:
             self.in_flight[index] = None
             self._use_up(index)
 
-    def finish(self, index: int, time_us: float) -> None:
+    def finish(self, index: int, time_us: float, disturbed: bool = False) -> None:
+        """A clean result replaces a disturbed one, never the reverse."""
         self.in_flight.pop(index, None)
-        self.times_us[index] = time_us
+        if not disturbed:
+            self.disturbed.discard(index)
+            self.times_us[index] = time_us
+        elif index in self.disturbed or index not in self.times_us:
+            self.disturbed.add(index)
+            self.times_us[index] = min(time_us, self.times_us.get(index, math.inf))
         self._use_up(index)
 
     def _use_up(self, index: int) -> None:

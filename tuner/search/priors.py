@@ -23,7 +23,7 @@ class _Prior:
         self._pool, self._surrogate = pool, Surrogate(geometry)
         self._codes = pool.nearest_codes(schedule for schedule, _ in speeds)
         self._speeds = np.array([speed for _, speed in speeds], np.float32)
-        pool.index_of(speeds[0][0])  # a sampled space may lack the winner
+        pool.index_of(pool.space.translated(speeds[0][0]))  # a sampled space may lack the winner
 
     def speeds(self, start: int) -> np.ndarray:
         """For the pool's rows from `start` on: as measured where they were, and else predicted."""

@@ -45,20 +45,25 @@ def _expected_improvement(margin: np.ndarray, deviation: np.ndarray) -> np.ndarr
 class Ranker:
     """Its cost is bounded: it learns from a limited number of results, and scores only a shortlist."""
 
-    def __init__(self, pool: Pool, seed: int, priors: Sequence[Speeds], is_built: Callable[[Schedule], bool]) -> None:
+    def __init__(self, pool: Pool, seed: int, is_built: Callable[[Schedule], bool]) -> None:
         self._pool, self._is_built = pool, is_built
         self._generator = np.random.default_rng(seed)
         self._geometry = Geometry(pool.values)
         self._surrogate = Surrogate(self._geometry)
-        self.hints = Hints(pool, self._geometry, priors)
+        self._next_fit: float = _FIRST_FIT
+        self._ranked = np.zeros(0, int)  # most promising first
+        self._improvements = np.zeros(0)
+        self.learn_from(())
+
+    def learn_from(self, priors: Sequence[Speeds]) -> list[int]:
+        """Replace the priors, and return the schedules to try first."""
+        self.hints = Hints(self._pool, self._geometry, priors)
         self._has_priors = bool(priors)
         # Each trend has a usual slope, and a width within which the results may correct it.
         self._slopes = np.append(_ODD_SLOPE, _PRIOR_SLOPE * self.hints.weights)
         self._widths = np.append(_ODD_WIDTH, _PRIOR_WIDTH * np.sqrt(self.hints.weights))
-        self._next_fit: float = _FIRST_FIT
-        self._ranked = np.zeros(0, int)  # most promising first
-        self._improvements = np.zeros(0)
         self._ranked_at = (0, 0)  # how many schedules had results, and how many were taken
+        return self.hints.favourites()
 
     @property
     def is_ready(self) -> bool:
@@ -146,6 +151,7 @@ class Ranker:
         residuals = targets - guesses[:done]
         doubts = np.zeros(known)
         doubts[:done] = _DOUBT_OF_THE_SLOWEST * (np.arange(done) / done) ** 2
+        doubts[:done] += [4.0 * (index in pool.disturbed) for index in learned.tolist()]
 
         if len(pool.times_us) >= self._next_fit:
             self._surrogate.fit(points[:done], residuals, doubts[:done])

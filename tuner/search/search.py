@@ -1,7 +1,7 @@
 """The search for one workload on one device model. Its templates compete for the trials."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from types import MappingProxyType
@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tuner.errors import unknown
-from tuner.search import SAMPLERS
+from tuner.search import Sampler, sampler_name
 from tuner.search.pool import Pool
 from tuner.search.priors import Speeds
 from tuner.search.template_search import TemplateSearch
@@ -39,17 +38,17 @@ def _cost_us(time_us: float | None) -> float:
     return time_us if time_us is not None and time_us > 0 else math.inf
 
 
-def _lessons(priors: Sequence[Observations], template: str) -> tuple[list[Speeds], float]:
+def _speeds(priors: Sequence[Observations], template: str) -> tuple[list[Speeds], float]:
     """What the priors know of a template's schedules, and the least that its log time trailed the best in any."""
-    lessons: list[Speeds] = []
+    speeds: list[Speeds] = []
     gaps = []
     for prior in priors:
         results = [(each.schedule, _cost_us(time_us)) for each, time_us in prior.items() if each.template == template]
         results.sort(key=lambda result: result[1])
         if results and (best_us := results[0][1]) < math.inf:
-            lessons.append([(schedule, best_us / time_us) for schedule, time_us in results])
+            speeds.append([(schedule, best_us / time_us) for schedule, time_us in results])
             gaps.append(math.log(best_us / min(map(_cost_us, prior.values()))))
-    return lessons, min(gaps, default=0.0)
+    return speeds, min(gaps, default=0.0)
 
 
 class Search:
@@ -59,15 +58,14 @@ class Search:
         self,
         spaces: Mapping[str, Space],
         *,
-        sampler: str,
+        sampler: Sampler,
         seed: int,
         history: Observations = MappingProxyType({}),
+        disturbed: Collection[Candidate] = (),
         priors: Sequence[Observations] = (),
         is_built: Callable[[Candidate], bool] = lambda candidate: False,
     ) -> None:
-        if sampler not in SAMPLERS:
-            raise unknown("sampler", sampler, SAMPLERS)
-        self._sampler = sampler
+        self._sampler = sampler_name(sampler)
         self._generator = np.random.default_rng(seed % 2**64)
         self._templates: dict[str, TemplateSearch] = {}
         self._prior_gaps: dict[str, float] = {}
@@ -80,20 +78,23 @@ class Search:
 
         for name, space in spaces.items():
             own_seed = int(self._generator.integers(2**63))
-            if not len(pool := Pool(space, own_seed)):
-                continue
-            lessons, gap = _lessons(priors if sampler == "model" else (), name)
-            with _one_thread():
-                self._templates[name] = TemplateSearch(
-                    pool, sampler, own_seed, lessons, partial(schedule_is_built, name)
-                )
-            if lessons:
-                self._prior_gaps[name] = gap
+            if len(pool := Pool(space, own_seed)):
+                self._templates[name] = TemplateSearch(pool, sampler, own_seed, partial(schedule_is_built, name))
+        self.learn_from(priors)
         for candidate, time_us in history.items():
-            self.tell(candidate, time_us)
+            self.tell(candidate, time_us, candidate in disturbed)
         for name, template in self._templates.items():
             if not template.pool.taken and name not in self._prior_gaps:
                 template.queue_default()
+
+    def learn_from(self, priors: Sequence[Observations]) -> None:
+        """Replace the priors, as when other workloads have been tuned since this search began."""
+        for name, template in self._templates.items():
+            speeds, gap = _speeds(priors if self._sampler == "model" else (), name)
+            if speeds:
+                self._prior_gaps[name], self._likely_gain = gap, None
+                with _one_thread():
+                    template.learn_from(speeds)
 
     def _open_templates(self) -> dict[str, TemplateSearch]:
         return {name: template for name, template in self._templates.items() if template.pool.free.any()}
@@ -136,15 +137,16 @@ class Search:
             self._templates[candidate.template].pool.take(index)
             self._likely_gain = None
 
-    def tell(self, candidate: Candidate, time_us: float | None) -> None:
-        """None is a failure. A candidate that is not legal here is ignored."""
+    def tell(self, candidate: Candidate, time_us: float | None, disturbed: bool = False) -> None:
+        """None is a failure, and a disturbed time may be too long. A candidate that is not legal here is ignored."""
         if (index := self._index_of(candidate)) is None:
             return
         template, cost_us = self._templates[candidate.template], _cost_us(time_us)
-        self._stalled += index not in template.pool.times_us
+        disturbed = bool(disturbed and time_us)
+        self._stalled += not disturbed and (index not in template.pool.times_us or index in template.pool.disturbed)
         if cost_us < self._milestone_us * (1 - _REAL_GAIN):
             self._milestone_us, self._stalled = cost_us, 0
-        template.tell(index, cost_us)
+        template.tell(index, cost_us, disturbed)
         self._likely_gain = None
 
     @property

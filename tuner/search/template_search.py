@@ -8,10 +8,11 @@ import optuna
 from optuna.trial import TrialState
 from scipy.special import ndtri
 
+from tuner.search import Sampler
 from tuner.search.pool import Pool
 from tuner.search.priors import Speeds
-from tuner.search.ranker import Ranker
-from tuner.search.samplers import LegalTpeSampler, PoolSampler
+from tuner.search.samplers import ModelSampler, make_sampler
+from tuner.search.studies import DISTURBED, quiet_study
 from tuner.space import Schedule
 
 _USUAL_SPREAD = 0.3  # of log times among a template's better schedules
@@ -19,41 +20,21 @@ _USUAL_SPREAD_RESULTS = 3  # how many results that belief is worth
 _MODEL_DOUBT = 0.2  # the chance that a model which expects nothing more is wrong
 
 
-def _quiet_study(sampler: PoolSampler) -> optuna.Study:
-    """Creating a study is the only step here that logs. The caller's own use of Optuna keeps its verbosity."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        return optuna.create_study(sampler=sampler, pruner=optuna.pruners.NopPruner())
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-
-
 class TemplateSearch:
-    def __init__(
-        self, pool: Pool, sampler: str, seed: int, priors: Sequence[Speeds], is_built: Callable[[Schedule], bool]
-    ) -> None:
+    """Results go into the study. The sampler reads them from there, and keeps the pool up to date."""
+
+    def __init__(self, pool: Pool, sampler: Sampler, seed: int, is_built: Callable[[Schedule], bool]) -> None:
         self.pool = pool
         self.best_us = math.inf
-        self._generator = np.random.default_rng(seed)
-        if math.prod(map(len, pool.values)) == 1:
-            sampler = "exhaustive"  # there is nothing to model
-        self._ranker = Ranker(pool, seed, priors, is_built) if sampler == "model" else None
-        choose = (
-            self._first_free if sampler == "exhaustive" else self._ranker.choose if self._ranker else self._any_free
-        )
-        self._sampler = LegalTpeSampler(pool, choose, seed) if sampler == "tpe" else PoolSampler(pool, choose)
-        self._study = _quiet_study(self._sampler)
-        self._trials: dict[int, optuna.Trial] = {}
+        self._sampler = make_sampler(sampler, pool, seed, is_built)
+        self._ranker = self._sampler.ranker if isinstance(self._sampler, ModelSampler) else None
+        self.study = quiet_study(sampler=self._sampler)
+        self._running: dict[int, optuna.Trial] = {}  # by the schedule's index
         self._spread: float | None = None
-        if self._ranker:
-            self._sampler.queue = self._ranker.hints.favourites()
 
-    def _first_free(self) -> int:
-        return int(self.pool.free.argmax())
-
-    def _any_free(self) -> int:
-        return int(self._generator.choice(np.flatnonzero(self.pool.free)))
+    def learn_from(self, priors: Sequence[Speeds]) -> None:
+        if isinstance(self._sampler, ModelSampler):
+            self._sampler.learn_from(priors)
 
     def queue_default(self) -> None:
         default = self.pool.space.default()
@@ -61,23 +42,27 @@ class TemplateSearch:
             self._sampler.queue.append(index)
 
     def ask(self) -> Schedule:
-        trial = self._study.ask(self._sampler.distributions)
-        index = self._sampler.proposed
-        self._trials[index] = trial
-        self.pool.take(index)
+        trial = self.study.ask(self._sampler.distributions)
+        self._sampler.read(self.study)
+        index = next(reversed(self.pool.in_flight))
+        self._running[index] = trial
         return self.pool.schedule(index)
 
-    def tell(self, index: int, time_us: float) -> None:
-        # TPE ignores failed trials, but learns from pruned ones.
-        value, state = (time_us, TrialState.COMPLETE) if time_us < math.inf else (None, TrialState.PRUNED)
-        if trial := self._trials.pop(index, None):
-            self._study.tell(trial, value, state)
-        elif index not in self.pool.times_us:
-            parameters, distributions = self._sampler.parameters(index), self._sampler.distributions
-            self._study.add_trial(
-                optuna.trial.create_trial(state=state, value=value, params=parameters, distributions=distributions)
+    def tell(self, index: int, time_us: float, disturbed: bool) -> None:
+        value, state = (time_us, TrialState.COMPLETE) if time_us < math.inf else (None, self._sampler.failure_state)
+        if trial := self._running.pop(index, None):
+            if disturbed:
+                trial.set_user_attr(DISTURBED, True)
+            self.study.tell(trial, value, state)
+        else:
+            parameters, distributions = dict(self.pool.schedule(index)), self._sampler.distributions
+            attributes = {DISTURBED: True} if disturbed else {}
+            self.study.add_trial(
+                optuna.trial.create_trial(
+                    state=state, value=value, params=parameters, distributions=distributions, user_attrs=attributes
+                )
             )
-        self.pool.finish(index, time_us)
+        self._sampler.read(self.study)
         self.best_us, self._spread = min(self.best_us, time_us), None
 
     @property

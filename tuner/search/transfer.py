@@ -128,6 +128,7 @@ class Transfer:
         """The place's trials; or without any, as in a snapshot, the finalists of its race."""
         statement = (
             "SELECT template, schedule, time_us, source_hash FROM trials WHERE workload = ? AND device = ? "
+            "AND NOT disturbed "
             f"ORDER BY time_us NULLS LAST LIMIT {_MOST_TRIALS}"
         )
         if trials := list(self._database.query(statement, place)):
