@@ -111,11 +111,25 @@ def test_the_other_neighbour_lends_where_the_nearer_cannot(db, target, lender):
     assert [each.race and each.race.workload for each in resolutions] == [matmul(lender), matmul(32), None]
 
 
-def test_nothing_is_borrowed_from_far_away_or_beside_a_loser(db):
+def test_a_size_between_tuned_ones_is_judged_by_their_races(db):
     _, _, vetoed, _ = plant(db, matmul(64), matmul(800), matmul(1600), matmul(6400))
     plant(db, matmul(3200), won=False)
-    outcomes = [resolve(db, matmul(m), vetoed=[vetoed.id]).outcome for m in (80, 224, 840, 6000)]
-    assert outcomes == ["borrowed", "miss", "miss", "miss"]
+    plant(db, matmul(25600), won=False, own_us=20000.0)  # so far behind that a size near 6400 is expected to lose too
+    outcomes = {m: resolve(db, matmul(m), vetoed=[vetoed.id]).outcome for m in (80, 224, 840, 3600, 6000, 9000)}
+    assert outcomes == {
+        80: "borrowed",
+        224: "miss",
+        840: "vetoed",
+        3600: "torch won",
+        6000: "borrowed",
+        9000: "torch won",
+    }
+
+
+def test_a_pin_is_served_whatever_its_race_and_the_vetoes_say(db):
+    (pin,) = plant(db, matmul(32), pinned=True, own_us=900.0, wins_eagerly=False)
+    policy = replace(Policy.open(db, [pin.id]), eager=True)
+    assert policy.resolve(parse_workload(matmul(32)), cpu_device()).outcome == "hit"
 
 
 def test_a_borrowed_schedule_must_meet_its_constraints_at_the_new_size(db):
@@ -234,6 +248,7 @@ def test_disable_takes_filters(db, monkeypatch):
         assert resolve(db, matmul(16)).outcome == "hit"
 
 
+@pytest.mark.slow
 def test_a_new_process_serves_a_record_without_ray_or_optuna(db):
     plant(db, matmul(32))
     script = f"""

@@ -18,6 +18,8 @@ _PUBLIC = {
     "extract": "tuner.compiler.extraction:extract",
     "lookup": "tuner.runtime.lookup:lookup",
     "ops": "tuner.ops",
+    "stats": "tuner.runtime.traffic:stats",
+    "study": "tuner.search.studies:study",
     "triton": "tuner.triton",
     "tunable": "tuner.own_kernels.decorator:tunable",
     "tune": "tuner.job.api:tune",
@@ -28,6 +30,10 @@ __all__ = [name for name in _PUBLIC if name != "triton"]  # which needs an optio
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("schedule-tuner")
     if name not in _PUBLIC:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
     globals()[name] = resolve_name(_PUBLIC[name])

@@ -11,9 +11,14 @@ from tuner import fields
 from tuner.definitions import Operator
 from tuner.workloads.workload import Workload, split_text
 
-NEAR = 3  # a schedule is lent to sizes at most this factor from its own
-FAR = 16  # the neighbour on the other side vouches for sizes at most this factor away
+NEAR = 3  # a size borrows only if some tuned neighbour is at most this factor away
+FAR = 16  # it also needs a neighbour on each side, at most this factor away
 SizeRanges = Mapping[str, tuple[float, float]]  # least and greatest, by field; the greatest may be math.inf
+
+
+def size_names(operator: Operator) -> list[str]:
+    """The fields along which schedules are borrowed."""
+    return [field.name for field in operator.fields if field.read is fields.read_size]
 
 
 def _ratios(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -47,7 +52,7 @@ class Neighbours:
 
     def __init__(self, operator: Operator, texts: Iterable[str]) -> None:
         self._operator = operator
-        self._size_names = [field.name for field in operator.fields if field.read is fields.read_size]
+        self._size_names = size_names(operator)
         members = defaultdict(list)
         for text in texts if self._size_names else ():
             with suppress(ValueError, TypeError, KeyError):  # written by a release with other fields
@@ -67,8 +72,8 @@ class Neighbours:
     def _family(self, workload: Workload) -> _Family | None:
         return self._families.get(self._locate(workload.text)[0])
 
-    def around(self, workload: Workload) -> dict[str, bool]:
-        """The neighbours, nearest first, each with whether it is near enough to lend. Empty if one side has none.
+    def around(self, workload: Workload) -> dict[str, float]:
+        """The neighbours with their logarithmic distances, nearest first. Empty if one side has none, or none is near.
 
         They are the nearest with no size larger, the nearest with no size smaller, and the nearest in the box that
         those two span: on a grid, that may be another of its corners.
@@ -81,7 +86,10 @@ class Neighbours:
             return {}
         nearest = family.nearest(own, family.sizes[below], family.sizes[above])
         ratios = {at: _ratios(family.sizes[at], own) for at in (nearest, below, above) if at is not None}
-        return {family.texts[at]: ratios[at].max() <= NEAR for at in sorted(ratios, key=lambda at: ratios[at].prod())}
+        if all(ratio.max() > NEAR for ratio in ratios.values()):
+            return {}
+        distances = {family.texts[at]: max(float(np.log(ratio).sum()), 1e-12) for at, ratio in ratios.items()}
+        return dict(sorted(distances.items(), key=lambda item: item[1]))
 
     def closest_points(self, workload: Workload, ranges: SizeRanges) -> list[dict[str, int]]:
         """For each tuned workload in or near the ranges, the sizes within them that are closest to its own."""
@@ -89,6 +97,7 @@ class Neighbours:
             return []
         bounds = [ranges.get(name, (workload[name], workload[name])) for name in self._size_names]
         least, greatest = np.array(bounds, float).T
-        near = family.sizes[family.within(least / NEAR, greatest * NEAR)]
+        reach = np.array([FAR if name in ranges else NEAR for name in self._size_names])
+        near = family.sizes[family.within(least / reach, greatest * reach)]
         points = np.unique(near.clip(least, greatest).astype(int), axis=0).tolist()
         return [dict(zip(self._size_names, point, strict=True)) for point in points]

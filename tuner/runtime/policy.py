@@ -1,5 +1,6 @@
 """Decides what a workload gets: its own record, a neighbour's schedule, or torch."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -16,7 +17,7 @@ from tuner.runtime.catalog import catalog, refresh_if_changed
 from tuner.runtime.neighbours import SizeRanges
 from tuner.support.paths import PathLike
 from tuner.workloads import registry
-from tuner.workloads.applicability import template_allowing
+from tuner.workloads.applicability import template_allowing, usable_templates
 from tuner.workloads.workload import Workload, make_workload, split_text
 
 
@@ -35,8 +36,14 @@ class Resolution:
     workload: Workload
     device: Device
     outcome: Outcome
-    race: Race | None = None  # the lender's, where the schedule is borrowed
+    race: Race | None = None  # a neighbour's, where the workload has no record of its own
     template: Template | None = None  # only for a hit or a borrowed schedule, which has then passed its constraints
+
+    @property
+    def wants_record(self) -> bool:
+        """Whether the workload has no usable record of its own, and tuning could give it one."""
+        has_own = self.race is not None and self.race.workload == self.workload.text and self.outcome != Outcome.STALE
+        return not has_own and self.outcome != Outcome.DISABLED and bool(usable_templates(self.workload, self.device))
 
 
 @dataclass(frozen=True)
@@ -73,8 +80,8 @@ class Policy:
             return Resolution(workload, device, Outcome.DISABLED)
         if race := records.race(workload.text, device.key):
             return self._judge(workload, device, race)
-        if borrowed := self._borrowed(workload, device):
-            return borrowed
+        if inferred := self._from_neighbours(workload, device):
+            return inferred
         if others := records.devices_with(workload.text):
             settings.warn_once(
                 ("other device", self.database),
@@ -83,7 +90,7 @@ class Policy:
         return Resolution(workload, device, Outcome.MISS)
 
     def reachable(self, workload: Workload, ranges: SizeRanges, device: Device) -> list[Resolution]:
-        """What calls can meet, misses aside, while the sizes in `ranges` vary and the other fields stay as they are."""
+        """The records that calls can meet while the sizes in `ranges` vary, and the other fields stay as they are."""
         found: dict[tuple[Outcome, str | None], Resolution] = {}
         neighbours = catalog(self.database).neighbours(workload.operator, device.key)
         for sizes in neighbours.closest_points(workload, ranges):
@@ -95,36 +102,52 @@ class Policy:
             found.setdefault((resolution.outcome, resolution.race.id if resolution.race else None), resolution)
         return [resolution for resolution in found.values() if resolution.outcome != Outcome.MISS]
 
+    def _wins(self, race: Race) -> bool:
+        return race.won and (race.wins_eagerly or not self.eager)
+
     def _judge(self, workload: Workload, device: Device, race: Race) -> Resolution:
+        """A pinned schedule is served even where it lost its race or was vetoed."""
         unserved = Resolution(workload, device, Outcome.STALE, race)
         if _source_is_current(workload, race):
-            if not race.won or (self.eager and not race.wins_eagerly):
-                return replace(unserved, outcome=Outcome.TORCH_WON)
-            if race.id in self.vetoed:
-                return replace(unserved, outcome=Outcome.VETOED)
+            if not (race.pinned and race.won):
+                if not self._wins(race):
+                    return replace(unserved, outcome=Outcome.TORCH_WON)
+                if race.id in self.vetoed:
+                    return replace(unserved, outcome=Outcome.VETOED)
             if template := _template_for(workload, device, race):
                 return Resolution(workload, device, Outcome.HIT, race, template)
         cause = f"the record of {race.workload} in {self.database} is stale: revalidate it, or tune it again"
         settings.fall_back(("stale", self.database), TunerError(cause))
         return unserved
 
-    def _borrowed(self, workload: Workload, device: Device) -> Resolution | None:
+    def _log_speedup(self, race: Race) -> float:
+        """Never positive for a race that our kernel did not win."""
+        measured = math.log(race.baseline_us / race.own_us) if race.baseline_us > 0 < race.own_us else 0.0
+        return measured if self._wins(race) else min(measured, 0.0)
+
+    def _from_neighbours(self, workload: Workload, device: Device) -> Resolution | None:
+        """Judges a size between tuned ones by their races, and lends it the nearest schedule that is legal there."""
         if not (self.borrow and settings.borrowing()):
             return None
         records = catalog(self.database)
-        lenders = []
-        for text, may_lend in records.neighbours(workload.operator, device.key).around(workload).items():
+        neighbours = []
+        for text, distance in records.neighbours(workload.operator, device.key).around(workload).items():
             race = records.race(text, device.key)
-            if not (race and race.won and _source_is_current(workload, race)) or records.disables(text):
+            if not (race and _source_is_current(workload, race)) or records.disables(text):
                 return None
-            if race.id in self.vetoed or (self.eager and not race.wins_eagerly):
-                return None
-            if may_lend:
-                lenders.append(race)
-        for lender in lenders:
-            template = _template_for(workload, device, lender)
-            if template and _shares_binaries(template, workload, device, lender):
-                return Resolution(workload, device, Outcome.BORROWED, lender, template)
+            if race.id in self.vetoed:
+                return Resolution(workload, device, Outcome.VETOED, race)
+            neighbours.append((race, distance))
+        if not neighbours:
+            return None
+        interpolated = sum(self._log_speedup(race) / distance for race, distance in neighbours)
+        if not self._wins(neighbours[0][0]) or interpolated <= 0:
+            loser = next(race for race, _ in neighbours if self._log_speedup(race) <= 0)
+            return Resolution(workload, device, Outcome.TORCH_WON, loser)
+        for race in (race for race, _ in neighbours if self._log_speedup(race) > 0):
+            template = _template_for(workload, device, race)
+            if template and _shares_binaries(template, workload, device, race):
+                return Resolution(workload, device, Outcome.BORROWED, race, template)
         return None
 
 
@@ -133,11 +156,11 @@ def _source_is_current(workload: Workload, race: Race) -> bool:
     return template is not None and template.source_hash == race.source_hash
 
 
-def _shares_binaries(template: Template, workload: Workload, device: Device, lender: Race) -> bool:
-    """Only the lender's are built and loaded ahead, and some templates compile a size into theirs."""
-    tuned = make_workload(workload.operator, split_text(lender.workload)[1], device.kind)
+def _shares_binaries(template: Template, workload: Workload, device: Device, neighbour: Race) -> bool:
+    """Only the neighbour's binaries are built and loaded ahead, and some templates compile a size into theirs."""
+    tuned = make_workload(workload.operator, split_text(neighbour.workload)[1], device.kind)
     sources = template.implementation().sources
-    return list(sources(workload, lender.schedule, device)) == list(sources(tuned, lender.schedule, device))
+    return list(sources(workload, neighbour.schedule, device)) == list(sources(tuned, neighbour.schedule, device))
 
 
 def _template_for(workload: Workload, device: Device, race: Race) -> Template | None:
