@@ -1,13 +1,15 @@
-"""The activations that matmul and conv2d fuse, and inputs on which their sums are exact."""
+"""What matmul and conv2d fuse after their sums, and inputs on which those sums are exact."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner.definitions import Arguments
+from tuner.definitions import Arguments, Call, Preparation
 
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -15,9 +17,48 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
+    "relu6": functional.relu6,
+}
+ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {  # a name, its scalars and its algorithm
+    "none": ("none", [], ""),
+    "relu": ("relu", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "gelu_tanh": ("gelu", [], "tanh"),
+    "silu": ("swish", [], ""),
+    "relu6": ("hardtanh", [0.0, 6.0], ""),
 }
 
 
+@dataclass(frozen=True)
+class PreparingCall:
+    """A baseline that takes packed weights."""
+
+    run: Call
+    preparations: Sequence[Preparation]
+
+    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
+        return self.run(*arguments)
+
+
+def without_trailing_defaults(operands: Arguments) -> Arguments:
+    """A template that implements no extension must get only the arguments up to the activation."""
+    count = max(position + 1 for position, value in enumerate(operands) if value is not None)
+    return tuple(operands[:count])
+
+
+def finished(sums: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str) -> Tensor:
+    for addend in (bias, residual):
+        if addend is not None:
+            sums = sums + addend
+    return ACTIVATE[activation](sums)
+
+
 def small_integers(arguments: Arguments, generator: torch.Generator) -> Arguments:
-    """Refill the tensors with -1, 0 and 1. Sums of their products are exact, so one missing term shows."""
-    return tuple(x.random_(-1, 2, generator=generator) if isinstance(x, Tensor) else x for x in arguments)
+    """Refills the tensors with -1, 0 and 1. Sums of their products are exact, so one missing term shows.
+
+    Packed int4 codes and offsets stay as they are.
+    """
+    for x in arguments:
+        if isinstance(x, Tensor) and x.dtype not in (torch.uint8, torch.int32):
+            x.copy_(torch.empty_like(x, dtype=torch.int8).random_(-1, 2, generator=generator))
+    return tuple(arguments)

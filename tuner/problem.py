@@ -16,9 +16,29 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def torch_dtype(name: str) -> torch.dtype:
+    """The type that a field names. float8 is e4m3, the format of inference."""
+    return torch.float8_e4m3fn if name == "float8" else getattr(torch, name)
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """The inverse of `torch_dtype`."""
+    return "float8" if dtype == torch.float8_e4m3fn else dtype_name(dtype)
+
+
+def random_values(name: str, generator: torch.Generator, *shape: int) -> Tensor:
+    """Normal values of a floating-point type, or any values of an integer type, on the generator's device."""
+    dtype = torch_dtype(name)
+    options: dict[str, Any] = {"generator": generator, "device": generator.device}
+    if not dtype.is_floating_point:
+        return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, dtype=dtype, **options)
+    # Torch draws no float8, and on a CPU it draws 16-bit types several times more slowly than it rounds to them.
+    return torch.randn(shape, dtype=torch.float64 if dtype == torch.float64 else torch.float32, **options).to(dtype)
+
+
 def random_tensor(workload: Workload, generator: torch.Generator, *shape: int) -> Tensor:
     """Normal values of the workload's dtype, on the generator's device."""
-    return torch.randn(shape, generator=generator, device=generator.device, dtype=getattr(torch, workload["dtype"]))
+    return random_values(workload["dtype"], generator, *shape)
 
 
 def alike(first: Tensor, *others: Tensor | None) -> bool:
@@ -74,6 +94,7 @@ class Problem(ABC):
 
     def constants(self) -> Sequence[int]:
         """Positions of the arguments that `frozen=true` promises never to change, such as a layer's weights.
+        Those that a call leaves out do not count.
 
         `describe` cannot see that promise, so whoever knows these arguments to be constant sets the field.
         """

@@ -1,8 +1,8 @@
-"""activation(conv2d(x, weight) + bias), on channels-last tensors."""
+"""activation(conv2d(x, weight) + bias + residual), on channels-last tensors."""
 
 import math
 
-from search_spaces.common import EPILOGUE_FIELDS, built_in_template, element_bytes
+from search_spaces.common import EPILOGUE_FIELDS, FROZEN, built_in_template, element_bytes
 from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
@@ -18,12 +18,18 @@ _CPU_TEMPLATES = [
 ]
 
 
+def output_length(size: int, window: int, stride: int, padding: int, end_padding: int, dilation: int) -> int:
+    return (size + 2 * padding + end_padding - dilation * (window - 1) - 1) // stride + 1
+
+
 def output_size(w: Workload) -> tuple[int, int]:
-    height, width = (
-        (size + 2 * w["padding"][axis] - w["dilation"][axis] * (w["window"][axis] - 1) - 1) // w["stride"][axis] + 1
-        for axis, size in enumerate((w["height"], w["width"]))
-    )
+    pairs = (w[name] for name in ("window", "stride", "padding", "end_padding", "dilation"))
+    height, width = map(output_length, (w["height"], w["width"]), *pairs)
     return height, width
+
+
+def is_depthwise(w: Workload) -> bool:
+    return 1 < w["groups"] == w["channels"] == w["filters"]
 
 
 def _weights(w: Workload) -> int:
@@ -31,7 +37,7 @@ def _weights(w: Workload) -> int:
 
 
 def _bytes_moved(w: Workload) -> float:
-    image = w["channels"] * w["height"] * w["width"] + w["filters"] * math.prod(output_size(w))
+    image = w["channels"] * w["height"] * w["width"] + (1 + w["residual"]) * w["filters"] * math.prod(output_size(w))
     return element_bytes(w) * (w["batch"] * image + _weights(w))
 
 
@@ -49,9 +55,11 @@ OPERATORS = [
             fields.pair("window"),
             fields.pair("stride", 1),
             fields.pair("padding", 0, least=0),
+            fields.pair("end_padding", 0, least=0, extension=True),  # more zeros, only below and to the right
             fields.pair("dilation", 1),
             fields.size("groups", 1),
             *EPILOGUE_FIELDS,
+            FROZEN,
             fields.DTYPE,
         ),
         problem=lazy("search_spaces.conv2d.problem:PROBLEM"),

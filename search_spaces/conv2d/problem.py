@@ -9,22 +9,45 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from search_spaces.epilogue import ACTIVATE, small_integers
-from tuner.definitions import Arguments
+from search_spaces.conv2d import is_depthwise, output_size
+from search_spaces.conv2d.operands import WEIGHT, Operands
+from search_spaces.epilogue import ACTIVATE, ONEDNN_ACTIVATIONS, PreparingCall, finished, small_integers
+from tuner.definitions import Arguments, Call, Preparation
 from tuner.problem import Problem, alike, dtype_name, random_tensor
 from tuner.workloads.workload import Workload
+
+
+def _padded_at_end(c: Operands) -> Tensor:
+    return functional.pad(c.x, (0, c.end_padding[1], 0, c.end_padding[0])) if c.end_padding else c.x
+
+
+def _packed_for_onednn(*arguments: Any) -> Tensor:
+    c, reorder = Operands(*arguments), torch.ops.mkldnn._reorder_convolution_weight
+    return reorder(c.weight, c.padding, c.stride, c.dilation, c.groups, _padded_at_end(c).shape)
+
+
+def _onednn(*arguments: Any) -> Sequence[Tensor]:
+    """What Inductor calls on a CPU when weights are frozen."""
+    c, convolve = Operands(*arguments), torch.ops.mkldnn._convolution_pointwise
+    x, rest = _padded_at_end(c), (c.weight, c.bias, c.padding, c.stride, c.dilation, c.groups)
+    if c.residual is None:
+        return [convolve(x, *rest, *ONEDNN_ACTIVATIONS[c.activation])]
+    fused, after = ("relu", "none") if c.activation == "relu" else (None, c.activation)
+    return [ACTIVATE[after](convolve.binary(x, c.residual, *rest, "add", 1.0, fused, [], None))]
 
 
 class Conv2d(Problem):
     schema = (
         "(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, int groups,"
-        " str activation) -> Tensor[]"
+        " str activation, Tensor? residual=None, int[]? end_padding=None) -> Tensor[]"
     )
     row_axis = 1  # along the width, a filter whose bias is negative leaves almost nothing after a ReLU
 
     def describe(self, *arguments: Any) -> Mapping[str, Any] | None:
-        x, weight, bias, stride, padding, dilation, groups, activation = arguments
+        x, weight, bias, stride, padding, dilation, groups, activation, residual, end_padding = c = Operands(*arguments)
         if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or not alike(x, weight, bias):
+            return None
+        if residual is not None and not (alike(x, residual) and residual.shape == c.output_shape):
             return None
         if bias is not None and bias.shape != weight.shape[:1]:
             return None
@@ -34,10 +57,12 @@ class Conv2d(Problem):
             "window": tuple(weight.shape[2:]),
             "stride": tuple(stride),
             "padding": tuple(padding),
+            "end_padding": tuple(end_padding or (0, 0)),
             "dilation": tuple(dilation),
             "groups": groups,
             "bias": bias is not None,
             "activation": activation,
+            "residual": residual is not None,
             "dtype": dtype_name(x.dtype),
         }
 
@@ -48,23 +73,37 @@ class Conv2d(Problem):
         weight.mul_(math.prod(weight.shape[1:]) ** -0.5)
         bias = random_tensor(w, generator, w["filters"]) if w["bias"] else None
         geometry = w["stride"], w["padding"], w["dilation"], w["groups"]
-        return x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, *geometry, w["activation"]
+        residual = random_tensor(w, generator, w["batch"], *output_size(w), w["filters"]) if w["residual"] else None
+        return Operands(
+            x.permute(0, 3, 1, 2),
+            weight.permute(0, 3, 1, 2),
+            bias,
+            *geometry,
+            w["activation"],
+            None if residual is None else residual.permute(0, 3, 1, 2),
+            w["end_padding"] if any(w["end_padding"]) else None,
+        ).arguments
 
     def allocate(self, *arguments: Any) -> Sequence[Tensor]:
-        x, weight, _, stride, padding, dilation = arguments[:6]
-        height, width = (
-            (x.shape[2 + axis] + 2 * padding[axis] - dilation[axis] * (weight.shape[2 + axis] - 1) - 1) // stride[axis]
-            + 1
-            for axis in range(2)
-        )
-        return [x.new_empty((x.shape[0], height, width, weight.shape[0])).permute(0, 3, 1, 2)]
+        batch, filters, height, width = Operands(*arguments).output_shape
+        return [arguments[0].new_empty((batch, height, width, filters)).permute(0, 3, 1, 2)]
 
     def compute(self, *arguments: Any) -> Sequence[Tensor]:
-        *convolution, activation = arguments
-        return [ACTIVATE[activation](functional.conv2d(*convolution))]
+        c = Operands(*arguments)
+        sums = functional.conv2d(_padded_at_end(c), c.weight, c.bias, c.stride, c.padding, c.dilation, c.groups)
+        return [finished(sums, None, c.residual, c.activation)]
+
+    def constants(self) -> Sequence[int]:
+        return [WEIGHT]
+
+    def baselines(self, workload: Workload) -> Mapping[str, Call]:
+        if not (workload["frozen"] and torch.backends.mkldnn.is_available()):
+            return {"eager": self.compute}
+        packing = Preparation(WEIGHT, "oneDNN", _packed_for_onednn)
+        return {"eager": self.compute, "packed oneDNN": PreparingCall(_onednn, [packing])}
 
     def gains_from_inductor(self, workload: Workload) -> bool:
-        return workload["activation"] != "none"
+        return workload["activation"] != "none" or workload["residual"]
 
     def torch_settings(self, workload: Workload) -> AbstractContextManager[Any]:
         return torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
@@ -73,12 +112,12 @@ class Conv2d(Problem):
         yield small_integers(self.make_arguments(workload, generator), generator)
 
     def ragged(self, workload: Workload) -> Iterator[Workload]:
+        larger = workload.replace(height=workload["height"] + 1, width=workload["width"] + 3)
         for step in (1, 8, 0):
-            yield workload.replace(
-                height=workload["height"] + 1,
-                width=workload["width"] + 3,
-                filters=workload["filters"] + step * workload["groups"],
-            )
+            if is_depthwise(workload):
+                yield larger.replace(**dict.fromkeys(("channels", "filters", "groups"), workload["groups"] + step))
+            else:
+                yield larger.replace(filters=workload["filters"] + step * workload["groups"])
 
 
 PROBLEM = Conv2d()

@@ -25,12 +25,21 @@ class Workload:
 
     @property
     def extensions(self) -> list[str]:
-        """The names of the extension fields that are not at their defaults."""
-        declared = (field for field in self.operator.fields if field.extension)
-        return [field.name for field in declared if self[field.name] != field.default_given(self.values)]
+        """What a template must list to take this workload: extension fields that are set, and new values."""
+        used = []
+        for declared in self.operator.fields:
+            value = self[declared.name]
+            if isinstance(declared.extension, tuple):
+                used += [value] if value in declared.extension else []
+            elif declared.extension and value != declared.default_given(self.values):
+                used.append(declared.name)
+        return used
 
     def replace(self, **changes: Any) -> "Workload":
-        return make_workload(self.operator, {**self.values, **changes})
+        """An extension that is not set stays so, even where its default follows a field that changes."""
+        unset = {declared.name for declared in self.operator.fields if declared.extension is True} - {*self.extensions}
+        kept = {name: value for name, value in self.values.items() if name not in unset}
+        return make_workload(self.operator, kept | changes)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,35 @@
+"""The arguments of a convolution, by name."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from search_spaces.conv2d import output_length
+from search_spaces.epilogue import without_trailing_defaults
+from tuner.definitions import Arguments
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    activation: str
+    residual: Tensor | None = None
+    end_padding: Sequence[int] | None = None
+
+    @property
+    def arguments(self) -> Arguments:
+        return without_trailing_defaults(self)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        geometry = self.weight.shape[2:], self.stride, self.padding, self.end_padding or (0, 0), self.dilation
+        return self.x.shape[0], self.weight.shape[0], *map(output_length, self.x.shape[2:], *geometry)
+
+
+WEIGHT = Operands._fields.index("weight")

@@ -1,0 +1,68 @@
+"""Torch's other ways to a matmul on a CPU, which are often faster than `torch.mm`. Each refuses a GPU's tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from search_spaces.epilogue import ACTIVATE, ONEDNN_ACTIVATIONS, PreparingCall, finished
+from search_spaces.matmul import is_quantised
+from search_spaces.matmul.operands import Operands
+from tuner.definitions import Call, Preparation
+from tuner.workloads.workload import Workload
+
+_B, _B2 = Operands._fields.index("b"), Operands._fields.index("b2")
+_INT8_K_MULTIPLE = 16  # with another k, torch's int8 kernel reads beyond a row
+
+
+def _onednn(*arguments: Any) -> Sequence[Tensor]:
+    """B is a plain matrix, or oneDNN's packed one."""
+    x, linear = Operands(*arguments), torch.ops.mkldnn._linear_pointwise
+    b, b2 = (weight if weight is None or weight.is_mkldnn else weight.t() for weight in (x.b, x.b2))
+    if x.residual is not None:
+        return [ACTIVATE[x.activation](linear.binary(x.a, x.residual, b, x.bias, "add"))]
+    result = linear(x.a, b, x.bias, *ONEDNN_ACTIVATIONS[x.activation])
+    return [result if b2 is None else linear.binary(x.a, result, b2, None, "mul")]
+
+
+def _packed_onednn(workload: Workload) -> Call:
+    def packing(position: int) -> Preparation:
+        reorder = torch.ops.mkldnn._reorder_linear_weight
+        return Preparation(position, "oneDNN", lambda *given: reorder(given[position].t(), workload["m"]))
+
+    return PreparingCall(_onednn, [packing(position) for position in (_B, _B2)[: 1 + workload["gated"]]])
+
+
+def _packed_mkl(workload: Workload) -> Call:
+    m = workload["m"]
+    plain = torch.empty(()).expand(workload["n"], workload["k"])  # only its shape is read, at the m that was packed for
+
+    def run(*arguments: Any) -> Sequence[Tensor]:
+        x, linear = Operands(*arguments), torch.ops.mkl._mkl_linear
+        result = finished(linear(x.a, x.b, plain, x.bias, m), None, x.residual, x.activation)
+        return [result if x.b2 is None else result.mul_(linear(x.a, x.b2, plain, None, m))]
+
+    def packing(position: int) -> Preparation:
+        reorder = torch.ops.mkl._mkl_reorder_linear_weight
+        return Preparation(position, "MKL", lambda *given: reorder(given[position].t(), m))
+
+    return PreparingCall(run, [packing(position) for position in (_B, _B2)[: 1 + workload["gated"]]])
+
+
+def _int8_weights(*arguments: Any) -> Sequence[Tensor]:
+    x, linear = Operands(*arguments), torch.ops.aten._weight_int8pack_mm
+    result = finished(linear(x.a, x.b.t(), x.b_scale), x.bias, x.residual, x.activation)
+    return [result if x.b2 is None else result.mul_(linear(x.a, x.b2.t(), x.b2_scale))]
+
+
+def other_baselines(workload: Workload) -> Mapping[str, Call]:
+    if workload["weights"] == "int8" and workload["inputs"] != "int8":
+        usable = workload["layout"] == "nt" and workload["k"] % _INT8_K_MULTIPLE == 0
+        return {"int8pack": _int8_weights} if usable else {}
+    if is_quantised(workload) or workload["batch"] > 1 or not torch.backends.mkldnn.is_available():
+        return {}
+    if not workload["frozen"]:
+        return {"oneDNN": _onednn}
+    with_mkl = workload["dtype"] == "float32" and torch.backends.mkl.is_available()
+    return {"packed oneDNN": _packed_onednn(workload)} | ({"packed MKL": _packed_mkl(workload)} if with_mkl else {})
