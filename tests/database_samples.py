@@ -1,7 +1,10 @@
 """Invented rows that need no template and no compiler."""
 
+import sqlite3
+from contextlib import closing
+
 from tuner.backends.device import Device
-from tuner.database.rows import DeviceModel, Race, Run, RunEnding, Trial, Verdict
+from tuner.database.rows import DeviceModel, Forget, ModelResult, Race, Run, RunEnding, Trial, Verdict
 from tuner.database.store import Database
 
 CPU = Device("cpu", "Example CPU", "avx2", 2, 32 << 10, 1 << 20, 16 << 20)
@@ -35,6 +38,7 @@ def history(m, device=CPU):
     schedule = {"tile": 4, "pack": True, "order": "größte", "scale": 0.5, "split": None}
     finalists = [{"template": "tiled", "schedule": {"tile": 8}, "time_us": 10.0}]
     old, new = race(m, device, own_us=11.0), race(m, device, run=run.id, finalists=finalists, notes=["a\nnote"])
+    operator = {"operator": "mm", "workload": new.workload, "count": 2, "share": 1.0, "outcome": "hit", "reason": None}
     return [
         DeviceModel.of(device),
         run,
@@ -43,6 +47,8 @@ def history(m, device=CPU):
         old,
         new,
         *(Verdict(graph="g", race=r.id, workload=r.workload, device=r.device, vetoed=True) for r in (old, new)),
+        Forget(workload=old.workload, device=old.device, race=old.id, created_at=old.created_at),
+        ModelResult(name="Example", device=device.key, options={"mode": None}, tuned_us=9.5, operators=[operator]),
         RunEnding(run=run.id, outcome="finished", seconds={"build": 1.5}),
     ]
 
@@ -51,3 +57,8 @@ def make_database(path, rows):
     with Database.write(path) as database:
         database.add(rows)
     return path
+
+
+def run_sql(path, script):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(script)

@@ -1,19 +1,22 @@
+import json
 import shutil
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
-from database_samples import CPU, history, make_database, race, trial
+from database_samples import A100, CPU, history, make_database, race, run_sql, trial
+from support import tuner_command
 
 from tuner.database import schema
 from tuner.database.exchange import read_rows
 from tuner.database.records import record_of
-from tuner.database.rows import Race, Trial
+from tuner.database.rows import TABLES, DeviceModel, Race, Trial
 from tuner.database.store import Database
-from tuner.errors import TunerError, UnusableDatabaseError
+from tuner.errors import TunerError, TunerWarning, UnusableDatabaseError
 
 TESTS = Path(__file__).parent
 WRITER = """
@@ -28,11 +31,6 @@ with Database.write(Path(sys.argv[1])) as database:
         database.add(rows)
         print(rows[0].run, flush=True)
 """
-
-
-def run_sql(path, script):
-    with closing(sqlite3.connect(path)) as connection:
-        connection.executescript(script)
 
 
 def foreign(path):
@@ -119,6 +117,7 @@ def stored_batches(db):
         return dict(database.sql.execute("SELECT run, count(*) FROM trials GROUP BY run"))
 
 
+@pytest.mark.slow
 def test_every_committed_row_survives_four_writers_with_one_killed(db):
     victim, *others = writers = [start_writer(db, n, f"w{at}") for at, n in enumerate((10**9, 40, 40, 40))]
     try:
@@ -134,6 +133,7 @@ def test_every_committed_row_survives_four_writers_with_one_killed(db):
     assert (set(committed) - batches.keys(), set(batches.values())) == (set(), {5})
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_a_writer_with_the_earlier_rows_whole(db):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))"
     committed, errors = start_writer(db, 10_000, "w", limit).communicate("\n")
@@ -142,30 +142,67 @@ def test_a_full_disk_stops_a_writer_with_the_earlier_rows_whole(db):
     assert stored_batches(db) == dict.fromkeys(committed.split(), 5)
 
 
-@pytest.fixture
-def version_1(db):
-    run_sql(db, (TESTS / "fixtures/version_1.sql").read_text(encoding="utf-8"))
-    return db
+def test_the_best_limit_is_kept_for_each_device_and_type(db):
+    measured = [(CPU, "float32", 1.07, 9), (CPU, "float32", 1.82, 7), (CPU, "int8", 4, 8), (A100, "float32", 19, 99)]
+    races = [race(8, d, arithmetic=a, peak_flops_per_s=f, peak_bytes_per_s=b) for d, a, f, b in measured]
+    with Database.read(make_database(db, races)) as database:
+        limits = database.limits()
+    assert limits == {(CPU.key, "float32"): (1.82, 9), (CPU.key, "int8"): (4, 9), (A100.key, "float32"): (19, 99)}
 
 
-@pytest.mark.parametrize("open_database", [Database.read, Database.write])
-def test_a_version_1_database_still_opens(version_1, open_database):
-    with open_database(version_1) as database:
-        (record,) = map(record_of, database.newest_races())
-        assert (record.workload, record.schedule, record.speedup) == (race(64).workload, {"tile": 8}, 2)
-        assert [each.status for each in database.rows(Trial)] == ["ok", "build_error"]
-        assert database.devices() == {CPU.key: CPU}
+@pytest.mark.parametrize(
+    ("changes", "template", "speedup"),
+    [
+        ({}, "torch", 1),
+        ({"own_best_us": 9.0, "baseline_best_us": 5.0}, "torch", 1),
+        ({"own_best_us": 9.0, "baseline_best_us": 18.0}, "tiled", 2),
+        ({"pinned": True}, "tiled", 2),
+        ({"baseline": "none", "baseline_us": 10.0, "speedup_low": 1.0, "speedup_high": 1.0}, "tiled", 1),
+    ],
+)
+def test_a_disturbed_win_counts_only_if_the_best_times_agree(changes, template, speedup):
+    record = record_of(race(8, disturbed=True, **changes))
+    assert (record.template, record.speedup, record.provisional) == (template, speedup, "pinned" not in changes)
 
 
-def test_a_version_1_export_still_reads(version_1):
-    assert list(read_rows(TESTS / "fixtures/version_1.jsonl")) == list(read_rows(version_1))
+def test_a_device_keeps_its_features(db):
+    device = replace(CPU, features=("avx512_vnni", "f16c"))
+    with Database.read(make_database(db, [DeviceModel.of(CPU), DeviceModel.of(device)])) as database:
+        assert {*database.devices().values()} == {device}
 
 
-def test_a_reader_upgrades_only_its_own_copy_and_a_writer_the_file(version_1, monkeypatch):
-    monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, "CREATE TABLE later (id);"))
-    monkeypatch.setattr(schema, "VERSION", schema.VERSION + 1)
-    before = version_1.read_bytes()
-    for open_database, changed in ((Database.read, False), (Database.write, True)):
-        with open_database(version_1) as database:
-            assert (list(database.query("SELECT * FROM later")), len(database.rows(Trial))) == ([], 2)
-        assert (version_1.read_bytes() != before) == changed
+def test_columns_that_a_user_added_are_ignored(db, tmp_path):
+    with Database.write(make_database(db, history(8))) as database:
+        for row_type in TABLES:
+            database.sql[row_type.table].add_column("remark", str, not_null_default="mine")
+        database.sql["trials"].transform(column_order=["remark", "log"])
+    more = make_database(tmp_path / "more.db", rows := history(16))
+    for arguments in (("merge", more), ("show",), ("trials",), ("export", "-")):
+        assert tuner_command(*arguments, "--db", db).status == 0
+    assert all(row in list(read_rows(db)) for row in rows)
+
+
+@pytest.mark.parametrize("description", ["{", "[]", '{"kind": "cpu"}', json.dumps(vars(CPU) | {"target": "z80"})])
+def test_a_damaged_device_description_costs_no_record(db, description):
+    run_sql(make_database(db, history(8)), f"UPDATE devices SET description = '{description}'")
+    with pytest.warns(TunerWarning, match="of devices is damaged"):
+        assert len(tuner_command("show", "--json", "--db", db).json()) == 1
+
+
+@pytest.mark.parametrize("damage", ["own_us = 0", "own_us = 'fast'", "schedule = '['", "finalists = '[1]'"])
+def test_a_damaged_row_is_named(db, damage):
+    run_sql(make_database(db, [race(8, id="r1")]), f"UPDATE races SET {damage}")
+    done = tuner_command("show", "--db", db)
+    assert (done.status, done.stderr.count("\n")) == (2, 1)
+    assert "row 'r1' of races is damaged" in done.stderr
+    assert damage.split()[0] in done.stderr
+
+
+def test_writing_to_a_network_file_system_draws_a_warning(tmp_path, monkeypatch):
+    mounts = {"/": "ext4", tmp_path / "home": "nfs4", tmp_path / "home/scratch": "xfs"}
+    partitions = [SimpleNamespace(mountpoint=str(point), fstype=name) for point, name in mounts.items()]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: partitions)
+    with pytest.warns(TunerWarning, match=r"home/a\.db is on a network file system \(nfs4\).*TUNER_DB") as caught:
+        for name in ("home/a.db", "home/scratch/b.db", "homework/c.db"):
+            make_database(tmp_path / name, [])
+    assert len(caught) == 1

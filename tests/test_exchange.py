@@ -1,12 +1,23 @@
+import gzip
 import json
 import os
+import random
+import signal
 import sqlite3
+import subprocess
+import sys
+import time
 from dataclasses import replace
+from pathlib import Path
 
+import optuna
 import pytest
-from database_samples import A100, CPU, history, make_database, race
+from click.testing import CliRunner
+from database_samples import A100, CPU, history, make_database, race, trial
 from support import tuner_command
 
+from tuner.cli import row_progress
+from tuner.cli.main import group
 from tuner.database.rows import TABLES, DeviceModel, Race, Trial, Verdict
 from tuner.database.store import Database
 
@@ -88,19 +99,27 @@ def edited(source, path, table, changes):
         (None, {"version": 99}, "newer"),
         (None, {"format": "other"}, "neither"),
         ("races", {"table": "race"}, "unknown table"),
-        ("races", {"own_us": 0}, "own_us must be a positive number"),
-        ("races", {"own_us": "fast"}, "own_us must be"),
-        ("races", {"flops": float("nan")}, "finite"),
-        ("races", {"count": 2**64}, "whole number"),
-        ("races", {"label": "\ud800"}, "label must be text"),
-        ("races", {"notes": [1]}, "notes must be"),
+        ("races", {"own_us": 0}, ">= 1e-09 - at `$.own_us`"),
+        ("races", {"own_us": "fast"}, "got `str` - at `$.own_us`"),
+        ("races", {"flops": float("nan")}, "not a JSON object"),
+        ("races", {"count": 2**64}, "$.count"),
+        ("races", {"label": "\ud800"}, "not a JSON object in UTF-8"),
+        ("races", {"notes": [1]}, "$.notes[0]"),
         ("races", {"winner": ...}, "winner is missing"),
         ("races", {"colour": "red"}, "unknown column"),
-        ("races", {"schedule": {"tile": [1]}}, "schedule must be"),
-        ("races", {"finalists": [{"template": "tiled"}]}, "finalists must be"),
+        ("races", {"schedule": {"tile": [1]}}, "$.schedule"),
+        ("races", {"finalists": [{"template": "tiled"}]}, "$.finalists[0]"),
         ("races", {"created_at": "yesterday"}, "created_at must be"),
-        ("races", {"created_at": "2026-02-30T00:00:00+00:00"}, "a date that exists"),
+        ("races", {"created_at": "2026-02-30T00:00:00+00:00"}, "out of range"),
         ("races", {"workload": "matmul:m=-1,n=1,k=1"}, "m must be"),
+        ("races", {"count": -1}, "$.count"),
+        ("races", {"trials": -1}, "$.trials"),
+        ("races", {"bytes_moved": -1.0}, "$.bytes_moved"),
+        ("races", {"id": ...}, "id is missing"),
+        ("races", {"workload": "matmul:k=64,n=64,m=64,dtype=fp32"}, "written matmul:m=64,n=64,k=64,dtype=float32"),
+        ("forgets", {"workload": "MatMul:m=64,n=64,k=64,dtype=float32"}, "must be written"),
+        ("models", {"operators": [{"operator": "aten.mm"}]}, "$.operators[0]"),
+        ("devices", {"description": vars(replace(CPU, features=("a -O0",)))}, "not names of features"),
         ("trials", {"status": "fine"}, "status must be"),
         ("trials", {"time_us": None}, "if, and only if"),
         ("devices", {"description": {"kind": "cpu"}}, "missing"),
@@ -172,8 +191,91 @@ def test_an_export_includes_rows_that_a_running_job_has_not_checkpointed(db):
         assert "m=8," in exported(db)
 
 
-def test_an_export_does_not_pass_for_a_compressed_file(source, tmp_path):
-    assert_refused(tuner_command("export", tmp_path / "all.jsonl.gz", "--db", source), "not compressed")
+@pytest.mark.parametrize("name", ["all.jsonl.xz", "all.db.gz"])
+def test_an_export_does_not_pass_for_a_compressed_file(source, tmp_path, name):
+    assert_refused(tuner_command("export", tmp_path / name, "--db", source), "all.jsonl.gz")
+
+
+def test_gzipped_files_merge(source, tmp_path):
+    assert tuner_command("export", tmp_path / "all.jsonl.gz", "--db", source).status == 0
+    assert gzip.decompress((tmp_path / "all.jsonl.gz").read_bytes()).decode() == exported(source)
+    (tmp_path / "all.db.gz").write_bytes(gzip.compress(source.read_bytes()))
+    for name in ("all.jsonl.gz", "all.db.gz"):
+        assert tuner_command("merge", tmp_path / name, "--db", tmp_path / f"{name}.merged").status == 0
+        assert exported(tmp_path / f"{name}.merged") == exported(source)
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
+        assert_refused(tuner_command("merge", tmp_path / name, "--db", source), "cannot be read")
+
+
+@pytest.mark.parametrize("content", [lambda source: exported(source).encode(), Path.read_bytes])
+def test_standard_input_merges(source, db, content):
+    assert CliRunner().invoke(group, ["merge", "-", "--db", str(db)], input=content(source)).exit_code == 0
+    assert exported(db) == exported(source)
+
+
+def test_long_exports_and_merges_show_progress(source, rows, db, monkeypatch):
+    monkeypatch.setattr(row_progress, "_PERIOD_S", 0)
+    assert f"{len(rows)} rows so far" in tuner_command("export", "-", "--db", source).stderr
+    assert f"{len(rows)} rows so far" in tuner_command("merge", source, "--db", db).stderr
+
+
+@pytest.mark.parametrize("options", [(), ("--records",)])
+def test_a_filter_exports_what_a_database_of_those_workloads_would(source, rows, tmp_path, options):
+    both = make_database(tmp_path / "both.db", rows + history(32, A100))
+    expected = [line for line in exported(source, *options).splitlines() if '"table": "models"' not in line]
+    assert exported(both, "matmul:m=64", *options).splitlines() == expected
+
+
+def test_a_filter_that_matches_nothing_keeps_the_earlier_file(source, tmp_path):
+    (file := tmp_path / "all.jsonl").write_text("earlier")
+    assert_refused(tuner_command("export", file, "matmul:m=1", "--db", source), "nothing to export")
+    assert_refused(tuner_command("export", file, "matmull", "--db", source), "did you mean")
+    assert file.read_text() == "earlier"
+
+
+@pytest.mark.slow
+def test_trials_export_as_optuna_studies(db, tmp_path):
+    timed = [trial(m, schedule={"tile": tile}, time_us=float(tile)) for m in (8, 16) for tile in (4, 8)]
+    make_database(db, [DeviceModel.of(CPU), *timed])
+    file = tmp_path / "out" / "studies.db"
+    assert "optuna-dashboard" in tuner_command("export", file, "matmul:m=8", "--optuna", "--db", db).stderr
+    (study,) = optuna.get_all_study_summaries(f"sqlite:///{file}")
+    assert (study.n_trials, study.best_trial.params, list(file.parent.iterdir())) == (2, {"tile": 4}, [file])
+    for target in (file, db, "-"):
+        assert_refused(tuner_command("export", target, "--optuna", "--db", db))
+
+
+def start(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-m", "tuner", *map(str, arguments)], stderr=subprocess.PIPE, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_temporary_file_of_an_export(db, tmp_path, number):
+    make_database(db, [trial(8, log=random.Random(n).randbytes(10_000).hex()) for n in range(1000)])
+    (folder := tmp_path / "out").mkdir()
+    process = start("export", folder / "all.jsonl.gz", "--db", db)
+    while not any(folder.iterdir()) and process.poll() is None:
+        time.sleep(0.002)
+    process.send_signal(number)
+    assert (process.communicate()[1], process.returncode, list(folder.iterdir())) == (b"", 128 + number, [])
+
+
+@pytest.mark.slow
+def test_a_signal_leaves_no_temporary_file_of_a_merge(source, db, tmp_path):
+    (folder := tmp_path / "temporary").mkdir()
+    process = start("merge", "-", "--db", db, stdin=subprocess.PIPE, env=os.environ | {"TMPDIR": str(folder)})
+    process.stdin.write(source.read_bytes() + bytes(1 << 20))  # returns once the command is reading
+    process.terminate()
+    assert (process.wait(), process.communicate()[1], list(folder.iterdir()), db.exists()) == (143, b"", [], False)
+
+
+@pytest.mark.slow
+def test_closed_streams_give_no_traceback(source):
+    tuner = f"TUNER_DB={source} {sys.executable} -m tuner"
+    command = f"{tuner} show >&- <&- && {tuner} export - 2>&-"
+    done = subprocess.run(command, shell=True, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (0, exported(source), False)
 
 
 def test_an_export_never_replaces_a_working_database(source, tmp_path):

@@ -3,13 +3,12 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.common import (
-    json_option,
-    print_json,
-)
+from tuner.cli.common import json_option, print_json
+from tuner.cli.row_progress import with_progress
 from tuner.database.exchange import read_rows
 from tuner.database.records import Record, record_of
-from tuner.database.rows import Race
+from tuner.database.rows import Forget, Race
+from tuner.database.store import Database
 from tuner.report.ordering import size_order
 from tuner.support.units import format_us
 from tuner.terminal import tables
@@ -27,8 +26,8 @@ class _Difference:
     def change(self) -> str:
         if not (self.before and self.after):
             return "added" if self.after else "removed"
-        same_winner = (self.before.template, self.before.schedule) == (self.after.template, self.after.schedule)
-        return "retimed" if same_winner else "changed"
+        before, after = ((side.template, side.schedule, side.pinned) for side in (self.before, self.after))
+        return "retimed" if before == after else "changed"
 
     def item(self) -> dict[str, object]:
         sides = {"before": self.before and vars(self.before), "after": self.after and vars(self.after)}
@@ -36,20 +35,21 @@ class _Difference:
 
 
 def _records(path: Path) -> dict[tuple[str, str], Record]:
-    races = [row for row in read_rows(path, records_only=True) if isinstance(row, Race)]
-    newest = {(race.workload, race.device): race for race in sorted(races, key=lambda r: (r.created_at, r.id))}
-    return {key: record_of(race) for key, race in newest.items()}
+    with Database.private() as database:
+        rows = with_progress(read_rows(path, records_only=True), str(path))
+        database.add(row for row in rows if isinstance(row, Race | Forget))
+        return {(race.workload, race.device): record_of(race) for race in database.newest_races()}
 
 
 def _cell(record: Record | None, other: Record | None) -> str:
-    """Of two schedules of one template, just the parameters that differ."""
+    """Describes a record. Where both sides use one template, only the parameters that differ are named."""
     if record is None:
         return ""
     shared = other.schedule.items() if other and other.template == record.template else ()
     words = tables.schedule_words(
         {name: value for name, value in record.schedule.items() if (name, value) not in shared}
     )
-    return f"{record.template} {words}\n{format_us(record.time_us)}, {record.speedup:.2f}×"
+    return f"{record.template} {words}\n{format_us(record.time_us)}, {record.speedup:.2f}×{', pinned' * record.pinned}"
 
 
 @click.command()

@@ -4,6 +4,8 @@ from pathlib import Path
 import click
 
 from tuner.cli.common import db_option, json_option, print_json
+from tuner.cli.row_progress import with_progress
+from tuner.database.exchange import read_rows
 from tuner.database.merging import merge
 from tuner.terminal.output import say
 
@@ -13,8 +15,11 @@ from tuner.terminal.output import say
 @json_option
 @db_option
 def command(files: tuple[Path, ...], as_json: bool, db: Path) -> None:
-    """Add the rows of other databases or exports to this one. If any row is invalid, nothing is added."""
-    tallies = merge(db, files)
+    """Add the rows of other databases or exports to this one. If any row is invalid, nothing is added.
+
+    A FILE that ends in .gz is unzipped, and - is standard input.
+    """
+    tallies = merge(db, ((str(file), with_progress(read_rows(file), str(file))) for file in files))
     soon = (datetime.now(UTC) + timedelta(hours=1)).isoformat()
     for tally in tallies:
         say(f"{tally.file}: {tally.added:,} of {tally.rows:,} rows were new.")

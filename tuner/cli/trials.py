@@ -27,7 +27,7 @@ from tuner.workloads.filters import parse_filter
 
 _COLUMNS = (
     *("workload", "device", "template", "schedule", "status", "time_us"),
-    *("log", "resources", "source_hash", "toolchain", "timing_method", "run", "created_at", "id"),
+    *("log", "resources", "source_hash", "toolchain", "timing_method", "run", "created_at", "id", "disturbed"),
 )
 NumberedTrials = Sequence[tuple[int, Trial]]
 
@@ -41,7 +41,7 @@ def _searches(database: Database, filter_text: str | None, device: str | None) -
 
 
 def _groups(database: Database, searches: Iterable[tuple[str, str]], status: str | None) -> Iterator[NumberedTrials]:
-    """One search at a time, so that a large database is never in memory at once."""
+    """Yields one search at a time, so that a large database is never in memory at once."""
     for workload, device in searches:
         numbered = enumerate(database.rows(Trial, workload=workload, device=device), 1)
         if group := [(number, trial) for number, trial in numbered if status in (None, trial.status)]:
@@ -50,6 +50,10 @@ def _groups(database: Database, searches: Iterable[tuple[str, str]], status: str
 
 def _items(groups: Iterable[NumberedTrials]) -> Iterator[dict[str, Any]]:
     return ({name: getattr(trial, name) for name in _COLUMNS} for group in groups for _, trial in group)
+
+
+def _result(trial: Trial) -> str:
+    return trial.status if trial.time_us is None else f"{'disturbed, ' * trial.disturbed}{format_us(trial.time_us)}"
 
 
 def _print_tables(groups: Iterable[NumberedTrials]) -> None:
@@ -61,7 +65,7 @@ def _print_tables(groups: Iterable[NumberedTrials]) -> None:
                 str(number),
                 trial.template,
                 tables.schedule_words(trial.schedule),
-                trial.status if trial.time_us is None else format_us(trial.time_us),
+                _result(trial),
             ]
             for number, trial in group
         ]

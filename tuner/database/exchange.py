@@ -1,157 +1,205 @@
-"""The two formats in which rows travel between machines: JSON Lines, and database files.
+"""Reads the rows that travel between machines, from database files and from exports.
 
-An export is a header line, then a line for each row: its table, and its columns with the JSON ones decoded.
+An export is JSON Lines: a header, then a line for each row with its table and its columns, the JSON ones decoded.
 """
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+import codecs
+import gzip
+import itertools
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime
+from functools import cache, lru_cache
+from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, cast
+
+import msgspec
 
 from tuner.database import schema
-from tuner.database.rows import TABLES, DeviceModel, Forget, ModelResult, Race, Row, Run, RunEnding, Verdict
+from tuner.database.rows import (
+    STATUSES,
+    TABLES,
+    DeviceModel,
+    Forget,
+    ModelResult,
+    Race,
+    Row,
+    Run,
+    RunEnding,
+    Trial,
+    Verdict,
+)
 from tuner.database.store import Database
-from tuner.database.validation import validated
 from tuner.errors import BadInputError, unknown
-from tuner.support.files import replace_atomically
 from tuner.support.units import format_bytes
+from tuner.workloads import registry
+from tuner.workloads.workload import parse_workload
 
-_FORMAT = "schedule-tuner"
-_SQLITE_MAGIC = b"SQLite format 3\0"
+FORMAT = "schedule-tuner"
+SQLITE_MAGIC = b"SQLite format 3\0"
 _MAX_LINE_BYTES = 16 << 20
 _ROW_TYPES = {row_type.table: row_type for row_type in TABLES}
-_ORDERS: Mapping[type[Row], str] = {DeviceModel: "device, id"} | dict.fromkeys(
-    (Run, RunEnding, ModelResult), "created_at, id"
-)
-_RECORD_SOURCES: Mapping[type[Row], str] = {
-    DeviceModel: "devices WHERE device IN (SELECT device FROM races)",
-    Race: "newest_races",
-    Verdict: "verdicts WHERE race IN (SELECT id FROM newest_races)",
-    Forget: "forgets",
+
+# What is exported of each table, as SQL conditions. `wanted` is the filter on workloads.
+_RUNS = "(SELECT run FROM trials WHERE wanted(workload) UNION SELECT run FROM races WHERE wanted(workload))"
+_FILTERED: Mapping[type[Row], str] = {
+    DeviceModel: "device IN (SELECT device FROM trials WHERE wanted(workload) "
+    "UNION SELECT device FROM races WHERE wanted(workload))",
+    Run: f"id IN {_RUNS}",
+    RunEnding: f"run IN {_RUNS}",
+    **dict.fromkeys((Trial, Race, Verdict, Forget), "wanted(workload)"),
+}
+_RECORDS: Mapping[type[Row], str] = {
+    DeviceModel: "device IN (SELECT device FROM races WHERE wanted(workload))",
+    # Forgets and the withdrawals of pins travel too, so that they take effect where the records are merged.
+    Race: "wanted(workload) AND (id IN (SELECT id FROM newest_races) OR (pinned AND withdrawn != ''))",
+    Verdict: "wanted(workload) AND race IN (SELECT id FROM newest_races)",
+    Forget: "wanted(workload)",
+}
+_ORDERS: Mapping[type[Row], str] = {
+    DeviceModel: "device, id",
+    **dict.fromkeys((Run, RunEnding, ModelResult), "created_at, id"),
+    **dict.fromkeys((Trial, Race, Verdict, Forget), "workload, device, created_at, id"),
 }
 
 
-def stored_rows(database: Database, records_only: bool = False) -> Iterator[Row]:
-    """Validated, and in an order that depends on the rows alone. Rows that a job adds meanwhile are left out."""
-    sources = _RECORD_SOURCES if records_only else {row_type: row_type.table for row_type in TABLES}
+@lru_cache(maxsize=4096)
+def _check_workload(text: str) -> None:
+    """Only installed operators can be checked; an own kernel's fields are known to its function alone."""
+    name, colon, _ = text.partition(":")
+    if not (name and colon):
+        raise ValueError(f"{text[:80]!r} is not a workload")
+    if name.strip().lower() in registry.operators() and (canonical := parse_workload(text).text) != text:
+        raise ValueError(f"no look-up would find {text[:200]!r}: it must be written {canonical}")
+
+
+def _check_instant(text: str) -> None:
+    """Instants are compared as text, so all must be in one form and one time zone."""
+    instant = datetime.fromisoformat(text) if text[10:11] == "T" and text.endswith("+00:00") else None
+    if instant is None or not text.startswith(instant.isoformat()[:19]):
+        raise ValueError(f"created_at must be a time such as 2026-01-31T09:30:00.000000+00:00, not {text[:80]!r}")
+
+
+def _checked(row: Row) -> Row:
+    """Applies the rules that annotations cannot state. Raises ValueError."""
+    if isinstance(row, DeviceModel):
+        _ = row.described
+    else:
+        _check_instant(vars(row)["created_at"])
+    if isinstance(row, Trial | Race | Verdict | Forget):
+        _check_workload(row.workload)
+    if isinstance(row, Trial) and row.status not in STATUSES:
+        raise ValueError(f"status must be one of {', '.join(STATUSES)}, not {row.status[:80]!r}")
+    if isinstance(row, Trial) and (row.status == "ok") != (row.time_us is not None):
+        raise ValueError("a trial has a time if, and only if, its status is ok")
+    if isinstance(row, Race) and row.speedup_low > row.speedup_high:
+        raise ValueError("speedup_low is above speedup_high")
+    return row
+
+
+def stored_rows(
+    database: Database, records_only: bool = False, matches: Callable[[str], bool] | None = None
+) -> Iterator[Row]:
+    """The checked rows, in an order that depends on them alone. Rows that a job adds meanwhile are left out."""
+    conditions = _RECORDS if records_only else _FILTERED if matches else dict.fromkeys(TABLES, "1")
+    database.sql.conn.create_function("wanted", 1, cache(matches or bool), deterministic=True)
     database.sql.execute("BEGIN")
-    for row_type, source in sources.items():
-        order = _ORDERS.get(row_type, "workload, device, created_at, id")
-        for columns in database.query(f"SELECT * FROM {source} ORDER BY {order}"):
+    for row_type, condition in conditions.items():
+        for row in database.select(row_type, f"{row_type.table} WHERE {condition} ORDER BY {_ORDERS[row_type]}"):
             try:
-                row = validated(row_type, vars(row_type.from_columns(columns)))
-            except (ValueError, TypeError, KeyError, RecursionError) as error:
-                place = f"{database.path}: row {columns.get('id')!r:.80} of {row_type.table}"
-                raise BadInputError(f"{place}: {error}") from None
-            yield row
+                yield _checked(row)
+            except ValueError as error:
+                raise database.damage(row_type, row.id, error) from None
     database.sql.execute("COMMIT")
 
 
-def _check_header(header: Mapping[str, Any]) -> None:
+def _json_object(line: bytes) -> dict[str, Any] | None:
+    if len(line) > _MAX_LINE_BYTES:
+        raise ValueError(f"the line is longer than the limit of {format_bytes(_MAX_LINE_BYTES)}")
+    try:
+        return msgspec.json.decode(line, type=dict)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _header_version(header: Mapping[str, Any]) -> int:
     version = header.get("version")
-    if header.get("format") != _FORMAT or type(version) is not int or version < 1:
-        raise BadInputError("this is neither a tuning database nor the first line of an export")
+    if header.get("format") != FORMAT or type(version) is not int or version < 1:
+        raise ValueError("this is neither a tuning database nor the first line of an export")
     if version > schema.VERSION:
-        raise BadInputError(
+        raise ValueError(
             f"format version {version} is newer than this release's {schema.VERSION}: upgrade schedule-tuner"
         )
+    return version
 
 
-def _parse_line(line: bytes, expects_header: bool) -> Row | None:
-    """None for a header, which may come again where exports were joined."""
-    if len(line) > _MAX_LINE_BYTES:
-        raise BadInputError(f"the line is longer than the limit of {format_bytes(_MAX_LINE_BYTES)}")
-    try:
-        values = json.loads(line.decode("utf-8-sig"))
-    except (ValueError, RecursionError):
-        values = None
-    if expects_header or (isinstance(values, dict) and "format" in values):
-        _check_header(values if isinstance(values, dict) else {})
-        return None
-    if not isinstance(values, dict):
-        raise BadInputError("not a JSON object in UTF-8; the file was cut short or edited")
+def _exported_row(values: dict[str, Any], version: int) -> Row:
     table = str(values.pop("table", ""))
     if table not in _ROW_TYPES:
         raise unknown("table", table, _ROW_TYPES)
-    if table == "races" and "pinned" not in values:
-        values |= schema.added_in_version_2(str(values.get("workload")), str(values.get("notes")))
-    if table == "trials":
-        values.setdefault("disturbed", False)
-    return validated(_ROW_TYPES[table], values)
+    if version == 1:
+        values = schema.upgraded_to_version_2(table, values)
+    # A default would invent an id or a date, so every column must be there.
+    if odd := values.keys() ^ _ROW_TYPES[table].column_names():
+        name = min(odd)
+        raise ValueError(f"unknown column {name[:80]!r}" if name in values else f"{name} is missing")
+    return _checked(msgspec.convert(values, _ROW_TYPES[table]))
 
 
-def _exported_rows(file: BinaryIO, path: Path) -> Iterator[Row]:
-    expects_header = True
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES + 1), b""), 1):
-        if line.strip():
-            try:
-                row = _parse_line(line, expects_header)
-            except BadInputError as error:
-                raise BadInputError(f"{path}:{number}: {error}") from None
-            expects_header = False
-            if row:
-                yield row
-    if expects_header:
-        raise BadInputError(f"{path}: the file is empty")
+def _exported_rows(lines: Iterable[bytes], name: str) -> Iterator[Row]:
+    """A header may come again, where exports were joined."""
+    version = None
+    for number, line in enumerate(lines, 1):
+        if not (line := line.removeprefix(codecs.BOM_UTF8)).strip():
+            continue
+        try:
+            values = _json_object(line)
+            if version is None or "format" in (values or ()):
+                version = _header_version(values or {})
+            elif values is None:
+                raise ValueError("not a JSON object in UTF-8; the file was cut short or edited")
+            else:
+                yield _exported_row(values, version)
+        except ValueError as error:
+            raise BadInputError(f"{name}:{number}: {error!s:.400}") from None
+    if version is None:
+        raise BadInputError(f"{name}: the file is empty")
 
 
-def read_rows(path: Path, records_only: bool = False) -> Iterator[Row]:
-    """From either format, whatever the file's name. `records_only` lets a database skip its other rows."""
-    try:
-        with path.open("rb") as file:
-            if not file.peek().startswith(_SQLITE_MAGIC):
-                yield from _exported_rows(file, path)
-                return
-    except OSError as error:
-        raise BadInputError(f"{path}: cannot be read: {error.strerror}") from None
-    with Database.read(path) as database:
+def _open(path: Path) -> AbstractContextManager[BufferedIOBase]:
+    if str(path) == "-":
+        return nullcontext(cast(BufferedIOBase, sys.stdin.buffer))
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def _database_rows(path: Path, records_only: bool) -> Iterator[Row]:
+    with Database.read(path, with_trials=not records_only) as database:
         yield from stored_rows(database, records_only)
 
 
-def export_lines(rows: Iterable[Row]) -> Iterator[str]:
-    yield json.dumps({"format": _FORMAT, "version": schema.VERSION}) + "\n"
-    for row in rows:
-        yield json.dumps({"table": row.table} | vars(row)) + "\n"
+def read_rows(path: Path, records_only: bool = False) -> Iterator[Row]:
+    """The rows of a database or an export, which may be gzipped; `-` is standard input.
 
-
-def _refuse_to_lose(target: Path, database: Path) -> None:
-    """Only a snapshot may be replaced, among SQLite files. Tuning into one turns it into a working database."""
-    own_files = [Path(f"{database.resolve()}{suffix}") for suffix in ("", "-wal", "-shm", ".misses")]
-    if target in own_files:
-        raise BadInputError(f"{target} belongs to the database itself: export to another file")
-    if target.exists() and not target.is_file():
-        raise BadInputError(f"{target} is not a regular file; name a file, or - for standard output")
-    header = b""
-    if target.exists():
-        with target.open("rb") as file:
-            header = file.read(100)
-    is_snapshot = header[18:19] == b"\1" and header[68:72] == schema.APPLICATION_ID.to_bytes(4)
-    if (header.startswith(_SQLITE_MAGIC) and not is_snapshot) or Path(f"{target}-wal").exists():
-        raise BadInputError(f"{target} is a working database: merge into it, or remove it and any -wal file first")
-
-
-def _write_snapshot(rows: Iterable[Row], path: Path) -> None:
-    with Database.write(path) as snapshot:
-        snapshot.sql.disable_wal()  # a WAL database does not open in a read-only folder
-        snapshot.add(rows)
-
-
-def export(database: Database, target: Path, records_only: bool) -> None:
-    """A name that ends in .db gets a snapshot of the records, and any other JSON Lines."""
-    if target.suffix.lower() in (".gz", ".bz2", ".xz", ".zst", ".zip"):
-        raise BadInputError(f"cannot write {target}: exports are not compressed, but `tuner export -` can be piped")
-    as_snapshot = target.suffix.lower() == ".db"
-    target = target.resolve()
+    `records_only` lets a database skip its other rows.
+    """
     try:
-        _refuse_to_lose(target, database.path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with replace_atomically(target) as draft:
-            draft.touch()
-            rows = stored_rows(database, records_only or as_snapshot)
-            if as_snapshot:
-                _write_snapshot(rows, draft)
-            else:
-                with draft.open("w", encoding="utf-8") as file:
-                    file.writelines(export_lines(rows))
-    except OSError as error:
-        raise BadInputError(f"cannot write {target}: {error.strerror}") from None
+        with _open(path) as file:
+            lines = iter(lambda: file.readline(_MAX_LINE_BYTES + 1), b"")
+            if not (first := next(lines, b"")).startswith(SQLITE_MAGIC):
+                yield from _exported_rows(itertools.chain([first], lines), str(path))
+                return
+            if str(path) == "-" or isinstance(file, gzip.GzipFile) or not path.is_file():
+                with tempfile.TemporaryDirectory() as folder:  # SQLite reads only plain files
+                    with (unpacked := Path(folder, path.name)).open("wb") as copy:
+                        copy.write(first)
+                        shutil.copyfileobj(file, copy)
+                    yield from _database_rows(unpacked, records_only)
+                return
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    yield from _database_rows(path, records_only)

@@ -1,4 +1,4 @@
-"""A record: the newest race of a workload on a device, as users see it."""
+"""A record: the race that decides what a workload runs on a device, as users see it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +35,7 @@ class Record:
 
 
 def state_of(race: Race) -> str:
-    """An operator that is not installed, such as an own kernel, cannot be judged here and counts as current."""
+    """Whether the race is current, aged or stale. An own kernel's cannot be judged here, and counts as current."""
     operator = registry.operators().get(race.workload.partition(":")[0])
     if operator is None:
         return "current"
@@ -50,12 +50,15 @@ def state_of(race: Race) -> str:
 
 
 def record_of(race: Race) -> Record:
-    time_us = race.own_us if race.won else race.baseline_us
+    time_us = race.own_us if race.served else race.baseline_us
+    template, schedule = race.winner, race.winner_schedule
+    if race.won and not race.served:
+        template, schedule = "torch" if race.baseline in ("eager", "inductor") else race.baseline, {}
     return Record(
         workload=race.workload,
         device=race.device,
-        template=race.winner,
-        schedule=race.winner_schedule,
+        template=template,
+        schedule=schedule,
         time_us=time_us,
         baseline_us=race.baseline_us,
         speedup=race.baseline_us / time_us,
@@ -70,7 +73,7 @@ def record_of(race: Race) -> Record:
         label=race.label,
         notes=race.remarks,
         created_at=race.created_at,
-        pinned=bool(race.pinned),
-        provisional=bool(race.provisional),
+        pinned=race.pinned,
+        provisional=race.provisional,
         withdrawn=race.withdrawn,
     )

@@ -1,13 +1,21 @@
-"""One class for each table. Rows are never changed, and their ids are unique across machines."""
+"""One class for each table. Rows are never changed, and their ids are unique across machines.
+
+msgspec checks every row that is read against these annotations, so that a damaged value cannot reach other code.
+"""
 
 import hashlib
 import json
+import re
+import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, ClassVar, Self, TypedDict, cast, get_origin
+from typing import Annotated, Any, ClassVar, Self, TypedDict, cast, get_origin
+
+import msgspec
+from msgspec import Meta
 
 from tuner.backends.device import Device
 from tuner.space import Candidate
@@ -15,12 +23,22 @@ from tuner.space import Candidate
 STATUSES = ("ok", "wrong", "build_error", "run_error", "crashed", "timeout")
 TIMING_METHOD = 1  # raised when times stop being comparable with earlier ones
 PHASES = ("start-up", "build", "check", "time", "sampler", "idle")
-REMARKS = {  # how a race's flags read to people
+LEAST_WIN = 1.01  # a smaller speed-up does not displace the baseline
+_REMARKS = {  # how a race's flags read to people
     "disturbed": "the device was disturbed in every attempt",
     "interrupted": "the race was cut short by an interruption",
     "without_inductor": "Inductor was not raced, for lack of time",
     "pinned": "pinned: the schedule is served whatever the race says",
 }
+_TARGETS = {"cpu": "avx512|avx2|neon|generic", "cuda": "sm_[0-9]{2,3}"}
+
+Count = Annotated[int, Meta(ge=0, le=sys.maxsize)]
+Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
+Amount = Annotated[float, Meta(ge=0, le=1e300)]
+Microseconds = Annotated[float, Meta(ge=1e-9, le=1e300)]
+StoredSchedule = dict[str, bool | int | Finite | str | None]
+
+_encode = json.JSONEncoder(sort_keys=True).encode
 
 
 def new_id() -> str:
@@ -36,26 +54,42 @@ def json_columns(row_type: type) -> tuple[str, ...]:
     return tuple(column.name for column in fields(row_type) if get_origin(column.type) in (dict, list))
 
 
+@cache
+def _decoders(row_type: type) -> dict[str, Callable[[Any], Any]]:
+    """The columns whose type SQLite lacks, each with the function that restores it."""
+    flags = (column.name for column in fields(row_type) if column.type is bool)
+    return dict.fromkeys(flags, bool) | dict.fromkeys(json_columns(row_type), json.loads)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row:
     table: ClassVar[str]
-    id: str = field(default_factory=new_id)
+    id: Annotated[str, Meta(min_length=1)] = field(default_factory=new_id)
+
+    @classmethod
+    @cache
+    def column_names(cls) -> tuple[str, ...]:
+        return tuple(column.name for column in fields(cls))
 
     def to_columns(self) -> dict[str, Any]:
-        encoded = {
-            name: json.dumps(getattr(self, name), sort_keys=True) for name in json_columns(cast(type, type(self)))
-        }
-        return vars(self) | encoded
+        columns = {name: getattr(self, name) for name in self.column_names()}
+        return columns | {name: _encode(columns[name]) for name in json_columns(cast(type, type(self)))}
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, Any]) -> Self:
-        decoded = {name: json.loads(columns[name]) for name in json_columns(cast(type, cls))}
-        return cls(**{**{column.name: columns[column.name] for column in fields(cls)}, **decoded})
+        """Ignores columns that a user has added. Raises ValueError if a value is damaged."""
+        values = dict(columns)
+        for name, decode in _decoders(cast(type, cls)).items():
+            try:
+                values[name] = decode(values[name])
+            except (ValueError, TypeError, RecursionError):
+                raise ValueError(f"{name} is not JSON") from None
+        return msgspec.convert(values, cls)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceModel(Row):
-    """Lets a machine that lacks the device rebuild its spaces and binaries."""
+    """A device's description, from which a machine that lacks the device can rebuild its spaces and binaries."""
 
     table = "devices"
     device: str
@@ -64,42 +98,56 @@ class DeviceModel(Row):
     @classmethod
     def of(cls, device: Device) -> "DeviceModel":
         digest = hashlib.sha256(repr(device).encode()).hexdigest()[:32]
-        return cls(id=digest, device=device.key, description=json.loads(json.dumps(asdict(device))))
+        return cls(id=digest, device=device.key, description=json.loads(_encode(asdict(device))))
+
+    @property
+    def described(self) -> Device:
+        """Raises ValueError if the description is damaged. Its target and features become compiler flags."""
+        device = msgspec.convert(self.description, Device)
+        if device.kind not in _TARGETS or not re.fullmatch(_TARGETS[device.kind], device.target):
+            raise ValueError(f"no device is of kind {device.kind[:80]!r} with target {device.target[:80]!r}")
+        if device.cores < 1 or any(isinstance(value, int) and value < 0 for value in vars(device).values()):
+            raise ValueError("a device has at least one core, and no negative size")
+        if not all(re.fullmatch(r"[\w.]+", feature) for feature in device.features):
+            raise ValueError(f"{device.features!r:.80} are not names of features")
+        if device.key != self.device:
+            raise ValueError(f"the description is of {device.key[:80]!r}, not of {self.device[:80]!r}")
+        return device
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Row):
     table = "runs"
-    command: str  # tune, bench or revalidate
+    command: str  # tune, bench, revalidate or pin
     settings: dict[str, Any] = field(default_factory=dict)
     created_at: str = field(default_factory=now)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunEnding(Row):
-    """A run that was killed has none."""
+    """How a run ended. A run that was killed has no such row."""
 
     table = "run_endings"
     run: str
     outcome: str  # finished, interrupted or failed
-    seconds: dict[str, float]  # by phase; they add up to the run's length
+    seconds: dict[str, Finite]  # by phase; they add up to the run's length
     failures: dict[str, str] = field(default_factory=dict)  # the cause, by workload
     created_at: str = field(default_factory=now)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement(Row):
-    """What trials and races share: our candidate, and all that its time depends on."""
+    """The columns that trials and races share: our candidate, and all that its time depends on."""
 
     run: str
     workload: str
     device: str
     template: str
-    schedule: dict[str, Any]
+    schedule: StoredSchedule
     source_hash: str
     toolchain: str
-    timing_method: int = TIMING_METHOD
-    resources: dict[str, int] = field(default_factory=dict)  # as the compiler reported them
+    timing_method: Count = TIMING_METHOD
+    resources: dict[str, Count] = field(default_factory=dict)  # as the compiler reported them
     created_at: str = field(default_factory=now)
 
     @property
@@ -111,38 +159,44 @@ class Measurement(Row):
 class Trial(Measurement):
     table = "trials"
     status: str
-    time_us: float | None = None  # only where the status is ok
+    time_us: Microseconds | None = None  # only where the status is ok
     log: str = ""
     disturbed: bool = False  # other load on the device makes the time unreliable
 
 
+class Finalist(TypedDict):
+    template: str
+    schedule: StoredSchedule
+    time_us: Microseconds
+
+
 @dataclass(frozen=True, kw_only=True)
 class Race(Measurement):
-    """Finalists against the baseline, interleaved. `template` and `schedule` are our best, whether or not it won."""
+    """The finalists timed in turns with the baseline. `template` and `schedule` are our best, even if it lost."""
 
     table = "races"
-    own_us: float
+    own_us: Microseconds
     baseline: str  # the fastest of them: eager, inductor, or an own kernel's default or baseline
-    baseline_us: float
-    speedup_low: float  # the 99% interval of baseline_us / own_us
-    speedup_high: float
+    baseline_us: Microseconds
+    speedup_low: Amount  # the 99% interval of baseline_us / own_us
+    speedup_high: Amount
     winner: str  # the template, or what the baseline goes by, such as torch
-    winner_schedule: dict[str, Any]
-    own_best_us: float = 0.0  # the first percentile of our samples; 0 if unknown
-    host_us: float = 0.0  # what a call through tuner.ops costs the host
-    baseline_host_us: float = 0.0
+    winner_schedule: StoredSchedule
+    own_best_us: Amount = 0.0  # the first percentile of our samples; 0 if unknown
+    host_us: Amount = 0.0  # what a call through tuner.ops costs the host
+    baseline_host_us: Amount = 0.0
     wins_eagerly: bool = True  # whether the win survives that cost
-    trials: int = 0
-    finalists: list[dict[str, Any]] = field(default_factory=list)  # template, schedule and time_us, fastest first
-    count: int = 1
+    trials: Count = 0
+    finalists: list[Finalist] = field(default_factory=list)  # fastest first
+    count: Count = 1
     label: str = ""
-    flops: float = 0.0
-    bytes_moved: float = 0.0
-    peak_flops_per_s: float = 0.0  # measured on the device, for this dtype
-    peak_bytes_per_s: float = 0.0
+    flops: Amount = 0.0
+    bytes_moved: Amount = 0.0
+    peak_flops_per_s: Amount = 0.0  # as measured in this run; `Database.limits` has the best of all runs
+    peak_bytes_per_s: Amount = 0.0
     notes: list[str] = field(default_factory=list)  # for people only; code reads the flags below
     arithmetic: str = ""  # the type that peak_flops_per_s was measured in, such as float32, tf32 or int8
-    baseline_best_us: float = 0.0  # the first percentile of the baseline's samples; 0 if unknown
+    baseline_best_us: Amount = 0.0  # the first percentile of the baseline's samples; 0 if unknown
     disturbed: bool = False  # by other load on the device, in every attempt
     interrupted: bool = False  # cut short by a signal
     without_inductor: bool = False  # Inductor should have been a baseline, but the time ran out
@@ -150,20 +204,31 @@ class Race(Measurement):
     withdrawn: str = ""  # the status of the later check that the schedule failed: wrong or crashed
 
     @property
+    def won(self) -> bool:
+        return (self.winner, self.winner_schedule) == (self.template, self.schedule)
+
+    @property
+    def served(self) -> bool:
+        """Whether calls run our schedule.
+
+        Load can stall either side of a race, but it only ever adds to a time. So a disturbed race's win counts only
+        if the best times show it too. A winner that claims no speed-up had no rival, and needs no such proof.
+        """
+        is_doubted = self.disturbed and not self.pinned and self.speedup_high > 1
+        return self.won and (not is_doubted or self.baseline_best_us > LEAST_WIN * self.own_best_us > 0)
+
+    @property
     def provisional(self) -> bool:
         """Whether the next job should run this race again."""
-        return self.disturbed or self.interrupted
+        return not self.pinned and (self.disturbed or self.interrupted)
 
     @property
     def remarks(self) -> list[str]:
         """The notes, and a sentence for each flag that is set."""
-        withdrawal = [f"withdrawn: a later check of the schedule ended as {self.withdrawn}"] if self.withdrawn else []
-        flagged = [sentence for flag, sentence in REMARKS.items() if getattr(self, flag)]
-        return list(dict.fromkeys([*self.notes, *flagged, *withdrawal]))
-
-    @property
-    def won(self) -> bool:
-        return (self.winner, self.winner_schedule) == (self.template, self.schedule)
+        remarks = [*self.notes, *(sentence for flag, sentence in _REMARKS.items() if getattr(self, flag))]
+        if self.withdrawn:
+            remarks.append(f"withdrawn: a later check of the schedule ended as {self.withdrawn}")
+        return list(dict.fromkeys(remarks))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +247,7 @@ class Verdict(Row):
 
 @dataclass(frozen=True, kw_only=True)
 class Forget(Row):
-    """Undoes the race that it names, and every earlier race and pin of the workload on the device."""
+    """A row that undoes the race that it names, and every earlier race and pin of the workload on the device."""
 
     table = "forgets"
     workload: str
@@ -196,8 +261,8 @@ class ModelOperator(TypedDict):
 
     operator: str
     workload: str | None  # None if no workload expresses it
-    count: int
-    share: float  # of the model's FLOPs, from 0 to 1
+    count: Count
+    share: Amount  # of the model's FLOPs, from 0 to 1
     outcome: str  # as in explain_compile, or "left to torch"
     reason: str | None  # why it is not served
 
@@ -211,10 +276,10 @@ class ModelResult(Row):
     device: str
     inputs: str = ""  # the example's shapes, for people
     options: dict[str, Any] = field(default_factory=dict)  # such as mode and freezing
-    eager_us: float | None = None
-    inductor_us: float | None = None
-    before_us: float | None = None  # with the records that existed before tuning
-    tuned_us: float | None = None
+    eager_us: Microseconds | None = None
+    inductor_us: Microseconds | None = None
+    before_us: Microseconds | None = None  # with the records that existed before tuning
+    tuned_us: Microseconds | None = None
     operators: list[ModelOperator] = field(default_factory=list)
     created_at: str = field(default_factory=now)
 

@@ -120,3 +120,10 @@ def added_in_version_2(workload: str, notes: str) -> dict[str, Any]:
         "pinned": False,
         "withdrawn": withdrawal[1] if withdrawal else "",
     }
+
+
+def upgraded_to_version_2(table: str, row: dict[str, Any]) -> dict[str, Any]:
+    """Does for one row of a version-1 export what the migration does for a database."""
+    if table == "races":
+        return added_in_version_2(str(row.get("workload")), str(row.get("notes"))) | row
+    return {"disturbed": False} | row if table == "trials" else row

@@ -1,53 +1,80 @@
-"""What this process has read from each database. The file is open only while it is being read."""
+"""The read cache: what this process knows of each database, and what it has chosen to run."""
 
-import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tuner.database.rows import Race
-from tuner.database.store import Database
+from tuner.database.store import DamagedRowError, Database
 from tuner.definitions import Operator
 from tuner.errors import BadInputError, UnusableDatabaseError
 from tuner.runtime import settings
 from tuner.runtime.neighbours import Neighbours
+from tuner.support.files import fork_safe_lock
 from tuner.workloads import registry
 from tuner.workloads.filters import parse_filter
 
 Found = TypeVar("Found")
+FileState = tuple[int, int, int]  # inode, size and time of modification
 MOST_CHOICES = 8192
-lock = threading.RLock()  # held while a choice is being made; a warm call never takes it
+_CLOCK_TICK_NS = 50_000_000  # two writes within a tick of the file system's clock could share a time
+_connection_lock = fork_safe_lock()  # taken inside `lock`, and so created before it
+lock = fork_safe_lock()  # held while a choice is being made; a warm call never takes it
 choices: dict[tuple[Any, ...], Any] = {}  # what each kind of call runs, by everything that the choice depends on
 _catalogs: dict[Path, "Catalog"] = {}
 
 
-def signature_of(path: Path) -> list[tuple[int, int, int]]:
-    """Changes with each commit. Readers leave an empty -wal file behind, which does not count."""
-    signature = []
-    for file in (path, path.with_name(f"{path.name}-wal")):
-        with suppress(OSError):
-            if (status := file.stat()).st_size:
-                signature.append((status.st_ino, status.st_size, status.st_mtime_ns))
-    return signature
+def signature_of(path: Path) -> dict[str, FileState]:
+    """A value that changes with each commit. Readers leave an empty -wal file behind, which does not count."""
+    states = {}
+    with suppress(OSError, RuntimeError):
+        file = path.resolve() if path.is_symlink() else path  # SQLite keeps the -wal file beside a link's target
+        for suffix in ("", "-wal"):
+            if (status := Path(f"{file}{suffix}").stat()).st_size:
+                states[suffix] = status.st_ino, status.st_size, status.st_mtime_ns
+    return states
 
 
 class Catalog:
-    """An unusable database reads as empty, after one warning."""
+    """The records of one database. An unusable database reads as empty, after one warning."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.signature = path, signature_of(path)
         self._failure: UnusableDatabaseError | None = None
+        self._kept_open: tuple[FileState, Database] | None = None
         self._races: dict[tuple[str, str], Race | None] = {}
         self._tuned: dict[str, dict[str, set[str]]] = {}  # workloads, by operator and device
         self._neighbours: dict[tuple[str, str], Neighbours] = {}
 
+    @contextmanager
+    def opened(self, missing_ok: bool = False) -> Iterator[Database]:
+        """The database as it is now, for reading anything but trials.
+
+        Opening costs more than a look-up, so the file stays open while it is unmodified. It is then opened as
+        immutable, which holds no lock: it may still be written, replaced or removed.
+        """
+        with _connection_lock:
+            states = signature_of(self.path)
+            if states.keys() != {""} or abs(time.time_ns() - states[""][2]) < _CLOCK_TICK_NS:
+                self._kept_open = None
+                with Database.read(self.path, missing_ok, with_trials=False) as database:
+                    yield database
+                return
+            if not self._kept_open or self._kept_open[0] != states[""]:
+                self._kept_open = states[""], Database.read(self.path, immutable=True, with_trials=False)
+            yield self._kept_open[1]
+
     def read(self, query: Callable[[Database], list[Found]]) -> list[Found]:
         if self._failure is None:  # a locked file is waited for only once
             try:
-                with Database.read(self.path) as database:
+                with self.opened() as database:
                     return query(database)
+            except DamagedRowError as error:
+                settings.fall_back(("damaged row", self.path), error)
+                return []
             except UnusableDatabaseError as error:
                 self._failure = error
         if settings.strict() or self.signature or not settings.is_unnamed_default(self.path):
@@ -56,7 +83,7 @@ class Catalog:
 
     def _workloads_by_device(self, name: str) -> dict[str, set[str]]:
         if name not in self._tuned or self._failure:
-            statement = "SELECT workload, device FROM newest_races WHERE workload >= ? AND workload < ?"
+            statement = "SELECT workload, device FROM unforgotten_races WHERE workload >= ? AND workload < ?"
             tuned = defaultdict(set)
             for row in self.read(lambda database: list(database.query(statement, (f"{name}:", f"{name};")))):
                 tuned[row["device"]].add(row["workload"])
@@ -75,7 +102,7 @@ class Catalog:
 
     def devices_with(self, workload: str) -> list[str]:
         by_device = self._workloads_by_device(workload.partition(":")[0])
-        return sorted(device for device, tuned in by_device.items() if workload in tuned)
+        return sorted(key for key, tuned in by_device.items() if workload in tuned and self.race(workload, key))
 
     def neighbours(self, operator: Operator, device: str) -> Neighbours:
         tuned = self._workloads_by_device(operator.name).get(device, ())

@@ -4,14 +4,12 @@ import re
 
 import torch
 
-from tuner.backends.device import kind_of_key
+from tuner.backends import hardware
 from tuner.backends.discovery import device_at, resolve_kind
 from tuner.database.records import Record, record_of
-from tuner.database.store import Database
 from tuner.errors import BadInputError
 from tuner.runtime import settings
 from tuner.runtime.catalog import catalog, refresh
-from tuner.runtime.settled import reading
 from tuner.support.paths import PathLike
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload, parse_workload
@@ -25,25 +23,14 @@ def use(path: PathLike | None) -> None:
     refresh()
 
 
-def _kind_and_key(device: str | torch.device | None) -> tuple[str, str]:
-    name = str(device or "auto")
-    if name.endswith(")"):  # a device key, perhaps of another machine
-        return kind_of_key(name), name
+def _torch_device(name: str) -> torch.device:
     numbered = re.fullmatch(r"(\w+):([0-9]{1,2})", name)
-    torch_device = (
-        torch.device(resolve_kind(numbered[1]), int(numbered[2])) if numbered else torch.device(resolve_kind(name))
-    )
-    if torch_device.type == "cuda" and (torch_device.index or 0) >= torch.cuda.device_count():
-        raise BadInputError(f"cannot use device {name}: torch sees {torch.cuda.device_count()} GPUs")
-    return torch_device.type, device_at(torch_device).key
-
-
-def _canonical_text(text: str, device_kind: str, database: Database) -> str:
-    """An own kernel's fields are known only to its function, so its text is taken as it is."""
-    name = text.partition(":")[0].strip()
-    if name.lower() not in registry.operators() and any(w.startswith(f"{name}:") for w in database.workloads()):
-        return text
-    return parse_workload(text, device_kind).text
+    if not numbered:
+        return torch.device(resolve_kind(name))
+    kind, index = resolve_kind(numbered[1]), int(numbered[2])
+    if index >= (present := len(hardware(kind).torch_devices())):
+        raise BadInputError(f"cannot use device {name}: torch sees {present} of that kind")
+    return torch.device(kind, index)
 
 
 def lookup(
@@ -53,9 +40,14 @@ def lookup(
 
     `device` is "cpu", "cuda", "cuda:1", a torch.device or a record's `device`. By default it is the best one present.
     """
-    kind, key = _kind_and_key(device)
-    path = settings.served_database(db)
-    with reading(path) as database:
-        text = _canonical_text(str(workload), kind, database)
-        records = map(record_of, database.newest_races(text, key))
-    return next((record for record in records if record.state != "stale" and not catalog(path).disables(text)), None)
+    text, key, records = str(workload), str(device or "auto"), catalog(settings.served_database(db))
+    name = text.partition(":")[0].strip()
+    described = None if key.endswith(")") else device_at(_torch_device(key))
+    with records.opened(missing_ok=True) as database:
+        described = described or database.devices().get(key)  # a record's device may be another machine's
+        # An own kernel's fields are known only to its function, so its text is taken as it is.
+        if name.lower() in registry.operators() or not any(w.startswith(f"{name}:") for w in database.workloads()):
+            text = parse_workload(text, described.kind if described else "cpu").text
+        races = database.newest_races(text, described.key if described else key)
+    found = (record for record in map(record_of, races) if record.state != "stale" and not records.disables(text))
+    return next(found, None)

@@ -1,16 +1,20 @@
-"""Sharing files with other processes."""
+"""Sharing files and locks with other processes."""
 
 import fcntl
 import os
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+_FORK_PATIENCE_S = 5
 
 
 @contextmanager
 def replace_atomically(target: Path) -> Iterator[Path]:
-    """Yields a path to write. It takes the target's place only if the block succeeds."""
+    """Yields a path to write, which takes the target's place only if the block succeeds."""
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         yield draft
@@ -23,13 +27,38 @@ def replace_atomically(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def folder_lock(folder: Path, shared: bool = False) -> Iterator[None]:
-    """The system releases the lock if the process dies. Any user who can read the folder can take it."""
+    """Locks a folder. Any user who can read it can take the lock, and the system releases it if the process dies."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
     finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough while a forked child has the descriptor
         os.close(descriptor)
+
+
+def fork_safe_lock() -> AbstractContextManager[Any]:
+    """A re-entrant lock for the life of the process, which a forked child never inherits from another thread.
+
+    A fork waits a few seconds for the holder, who may also hold locks that are not ours, such as an import's.
+    Of locks that nest, create the inner one first: a fork takes them in reverse order.
+    """
+    lock = threading.RLock()
+
+    def in_parent() -> None:
+        with suppress(RuntimeError):  # the wait ran out, so the lock is still the other thread's
+            lock.release()
+
+    def in_child() -> None:
+        try:
+            lock.release()
+        except RuntimeError:
+            lock._at_fork_reinit()  # type: ignore[attr-defined]  # as the standard library's logging does
+
+    os.register_at_fork(
+        before=lambda: lock.acquire(timeout=_FORK_PATIENCE_S), after_in_parent=in_parent, after_in_child=in_child
+    )
+    return lock
 
 
 @contextmanager

@@ -4,8 +4,10 @@ import os
 from pathlib import Path
 
 import platformdirs
+import psutil
 
 _APPLICATION = "schedule-tuner"
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "sshfs", "weka")
 PathLike = str | os.PathLike[str]
 
 
@@ -19,5 +21,13 @@ def cache_folder() -> Path:
 
 
 def locks_folder() -> Path:
-    """Not TMPDIR, which often differs between the jobs of one host."""
+    """The default is /tmp and not TMPDIR, which often differs between the jobs of one host."""
     return Path(os.environ.get("TUNER_LOCKS") or "/tmp")
+
+
+def network_file_system(path: Path) -> str | None:
+    """The type of the file system that holds `path`, such as nfs4, if other machines may share it."""
+    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    resolved = path.resolve()
+    name = next((types[folder] for folder in (resolved, *resolved.parents) if folder in types), "")
+    return name if name.removeprefix("fuse.").startswith(_NETWORK_FILE_SYSTEMS) else None
