@@ -47,6 +47,8 @@ def test_duplicates_merge_in_the_order_first_seen(tmp_path):
         TABLE.replace(",", "\t"),
         TABLE.replace(",", " , "),
         TABLE.upper(),
+        TABLE.replace("1024", "1.024E+03").replace("64", "6.400000000000000000e+01").replace("up", "1E+05"),
+        TABLE.replace(",", ";").replace("16;1024", "1,60E+01;1,024E+03"),
         TABLE.replace("\n", ",,\n,,,,,,,,\n\n"),
         'Shapes, "final",,\n\nexported on Monday\n' + TABLE,
         TABLE.replace("1024", "1024.0").replace("up", '"up, twice\nover"'),
@@ -110,21 +112,28 @@ def test_tunableop_rows_are_column_major(read):
         GemmTunableOp_Half_TN,tn_30_1_10_ld_10_4096_30
         GemmTunableOp_Half_TN,tn_30_20_10_ld_10_20_30
         ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,tn_32_16_64_ld_64_64_32_rw_0_bias_None
+        ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_32_16_64_ld_64_64_32_rw_1_bias_Half,Default,0.1
+        ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,tn_32_16_64_ld_64_64_32
+        HipblasltTunableOp_Half_TN,tn_30_20_10
+        GemmTunableOp_Half_TN,tn_30_20_10_ld_10_9_30
         GemmTunableOp_c10::complex<float>_NN,nn_3_2_1
         #GemmTunableOp_Half_TN,tn_30_20_10
         GemmTunableOp_Half_TN,tn_30_20_10_ld_10_10_30""",
     )
     assert counts(found) == [
-        ("matmul:m=20,n=30,k=10,dtype=float16", 2),
+        ("matmul:m=20,n=30,k=10,dtype=float16", 3),
         ("matmul:m=20,n=30,k=10,bias=true,dtype=bfloat16", 1),
         ("matmul:m=20,n=30,k=10,layout=tn,tf32=true,dtype=float32", 1),
         ("matmul:m=20,n=30,k=10,batch=4,layout=nn,dtype=float32", 1),
         ("matmul:m=1,n=30,k=10,dtype=float16", 1),
+        ("matmul:m=16,n=32,k=64,weights=float8,inputs=float8,dtype=bfloat16", 1),
+        ("matmul:m=16,n=32,k=64,bias=true,weights=float8,inputs=float8,dtype=float16", 1),
     ]
     assert [line.split()[:2] for line in found.skipped] == [
-        ["results0.csv:7:", "padded"],
-        ["results0.csv:8:", "no"],
-        ["results0.csv:9:", "dtype"],
+        ["results0.csv:10:", "operands"],
+        ["results0.csv:11:", "no"],
+        ["results0.csv:12:", "a"],
+        ["results0.csv:13:", "dtype"],
     ]
 
 
@@ -150,7 +159,9 @@ def test_tunableop_rows_are_column_major(read):
         ("a.csv", TABLE.encode("utf-16"), "save the file as UTF-8"),
         ("a.csv", "GemmTunableOp_float_NN,nn_4_4\n", r"a\.csv:1: expected sizes such as"),
         ("a.csv", "GemmTunableOp_float_NN,tn_4_4_4\n", "the signature says nn"),
-        ("a.csv", "GemmTunableOp_float_NN,nn_4_4_4_ld_8_4_4\n", r"nothing can be tuned: a\.csv:1: padded"),
+        ("a.csv", "GemmTunableOp_float_NN,nn_4_4_4_ld_3_4_4\n", r"nothing can be tuned: a\.csv:1: a leading"),
+        ("a.csv", TABLE.replace("1024", "1.02E+03"), r"a\.csv:2: k is 1\.02E\+03, which may have been rounded"),
+        ("a.csv", TABLE.replace("1024", "1.0245E+03"), "k must be a whole number"),
         ("a.txt", f"{SMALL}\n\nmatmul:m=1\n", r"a\.txt:3: matmul needs n, k"),
         ("a.txt", " \n", "holds no workloads"),
         ("a.toml", "[[workload]\n", r"a\.toml: not valid TOML: .*line 1"),
@@ -208,6 +219,7 @@ def test_a_suite_is_found_however_it_is_punctuated(tmp_path, monkeypatch):
         assert request == Request(parse_workload("softmax:rows=1,cols=2,dtype=bf16"), 32, "", "suite:llama-3-8b")
 
 
+@pytest.mark.slow
 def test_reading_imports_no_torch(tmp_path):
     (tmp_path / "a.csv").write_text("GemmTunableOp_float_NN,nn_4_4_4\n")
     script = "import sys, tuner.inputs; tuner.inputs.read_inputs(['a.csv'], 'cpu'); sys.exit('torch' in sys.modules)"

@@ -8,6 +8,8 @@ from torch.nn import functional
 from tuner.errors import BadInputError
 from tuner.inputs import read_inputs
 
+pytestmark = pytest.mark.slow  # the profiler's first start takes seconds
+
 
 def profiled(path, work, record_shapes=True):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=record_shapes) as run:
@@ -64,7 +66,7 @@ def test_what_no_workload_means_is_reported(tmp_path):
     def work():
         x @ x
         x.long() @ x.long()
-        torch.addmm(x, x, x)
+        torch.addmm(x[:, :1], x, x)
         torch.addmm(x[0], x, x, alpha=0.5)
         x.softmax(0), x.softmax(0)
         functional.scaled_dot_product_attention(q, q, q, dropout_p=0.5)
@@ -74,6 +76,81 @@ def test_what_no_workload_means_is_reported(tmp_path):
     assert [request.workload.text for request in job.requests] == ["matmul:m=4,n=4,k=4,layout=nn,dtype=float32"]
     causes = "dtype long", "one value a column", "alpha", "2 calls: it runs over", "dropout", "transposed"
     assert all(cause in line for cause, line in zip(causes, job.skipped, strict=True))
+
+
+def test_the_fast_path_of_a_transformer_layer_loses_no_matmul(tmp_path):
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
+    with torch.no_grad():
+        found = counts(profiled(tmp_path / "trace.json", lambda: layer(torch.ones(2, 10, 64))))
+    assert found["matmul:m=20,n=128,k=64,bias=true,activation=relu,dtype=float32"] == 1
+    assert sum(count for text, count in found.items() if text.startswith("matmul")) == 6
+
+
+def test_addends_quantised_weights_experts_and_conv1d_are_read(tmp_path):
+    x, w, batch = torch.ones(4, 64), torch.ones(32, 64), torch.ones(2, 3, 3)
+    packed = torch._convert_weight_to_int4pack_for_cpu(w.int(), 1)
+    float8, one = torch.float8_e4m3fn, torch.ones(())
+
+    def work():
+        torch.baddbmm(torch.empty(2, 3, 3), batch, batch, beta=0, alpha=0.5)
+        torch.addmm(torch.ones(32).expand(4, 32), x, w.T)
+        torch.ones(4, 32).addmm_(x, w.T)
+        torch._weight_int8pack_mm(x, w.to(torch.int8), torch.ones(32))
+        torch._weight_int4pack_mm_for_cpu(x, packed, 64, torch.ones(1, 32, 2))
+        torch._scaled_mm(x.to(float8), w.to(float8).T, one, one, out_dtype=torch.bfloat16)
+        torch._grouped_mm(x.bfloat16(), torch.ones(2, 32, 64).bfloat16().mT, torch.tensor([1, 4], dtype=torch.int32))
+        functional.conv1d(torch.ones(1, 3, 9), torch.ones(4, 3, 3), stride=2, padding=1)
+
+    assert list(counts(profiled(tmp_path / "trace.json", work))) == [
+        "matmul:m=3,n=3,k=3,batch=2,layout=nn,dtype=float32",
+        "matmul:m=4,n=32,k=64,bias=true,dtype=float32",
+        "matmul:m=4,n=32,k=64,residual=true,dtype=float32",
+        "matmul:m=4,n=32,k=64,weights=int8,dtype=float32",
+        "matmul:m=4,n=32,k=64,weights=int4,group=64,dtype=float32",
+        "matmul:m=4,n=32,k=64,weights=float8,inputs=float8,dtype=bfloat16",
+        "grouped_matmul:groups=2,m=4,n=32,k=64,dtype=bfloat16",
+        "conv2d:batch=1,channels=3,height=1,width=9,filters=4,window=1x3,stride=1x2,padding=0x1,dtype=float32",
+    ]
+
+
+def test_matmuls_that_are_not_read_are_counted_once_as_left_out(tmp_path):
+    x = torch.ones(32, 32)
+
+    def work():
+        functional.linear(x, x), x @ x[0], x @ x[0], x[0] @ x[0]
+        torch._int_mm(x.to(torch.int8), x.to(torch.int8))
+        x.cummax(0), x.lgamma(), functional.interpolate(x[None], 4, mode="linear")
+
+    job = read_inputs([profiled(tmp_path / "trace.json", work)], "cpu")
+    left_out = [line.split(": ")[1] for line in job.skipped]
+    assert (len(job.requests), left_out) == (1, ["aten::addmv_, 2 calls", "aten::dot, 1 call", "aten::_int_mm, 1 call"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("mkl::_mkl_linear", "mkldnn::_linear_pointwise", "onednn::qlinear_pointwise", "quantized::linear_dynamic"),
+        *("aten::_scaled_grouped_mm", "aten::addbmm", "aten::_cudnn_rnn", "triton_tem_fused_addmm_relu_0"),
+        *("mkldnn::_convolution_pointwise", "aten::convolution_backward", "aten::_flash_attention_forward"),
+    ],
+)
+def test_the_kernels_of_other_libraries_are_counted_as_left_out(tmp_path, name):
+    (path := tmp_path / "trace.json").write_text(json.dumps([{"ph": "X", "name": name, "ts": 1, "dur": 9}]))
+    with pytest.raises(BadInputError, match=f"{name}, 1 call"):
+        counts(path)
+
+
+@pytest.mark.parametrize("name", ['step "one"', 'a", {"b": [', "C:\\users\n\x01", "aten::mm"])
+def test_an_odd_name_costs_no_shapes_but_a_cut_file_is_refused(tmp_path, name):
+    def work():
+        with torch.profiler.record_function(name):
+            torch.ones(2, 3) @ torch.ones(3, 4)
+
+    path = profiled(tmp_path / "trace.json", work)
+    assert counts(path) == {"matmul:m=2,n=4,k=3,layout=nn,dtype=float32": 1}
+    path.write_text(path.read_text().rpartition("},")[0] + "}")
+    with pytest.raises(BadInputError, match="not valid JSON"):
+        counts(path)
 
 
 def test_a_trace_without_shapes_says_how_to_record_them(tmp_path):

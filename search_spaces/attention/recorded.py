@@ -5,7 +5,7 @@ from typing import Any
 
 from tuner.inputs.recorded import Entry, InexpressibleError, RecordedTensor, shared_dtype
 
-# What follows Q, K and V. Compiled models call torch's kernels directly.
+# The arguments that follow Q, K and V in each event. Compiled models call torch's kernels directly.
 _OPTIONS = {
     "aten::scaled_dot_product_attention": ("mask", "dropout", "causal"),
     "aten::_scaled_dot_product_flash_attention": ("dropout", "causal"),
@@ -41,3 +41,4 @@ def _attention(names: tuple[str, ...], q: RecordedTensor, k: RecordedTensor, v: 
 
 
 EVENTS = {event: partial(_attention, names) for event, names in _OPTIONS.items()}
+RELATED_EVENTS = r"\w+::(\w*_)?attention(_\w*)?"

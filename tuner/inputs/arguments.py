@@ -46,7 +46,7 @@ def read_text(path: Path) -> str:
 
 
 def _reader(path: Path, text: str) -> Reader:
-    """A pipe has no suffix, and .txt or .csv may hold any of three formats, so the content has a say."""
+    """The content helps to choose the reader: a pipe has no suffix, and .txt or .csv may hold three formats."""
     suffix, start = _plain_suffix(path), text[:_SNIFFED_CHARACTERS]
     if suffix == ".json" or start.lstrip().startswith("{"):
         return trace.read

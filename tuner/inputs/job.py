@@ -43,6 +43,8 @@ def read_count(name: str, value: Any) -> int:
 
 
 class Draft:
+    """A job while its inputs are being read."""
+
     def __init__(self, device_kind: str) -> None:
         self.device_kind = device_kind
         self.skipped: list[str] = []
@@ -57,7 +59,7 @@ class Draft:
     def add(self, request: Request) -> None:
         self.added += 1
         if earlier := self._requests.get(request.workload.text):
-            origin = request.origin and earlier.origin  # named directly once is named directly
+            origin = request.origin and earlier.origin  # empty if either was named directly
             label = earlier.label or request.label
             request = replace(earlier, count=earlier.count + request.count, label=label, origin=origin)
         self._requests[request.workload.text] = request

@@ -1,16 +1,19 @@
-"""What operators need in order to find themselves in torch's own files.
+"""What an operator's readers need in order to find its calls in torch's own files.
 
-`Operator.readers` may name a module that imports no torch, with either of these tables:
+`Operator.readers` may name a module that imports no torch, with any of these:
 
 - `EVENTS` maps a profiler event's name to a function of its arguments.
+- `RELATED_EVENTS` is a regular expression for the names of other events that do such work. They are counted as left
+  out, unless an event that is read accounts for them.
 - `TUNABLEOP_ROWS` maps a TunableOp's name to a function of a row's first two cells, in lower case.
 
 Each function returns the operator's name under `op` with the workload's fields, or raises InexpressibleError.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tuner.workloads import registry
@@ -36,7 +39,18 @@ def shared_dtype(*tensors: RecordedTensor | None) -> str:
     return dtypes[0]
 
 
-@cache
-def translators(table: str) -> dict[str, Callable[..., Entry]]:
+def _declared(name: str) -> list[Any]:
     modules = [operator.readers() for operator in registry.operators().values() if operator.readers]
-    return {name: function for module in modules for name, function in getattr(module, table, {}).items()}
+    return [getattr(module, name) for module in modules if hasattr(module, name)]
+
+
+@cache
+def readers(table: str) -> dict[str, Callable[..., Entry]]:
+    """The tables of that name from all operators, joined."""
+    return {name: function for declared in _declared(table) for name, function in declared.items()}
+
+
+@lru_cache(maxsize=4096)
+def is_of_interest(event: str) -> bool:
+    """Whether a profiler event must be either read or counted as left out."""
+    return event in readers("EVENTS") or any(re.fullmatch(related, event) for related in _declared("RELATED_EVENTS"))

@@ -1,17 +1,19 @@
 """CSV shape lists: a header of field names, then a workload a row."""
 
 import re
+from decimal import Decimal
 from difflib import get_close_matches
 from functools import cache
 
 from tuner.errors import BadInputError, unknown
 from tuner.inputs.cells import column_names, find_row, refuse_swallowed_rows, rows
-from tuner.inputs.job import COMMON_KEYS, OPERATOR_KEYS, Draft, located
+from tuner.inputs.job import COMMENT_KEYS, COMMON_KEYS, LABEL_KEYS, OPERATOR_KEYS, Draft, located
 from tuner.workloads import registry
 
 _MISSPELLING = 0.65  # the least likeness to a known column
 _COMMENT = re.compile(r"#+(?![#\d]).")  # "#" may head a column, and "#1" may be a label
 _DECIMAL_COMMA = re.compile(r"^(\d+),(00?)$")
+_SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]{1,30})?e\+?[0-9]{1,2}", re.IGNORECASE)
 
 
 @cache
@@ -21,7 +23,7 @@ def _known_columns() -> tuple[str, ...]:
 
 
 def _is_header(cells: list[str]) -> bool:
-    """A title or a comment may name some fields too."""
+    """A header names several known columns; one or two may also occur in a title or a comment."""
     if _COMMENT.match(cells[0]):
         return False
     columns = set(column_names(cells)) - {""}
@@ -46,7 +48,7 @@ def _implied_operator(columns: list[str]) -> str:
 
 
 def _foreign_columns(columns: list[str]) -> list[str]:
-    """Columns that are no concern of ours. One that looks like a misspelt field is refused."""
+    """The columns that are not fields, and so are left out. One that looks like a misspelt field is refused."""
     foreign = [column for column in columns if column and column not in _known_columns()]
     for column in filter(None, columns):
         if column in foreign and get_close_matches(column, _known_columns(), cutoff=_MISSPELLING):
@@ -56,13 +58,25 @@ def _foreign_columns(columns: list[str]) -> list[str]:
     return foreign
 
 
+def _plain_number(column: str, cell: str) -> str:
+    """Spreadsheets write 128 as 128,0 or 1.28E+02. They also round 1024 to 1.02E+03, which cannot be undone."""
+    if column not in _known_columns() or column in (*LABEL_KEYS, *COMMENT_KEYS):
+        return cell
+    if not _SCIENTIFIC.fullmatch(cell):
+        return _DECIMAL_COMMA.sub(r"\1.\2", cell)
+    number = Decimal(cell.replace(",", "."))
+    if int(number.as_tuple().exponent) > 0:
+        raise BadInputError(f"{column} is {cell}, which may have been rounded; write all of its digits")
+    return str(int(number)) if number == int(number) else cell
+
+
 def _entry(columns: list[str], cells: list[str]) -> dict[str, str]:
     """A blank cell leaves its field at the default, so that operators can share a table."""
     if any(columns[len(cells) :]) or any(cells[len(columns) :]):
         raise BadInputError(f"the row has {len(cells)} cells, and the header has {len(columns)}")
     if _COMMENT.match(cells[0]):
         raise BadInputError(f"{cells[0][:80]!r} may be a label or a comment; remove the # or the row")
-    entry = {column: _DECIMAL_COMMA.sub(r"\1.\2", cell) for column, cell in zip(columns, cells, strict=False) if cell}
+    entry = {column: _plain_number(column, cell) for column, cell in zip(columns, cells, strict=False) if cell}
     if "" in entry:
         raise BadInputError(f"{entry[''][:80]!r} is in a column with no name")
     return entry

@@ -10,7 +10,7 @@ _COUNT = re.compile(r"\s(?=count\s*=)", re.IGNORECASE)
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Lines as an editor numbers them, which `splitlines` does not."""
+    """The lines with their numbers in an editor. `splitlines` would also break at form feeds and the like."""
     return enumerate(io.StringIO(text, newline=None), 1)
 
 

@@ -40,7 +40,7 @@ def _choices(table: Any) -> dict[str, list[Any]]:
 
 
 def _places(text: str, name: str, tables: int) -> list[str]:
-    """tomllib keeps no positions, so the headers are found again."""
+    """The file and line of each table. tomllib keeps no positions, so the headers are searched for."""
     lines = [number for number, line in numbered_lines(text) if TABLE_HEADER.match(line)]
     if len(lines) == tables:
         return [f"{name}:{number}" for number in lines]

@@ -1,11 +1,14 @@
-"""PyTorch TunableOp files, tuned or untuned. They have no header, and each row starts with a signature."""
+"""PyTorch TunableOp files, tuned or untuned. They have no header, and each row starts with a signature.
+
+TunableOp writes each signature once, however often it was called. A count above 1 only means that files were joined.
+"""
 
 import re
 
 from tuner.errors import BadInputError
 from tuner.inputs.cells import find_row, refuse_swallowed_rows, rows
 from tuner.inputs.job import Draft, located
-from tuner.inputs.recorded import InexpressibleError, translators
+from tuner.inputs.recorded import InexpressibleError, readers
 
 _SIGNATURE = re.compile(r"([a-z0-9]*tunableop)_\S+")
 
@@ -25,9 +28,9 @@ def _read_row(cells: list[str], place: str, draft: Draft) -> None:
         with located(place):
             if not (match := _SIGNATURE.fullmatch(signature)):
                 raise BadInputError(f"expected a TunableOp signature, not {cells[0][:80]!r}")
-            if not (translate := translators("TUNABLEOP_ROWS").get(match[1])):
+            if not (read_row := readers("TUNABLEOP_ROWS").get(match[1])):
                 raise InexpressibleError(f"no operator matches {cells[0][:120]}")
-            entry = translate(signature, parameters)
+            entry = read_row(signature, parameters)
     except InexpressibleError as reason:
         draft.skipped.append(f"{place}: {reason}")
     else:
