@@ -4,7 +4,7 @@ from tuner import fields
 from tuner.backends import toolchain
 from tuner.backends.device import Device
 from tuner.database.misses import log_misses
-from tuner.database.rows import DeviceModel, Race, Run, RunEnding, Trial, Verdict
+from tuner.database.rows import DeviceModel, ModelResult, Race, Run, RunEnding, Trial, Verdict
 from tuner.database.store import Database
 from tuner.definitions import Operator, Template
 from tuner.space import Space
@@ -84,6 +84,26 @@ def sample_failures(workload):
     ]
 
 
+def sample_model(**changes):
+    rows = [
+        (LARGE, 0.1, "hit", None),
+        (SMALL, 0.2, "vetoed", "4% slower"),
+        (None, 0.3, "left to torch", "no template takes it"),
+        (MISSED, 0.4, "miss", None),
+    ]
+    operators = [
+        {"operator": "scale", "workload": workload, "count": 2, "share": share, "outcome": outcome, "reason": reason}
+        for workload, share, outcome, reason in rows
+    ]
+    times = {"eager_us": 3000.0, "inductor_us": 2000.0, "before_us": 1900.0, "tuned_us": 1600.0}
+    return ModelResult(**{"name": "Net", "device": CPU.key, "operators": operators} | times | changes)
+
+
+def add(db, *rows):
+    with Database.write(db) as database:
+        database.add(rows)
+
+
 def write_sample(path):
     seconds = {"start-up": 2.0, "build": 5.0, "time": 3.0}
     rows = [
@@ -104,8 +124,7 @@ def write_sample(path):
     ]
     newest = sample_race(SMALL, 100.0, run="second", count=12, label=MARKUP)
     veto = Verdict(graph="g1", race=newest.id, workload=SMALL, device=CPU.key, vetoed=True, reason="4% slower")
-    with Database.write(path) as database:
-        database.add([*rows, newest, veto])
+    add(path, *rows, newest, veto)
     log_misses(path, "g1", CPU.key, {MISSED: 3})
     return path
 

@@ -3,8 +3,9 @@ import csv
 import io
 import socket
 
+import httpx
 import pytest
-from sample_database import CPU, LOST, OWN, SMALL, STALE, install_sample, sample_race
+from sample_database import CPU, LARGE, LOST, OWN, SMALL, STALE, add, install_sample, sample_race
 from support import tuner_command
 
 from tuner.database.store import Database
@@ -18,11 +19,16 @@ def sample(db, monkeypatch):
 
 
 def getter(db):
-    client = server.datasette_for(db).client
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(server.application(db)), base_url="http://localhost")
     return lambda path, **options: asyncio.run(client.get(path, **options))
 
 
+def rows_of(get, name, **arguments):
+    return get(f"/tuning/{name}.json", params={"_shape": "array", "_nofacet": 1, **arguments}).json()
+
+
 def test_the_records_view_agrees_with_show(sample):
+    add(sample, sample_race(LARGE, 10.0, disturbed=True))  # a win that is not served
     rows = getter(sample)("/tuning/records.json?_shape=array&_nofacet=1").json()
     by_key = {(row["workload"], row["device"]): row for row in rows}
     shown = tuner_command("show", "--json", "--db", sample).json()
@@ -36,6 +42,7 @@ def test_the_records_view_agrees_with_show(sample):
 
 
 def test_every_view_and_saved_query_has_rows_and_the_file_is_untouched(sample):
+    add(sample, sample_race(OWN, 160.0, pinned=True))
     before, get = sample.read_bytes(), getter(sample)
     listing = get("/tuning.json").json()
     names = [entry["name"] for entry in listing["views"] + listing["queries"]]
@@ -44,6 +51,46 @@ def test_every_view_and_saved_query_has_rows_and_the_file_is_untouched(sample):
     assert [row["workload"] for name in ("baseline_kept", "to_revalidate") for row in rows[name]] == [LOST, STALE]
     assert get("/tuning.json?sql=delete+from+races").status_code == 400
     assert sample.read_bytes() == before
+
+
+@pytest.mark.parametrize("view", ["records", "searches", "all_trials", "run_summaries"])
+def test_every_number_can_be_filtered_by(sample, view):
+    get = getter(sample)
+    rows = rows_of(get, view)
+    for column in (name for name in rows[0] if any(isinstance(row[name], int | float) for row in rows)):
+        values = [row[column] for row in rows if row[column] is not None]
+        assert len(rows_of(get, view, **{column: str(values[0])})) == values.count(values[0]), column
+
+
+def test_a_query_compares_its_parameter_as_a_number(sample):
+    arguments = {"sql": "select workload from records where speedup < :most", "most": "1.1", "_shape": "array"}
+    assert getter(sample)("/tuning.json", params=arguments).json() == [{"workload": LOST}]
+
+
+def test_saved_queries_take_a_filter_or_a_part_of_a_workload(sample):
+    get = getter(sample)
+    for text, expected in {"scale:fused=no,n=1024": {LARGE}, "scale:n=6": set(), "my_ker": {OWN}, "=": None}.items():
+        found = {row["workload"] for row in rows_of(get, "fastest_trials", workload=text)}
+        assert found == ({SMALL, LARGE, LOST, OWN} if expected is None else expected), text
+
+
+def test_a_record_is_rated_against_its_devices_best_limit(sample):
+    add(sample, sample_race(LOST, 400.0, peak_flops_per_s=2e11))
+    assert rows_of(getter(sample), "records", workload=SMALL)[0]["percent_of_limit"] == 20
+
+
+def test_a_mistyped_query_gets_a_page_and_leaves_the_terminal_quiet(sample, capfd):
+    get = getter(sample)
+    for path, cause in {
+        "/tuning?sql=selec+1": "must be a SELECT",
+        "/tuning?sql=select+sped+from+records": "no such column",
+        "/tuning.csv?sql=select+sped+from+records": "no such column",
+        "/tuning/records.json?_where=sped>1": "no such column",
+        "/tuning/records?_size=x": "positive integer",
+    }.items():
+        answer = get(path)
+        assert (answer.status_code, cause in answer.text) == (400, True), path
+    assert capfd.readouterr() == ("", "")
 
 
 def test_it_follows_a_job_that_creates_and_writes_the_database(tmp_path):

@@ -4,14 +4,15 @@ import shlex
 import subprocess
 
 import pytest
-from sample_database import FAILED, GPU, LARGE, LOST, MISSED, OWN, SMALL, STALE, install_sample, sample_race
+import torch
+from sample_database import CPU, FAILED, GPU, LARGE, LOST, MISSED, OWN, SMALL, STALE, add, install_sample, sample_race
 from sample_database import sample_trials as trials_of
 from support import plant, tuner_command
 
 from tuner.backends import backend
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.backends.device import Device
-from tuner.database.rows import RunEnding, Trial, Verdict
+from tuner.database.rows import Forget, RunEnding, Trial, Verdict
 from tuner.database.store import Database
 from tuner.report.searches import Attempt, Search
 from tuner.report.standalone import one_file
@@ -29,11 +30,6 @@ def sample(db, monkeypatch):
 def explained(db, *arguments):
     (item,) = tuner_command("explain", *arguments, "--json", "--db", db).json()
     return item
-
-
-def add(db, *rows):
-    with Database.write(db) as database:
-        database.add(rows)
 
 
 def test_a_winner_comes_with_its_evidence(sample):
@@ -103,6 +99,48 @@ def test_a_default_schedule_that_stays_is_no_win(sample):
     assert (item["outcome"], item["remarks"][0]) == ("baseline", "Note: the default schedule is the reference.")
 
 
+@pytest.mark.parametrize(
+    ("flags", "outcome", "words"),
+    [
+        ({"withdrawn": "wrong", "winner": "torch"}, "withdrawn", "found its results wrong"),
+        ({"withdrawn": "crashed", "winner": "torch", "pinned": True}, "withdrawn", "it crashed"),
+        ({"disturbed": True}, "baseline", "is not trusted"),
+        ({"interrupted": True}, "won", "The record is provisional"),
+        ({"pinned": True}, "pinned", "undoes the pin"),
+    ],
+)
+def test_the_flags_of_a_race_decide_its_explanation(db, flags, outcome, words):
+    plant(db, MATMUL, **flags)
+    item = explained(db, MATMUL)
+    assert (item["outcome"], item["command"].startswith("tuner tune")) == (outcome, outcome != "pinned")
+    assert words in " ".join([item["headline"], *item["remarks"]])
+
+
+def test_a_forgotten_record_is_no_record(sample):
+    add(sample, Forget(workload=LOST, device=CPU.key, race=""))
+    item = explained(sample, LOST)
+    assert (item["outcome"], item["record"]) == ("forgotten", None)
+
+
+def test_a_record_is_rated_against_the_best_limit_of_its_device_and_type(sample):
+    add(sample, sample_race(LOST, 400.0, peak_flops_per_s=2e11))
+    add(sample, sample_race(STALE, 400.0, peak_flops_per_s=9e11, arithmetic="int8"))
+    add(sample, sample_race(STALE, 400.0, peak_flops_per_s=9e11, device=GPU))
+    assert explained(sample, SMALL)["limits"]["compute_share"] == 0.2
+
+
+def test_no_gpu_is_described_where_cuda_cannot_start(db, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", pytest.fail)
+    assert explained(db, MATMUL)["device"] == cpu_device().key
+
+
+def test_the_name_that_show_prints_can_be_explained(db):
+    plant(db, MATMUL, f"{MATMUL},bias=true")
+    assert explained(db, "matmul 128x256x64 bias")["workload"] == f"{MATMUL},bias=true,dtype=float32"
+
+
 def test_a_lifted_veto_is_not_mentioned(sample):
     with Database.read(sample) as database:
         (veto,) = database.rows(Verdict)
@@ -169,6 +207,7 @@ def compile_as_told(text, folder):
         subprocess.run(shlex.split(command), cwd=folder, check=True)
 
 
+@pytest.mark.slow
 def test_a_c_source_compiles_by_the_command_in_its_heading(db, tmp_path):
     plant(db, MATMUL)
     text = tuner_command("explain", MATMUL, "--source", "--db", db).stdout
@@ -177,6 +216,7 @@ def test_a_c_source_compiles_by_the_command_in_its_heading(db, tmp_path):
     assert (tmp_path / "kernel.so").stat().st_size
 
 
+@pytest.mark.slow
 def test_a_cuda_source_compiles_without_its_gpu(db):
     pytest.importorskip("cuda.bindings")
     plant(db, MATMUL, device=H100)

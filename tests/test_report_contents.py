@@ -1,10 +1,25 @@
 import json
 import random
 import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import optuna
 import pytest
-from sample_database import FAILED, MARKUP, OWN, SMALL, install_sample, shared_columns
+from sample_database import (
+    FAILED,
+    LARGE,
+    MARKUP,
+    MISSED,
+    OWN,
+    SMALL,
+    add,
+    install_sample,
+    sample_model,
+    sample_race,
+    shared_columns,
+)
 from support import plant, tuner_command
 
 from tuner.database.rows import Trial
@@ -42,6 +57,37 @@ def test_the_output_never_replaces_the_database_or_a_folder(sample, tmp_path, na
     before = sample.read_bytes()
     done = tuner_command("report", "-o", tmp_path / name, "--db", sample)
     assert (done.status, done.stderr.count("\n"), sample.read_bytes()) == (2, 1, before)
+
+
+@pytest.mark.parametrize("name", ["other.db", "other.html", "export.jsonl"])
+def test_the_output_never_replaces_another_database_or_an_export(sample, tmp_path, name):
+    target = tmp_path / name
+    target.write_bytes(b'{"format": 1}' if name.endswith("jsonl") else sample.read_bytes())
+    before = target.read_bytes()
+    done = tuner_command("report", "-o", target, "--db", sample)
+    assert (done.status, done.stderr.count("\n"), target.read_bytes()) == (2, 1, before)
+
+
+def test_an_earlier_report_is_replaced_whatever_its_name(db, tmp_path):
+    assert [tuner_command("report", "-o", tmp_path / "out", "--db", db).status for _ in range(2)] == [0, 0]
+
+
+def test_a_version_1_file_is_read_and_left_as_it_is(db, tmp_path):
+    with closing(sqlite3.connect(db)) as connection:
+        connection.executescript((Path(__file__).parent / "fixtures/version_1.sql").read_text())
+    before = db.read_bytes()
+    record, *_ = tuner_command("show", "--json", "--db", db).json()
+    assert tuner_command("explain", record["workload"], "--db", db).status == 0
+    assert record["time_us"] in [one["record"]["time_us"] for one in contents_of(db)["searches"] if one["record"]]
+    assert db.read_bytes() == before
+
+
+def test_a_models_next_step_follows_the_records_made_since(sample):
+    add(sample, sample_model())
+    assert contents_of(sample)["models"][0]["next_step"]["workload"] == MISSED
+    add(sample, sample_race(MISSED, 41.0))
+    step = contents_of(sample)["models"][0]["next_step"]
+    assert (step["stake_us"], step["command"]) == (20, f"tuner tune {LARGE} --device cpu --threads 2 --trials 41")
 
 
 def test_long_logs_keep_both_ends_within_a_budget(db):

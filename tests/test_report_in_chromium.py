@@ -1,35 +1,64 @@
 """The report and the browser in headless Chromium. Every test also fails on a console error or an outside request."""
 
+import csv
+import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
-from sample_database import FAILED, GPU, LARGE, LOST, MARKUP, OWN, SMALL, install_sample, sample_failures
-from support import tuner_command
+import torch
+from sample_database import (
+    CPU,
+    FAILED,
+    GPU,
+    LARGE,
+    LOST,
+    MARKUP,
+    MISSED,
+    OWN,
+    SMALL,
+    STALE,
+    add,
+    install_sample,
+    sample_failures,
+    sample_model,
+    sample_race,
+    sample_trials,
+)
+from support import plant, tuner_command
 
 import tuner
-from tuner.database.store import Database
+from tuner.database.rows import Forget
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")]
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-PATIENCE_MS = 120_000  # for a busy machine
+PATIENCE_MS = int(os.environ.get("TUNER_TEST_PATIENCE_MS", 120_000))  # for a busy machine
+PHONE = {"viewport": {"width": 380, "height": 800}, "has_touch": True, "is_mobile": True}
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
 def chromium():
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=[*QUIET, "--disable-sync"])
+        flags = [*QUIET, "--disable-sync", "--no-first-run"]
+        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
 @pytest.fixture
-def page(chromium):
-    page, faults = chromium.new_page(), []
+def page(chromium, request):
+    page, faults = chromium.new_page(**getattr(request, "param", {})), []
     page.set_default_timeout(PATIENCE_MS)
     page.on("pageerror", faults.append)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
@@ -39,23 +68,66 @@ def page(chromium):
     assert faults == []
 
 
-def open_report(page, db):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    pytest.importorskip("datasette")
+    db = tmp_path_factory.mktemp("browsed") / "tuning.db"
+    command = [sys.executable, "-m", "tuner", "browse", "--port", "0", "--db", db]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield SimpleNamespace(db=db, url=process.stdout.readline().strip())
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+
+
+@pytest.fixture
+def browsed(server):
+    """One `tuner browse` serves every test, since its file may be replaced while it runs."""
+    for file in server.db.parent.iterdir():
+        file.unlink()
+    return server
+
+
+@pytest.fixture
+def sample(db, monkeypatch):
+    return install_sample(db, monkeypatch)
+
+
+def open_report(page, db, address=""):
     path = db.with_suffix(".html")
     assert tuner_command("report", "-o", path, "--db", db).status == 0
-    page.goto(path.as_uri())
+    page.goto("about:blank")
+    page.goto(path.as_uri() + address)
+
+
+def address_of(workload, device=CPU):
+    return f"#/workload/{quote(workload, safe='')}/{quote(device.key, safe='')}"
+
+
+def go(page, address):
+    page.evaluate("address => location.hash = address", address)
 
 
 def card(page, title):
     return page.locator("section.card", has=page.get_by_role("heading", name=title))
 
 
+def figure(page, name):
+    return page.locator(".figure", has=page.get_by_text(name, exact=True))
+
+
 def listed(page):
-    return page.locator("#workloads tbody a")
+    return page.locator("#workloads tbody a .mono")
 
 
-def test_the_overview_draws_filters_and_sorts(page, db, monkeypatch):
-    open_report(page, install_sample(db, monkeypatch))
-    expect(page.locator(".figure strong")).to_have_text(["3 of 7", "1.78×", "1.39 ms", "50"])
+def cells(page, column):
+    return page.locator(f"table.rows-and-columns td.col-{column}")
+
+
+def test_the_overview_draws_filters_and_sorts(page, sample):
+    open_report(page, sample)
+    expect(page.locator(".figure strong")).to_have_text(["3 of 7", "1.78×", "1.39 ms", "61"])
     expect(card(page, "Speed-up by workload").locator(".point")).to_have_count(5)
     expect(card(page, "Roofline").locator(".scatterlayer .point")).to_have_count(6)
     for title in ("Stale records", "Misses", "Failed workloads", "Vetoed records"):
@@ -72,60 +144,242 @@ def test_the_overview_draws_filters_and_sorts(page, db, monkeypatch):
     expect(page.locator(".main-svg .cartesianlayer")).to_have_count(3)
 
 
-def test_a_workload_runs_and_the_comparison(page, db, monkeypatch):
-    open_report(page, install_sample(db, monkeypatch))
+def test_a_workload_marks_its_winner_and_keeps_its_axes_and_order(page, sample):
+    add(
+        sample,
+        sample_race(SMALL, 100.0, count=12, schedule=(second := {"tile": 32, "unroll": 2}), winner_schedule=second),
+    )
+    open_report(page, sample)
     card(page, "Time saved").locator(".point").first.click(force=True)
     expect(page.locator("h1")).to_have_text(SMALL)
-    expect(card(page, "Best so far").locator(".scatterlayer .point")).to_have_count(11)
+    expect(card(page, "Best so far").locator(".scatterlayer .point")).to_have_count(11 + 1)  # and the winner's star
     expect(card(page, "Parameter importance").locator(".ytick").first).to_have_text("tile")
-    page.get_by_label("Across").select_option("unroll")
-    expect(card(page, "Heat map").locator(".xtick")).to_have_text(["1", "2", "4"])
     expect(page.locator("#trials tbody tr").first).to_contain_text("101.0 µs")
+    expect(page.locator("#trials tr.marked")).to_have_text(re.compile(r"202.0 µs.*winner"))
+    outline = card(page, "Heat map").locator(".chart").evaluate("chart => chart.layout.shapes[0]")
+    assert (round(outline["x0"]), round(outline["y0"])) == (2, 1)  # the third tile and the second unroll
+    page.get_by_label("Across").select_option("unroll")
     page.locator("#trials").get_by_role("button", name="Time").click()
+    page.reload()
+    expect(card(page, "Heat map").locator(".xtick")).to_have_text(["1", "2", "4"])
     expect(page.locator("#trials tbody tr").first).to_contain_text("804.0 µs")
     assert MARKUP in card(page, "Failures by cause").locator("pre").first.text_content()
     expect(page.locator("main img")).to_have_count(0)
 
-    page.get_by_role("link", name="Runs").click()
+
+def test_back_and_a_reload_show_the_same_view(page, sample):
+    def expect_the_view():
+        expect(page.get_by_label("Device")).to_have_value(GPU.key)
+        expect(page.get_by_label("Operator")).to_have_value("scale")
+        expect(page.get_by_label("Filter")).to_have_value("1024")
+        expect(figure(page, "Speed-up").first.locator("strong")).to_have_text("20.00×")
+        expect(page.locator("#workloads th[aria-sort]")).to_have_text("Baseline")
+
+    open_report(page, sample)
+    page.get_by_label("Device").select_option(GPU.key)
+    page.get_by_label("Operator").select_option("scale")
+    page.get_by_label("Filter").fill("1024")
+    page.get_by_role("button", name="Baseline").click()
+    listed(page).scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    assert place > 0
+    listed(page).click()
+    expect(page.locator("h1")).to_have_text(LARGE)
+    assert page.evaluate("scrollY") == 0
+    page.go_back()
+    expect_the_view()
+    expect(listed(page)).to_be_in_viewport()
+    assert page.evaluate("scrollY") == place
+    shared = page.url
+    page.goto("about:blank")
+    page.go_back()
+    expect_the_view()
+    page.goto("about:blank")
+    page.goto(shared)
+    expect_the_view()
+
+
+def test_runs_and_the_comparison(page, sample):
+    add(sample, sample_race(STALE, 20.0, device=GPU, created_at="2020-01-01T00:00:00"))
+    open_report(page, sample, "#/runs")
     expect(card(page, "Runs").locator(".badge")).to_have_text(["running or killed", "finished"])
     expect(card(page, "Where the time went").locator(".point")).to_have_count(6)
     page.get_by_role("link", name="Compare").click()
-    expect(page.get_by_label("A", exact=True)).to_have_value(GPU.key)
-    expect(card(page, "B against A")).to_contain_text("B is 0.20× as fast")
+    expect(card(page, "B against A")).to_contain_text(f"A is {GPU.key}. B is {CPU.key}.B is 0.45× as fast")
+    expect(card(page, "Side by side").locator("tr", has_text=STALE).locator(".badge")).to_have_text(["stale"])
+    page.get_by_label("A", exact=True).select_option(CPU.key)
+    page.get_by_label("B", exact=True).select_option(GPU.key)
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.get_by_label("A", exact=True)).to_have_value(CPU.key)
+    expect(card(page, "B against A")).to_contain_text("B is 2.24× as fast")
     page.get_by_label("A", exact=True).select_option(index=3)
     page.get_by_label("B", exact=True).select_option(index=2)
     expect(card(page, "B against A")).to_contain_text("B is 1.25× as fast")
 
 
+def test_records_that_are_out_of_the_ordinary_say_so(page, sample):
+    pinned, provisional, forgotten = (f"scale:n={n},dtype=float32" for n in (1, 2, 3))
+    undone = sample_race(forgotten, 50.0)
+    add(sample, sample_race(SMALL, 128.0, winner="torch", winner_schedule={}, withdrawn="wrong"), undone)
+    add(sample, sample_race(pinned, 190.0, pinned=True), sample_race(pinned, 20.0))
+    add(
+        sample,
+        sample_race(provisional, 0.25, interrupted=True),
+        Forget(workload=forgotten, device=CPU.key, race=undone.id),
+    )
+    open_report(page, sample)
+    for title, workload in (
+        ("Withdrawn", SMALL),
+        ("Pinned", pinned),
+        ("Provisional", provisional),
+        ("Forgotten", forgotten),
+    ):
+        expect(card(page, title).locator("tbody .mono")).to_have_text([workload])
+    expect(page.locator("#workloads tr", has_text=provisional)).to_contain_text("0.250 µs")
+    for workload, headline, speedup in (
+        (SMALL, "was withdrawn, because a later check found its results wrong", "1.00×"),
+        (LOST, "The baseline is kept", "1.00×"),
+        (pinned, "is pinned", "1.05×"),
+    ):
+        go(page, address_of(workload))
+        expect(page.locator(".lead")).to_contain_text(headline)
+        expect(figure(page, "Speed-up").locator("strong")).to_have_text(speedup)
+    go(page, address_of(forgotten))
+    expect(page.locator(".lead")).to_contain_text("tuner forget")
+
+
+def test_records_merged_without_their_trials_keep_their_count(page, sample):
+    open_report(page, sample, f"#/?device={quote(GPU.key)}")
+    expect(figure(page, "Trials")).to_have_text("Trials1111 are counted in the records, but not stored here")
+    listed(page).click()
+    expect(card(page, "Trials (11)")).to_contain_text("without its trials, so there are no charts")
+
+
+def test_a_link_that_was_cut_short_gets_a_notice(page, sample):
+    open_report(page, sample)
+    whole, overview = address_of(LARGE, GPU), f"#/?device={quote(GPU.key)}"
+    for address in (
+        *("#/work", whole[:17], whole[:25], whole[:-5], whole[:-2], overview[:6], overview[:10], overview[:-4]),
+        *("#/?workloads.sort=-Spe", f"#/compare?a={quote(GPU.key)}", "#/model/12"),
+    ):
+        go(page, address)
+        expect(page.get_by_role("alert")).to_contain_text("cut short")
+        go(page, "#/runs")
+        expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_models_page_gives_its_times_operators_and_next_step(page, sample):
+    add(sample, sample_model())
+    open_report(page, sample, "#/models")
+    page.get_by_role("link", name="Net").click()
+    expect(page.locator(".figure strong")).to_have_text(["1.60 ms", "2.00 ms", "1.25×", "10%"])
+    expect(card(page, "Time of one call").locator(".point")).to_have_count(4)
+    expect(card(page, "Operators").locator(".badge")).to_have_text(["miss", "left to torch", "vetoed", "hit"])
+    expect(card(page, "Operators")).to_contain_text("no template takes it")
+    expect(card(page, "What to tune next").locator("pre")).to_have_text(f"tuner tune {MISSED} --device cpu --threads 2")
+
+
+@pytest.mark.parametrize("page", [PHONE], indirect=True)
+def test_many_workloads_on_a_phone(page, db):
+    long = "conv2d:batch=16,channels=256,height=56,width=56,filters=256,window=3,padding=1,bias=true,activation=relu"
+    plant(db, long, *(f"matmul:m={8 * rows},n=768,k=64" for rows in range(1, 23)), "matmul:m=1128,n=768,k=64")
+    open_report(page, db)
+    speedups = card(page, "Speed-up by workload")
+    expect(speedups.locator(".annotation")).to_have_count(24)
+    right_edges = "names => names.map(name => name.getBoundingClientRect().right)"
+    assert max(speedups.locator(".annotation").evaluate_all(right_edges)) <= 380 - 24
+    assert 0 < page.locator("#workloads th[aria-sort]").evaluate_all(right_edges)[0] < 380 - 24
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    page.get_by_label("Filter").fill("128x768")
+    expect(page.locator("#workloads tbody a")).to_have_text(["matmul 128×768×64 float32"], use_inner_text=True)
+    speedups.locator(".point").tap(force=True)
+    expect(speedups.locator(".readout")).to_contain_text("speed-up 2.00×")
+    speedups.get_by_role("link", name="Open this workload").tap()
+    expect(page.locator("h1")).to_contain_text("m=128,")
+
+
 def test_an_empty_database_and_one_with_only_failures_say_what_to_do(page, db):
     open_report(page, db)
-    for tab, advice in (("Runs", "No runs"), ("Compare", "tuner bench"), ("Overview", "tuner tune")):
+    advice = {"Runs": "No runs", "Compare": "tuner bench --update", "Models": "tune_model", "Overview": "tuner tune"}
+    for tab, words in advice.items():
         page.get_by_role("link", name=tab).click()
-        expect(page.locator("main")).to_contain_text(advice)
-    with Database.write(db) as database:
-        database.add(sample_failures(FAILED))
+        expect(page.locator("main")).to_contain_text(words)
+    add(db, *sample_failures(FAILED))
     open_report(page, db)
     expect(card(page, "Failed workloads")).to_contain_text("every trial failed")
     listed(page).click()
     expect(card(page, "Failures by cause").locator("summary")).to_have_count(2)
 
 
-def test_a_really_tuned_database_from_the_browser_to_its_charts(page, db, ray_session):
-    pytest.importorskip("datasette")
-    (record,) = tuner.tune(["matmul:m=4,n=64,k=64"], trials=6, device="cpu", threads=1, seed=0, db=db)
-    command = [sys.executable, "-m", "tuner", "browse", "--port", "0", "--db", db]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+def test_the_browser_filters_links_and_downloads(page, browsed, monkeypatch):
+    install_sample(browsed.db, monkeypatch)
+    merged = sample_trials(LOST)[0]
+    add(browsed.db, *(replace(merged, id=f"old{n}", created_at="2020-01-01T00:00:00") for n in range(1200)))
+
+    page.goto(f"{browsed.url}tuning/records")
+    page.locator("select[name=_filter_column]").select_option("speedup")
+    page.locator("select[name=_filter_op]").select_option("gt")
+    page.locator("input[name=_filter_value]").fill("1.5")
+    page.get_by_role("button", name="Apply").click()
+    expect(cells(page, "speedup")).to_have_text(["2.0", "20.0", "10.0", "4.0"])
+    expect(cells(page, "device").first).to_be_in_viewport()
+    cells(page, "trials").first.get_by_role("link").click()
+    expect(cells(page, "workload")).to_have_text([SMALL] * 14)
+
+    page.goto(f"{browsed.url}tuning/latest_trials")
+    expect(cells(page, "workload").first).to_have_text(FAILED)
+
+    page.goto(f"{browsed.url}tuning?sql=select workload from records where time_us = 10")
+    page.get_by_role("link", name=LARGE).click()
+    card(page, "Choose a device").get_by_role("link", name=GPU.key).click()
+    expect(figure(page, "Winner")).to_contain_text("10.0 µs")
+    page.get_by_role("link", name="Database").click()
+    expect(page.locator("h1")).to_have_text("Tuning database")
+
+    for path in ("tuning/timings?_size=5&_next=100", "tuning?sql=select time_us from timings"):
+        page.goto(browsed.url + path)
+        with page.expect_download() as download:
+            page.get_by_role("link", name="CSV", exact=True).click()
+        assert len(list(csv.DictReader(Path(download.value.path()).read_text().splitlines()))) == 1244
+
+
+def test_a_real_job_is_followed_to_its_record_and_its_withdrawal(page, browsed, tmp_path, ray_session):
+    gate, spoiled = tmp_path / "gate", tmp_path / "spoiled"
+
+    @tuner.tunable({"mode": ["slow", "raises", "fast", "waits", "late"]}, reference=lambda x: 2 * x.double())
+    def double(x, *, mode):
+        while mode == "waits" and not gate.exists():
+            time.sleep(0.05)
+        if mode in ("raises", "waits", "late"):
+            raise ValueError("no such tile")
+        time.sleep(0.02 if mode == "slow" else 0.001)
+        return 2 * x + spoiled.exists()
+
+    def tune(trials):
+        return double.tune(torch.ones(64), trials=trials, sampler="exhaustive", timeout="5m", db=browsed.db)
+
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(tune, 4)
         try:
-            page.goto(server.stdout.readline())
-            page.get_by_role("link", name="Timings", exact=True).click()
-            page.get_by_role("link", name="time_us").click()
-            expect(page.locator("h3")).to_contain_text(["sorted by time_us"])
-            page.set_viewport_size({"width": 380, "height": 800})
-            page.get_by_role("link", name=record.workload).first.click()
-            expect(card(page, "Best so far").locator(".scatterlayer .point")).to_have_count(record.trials)
-            page.get_by_role("link", name="Overview").click()
-            expect(page.locator(".main-svg .cartesianlayer")).to_have_count(3)
-            assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+            page.goto(f"{browsed.url}tuning/latest_trials")
+            while cells(page, "status").count() < 3:
+                assert not job.done(), job.result()
+                page.wait_for_timeout(1000)
+                page.reload()
+            expect(cells(page, "status")).to_have_text(["ok", "run_error", "ok"])
+            cells(page, "workload").first.get_by_role("link").click()
+            expect(page.locator(".lead")).to_contain_text("the job is still running")
         finally:
-            server.send_signal(signal.SIGINT)
-    assert server.returncode == 0
+            gate.touch()
+        assert job.result().schedule == {"mode": "fast"}
+    page.reload()
+    expect(page.locator("#trials tr.marked")).to_have_text(re.compile("winner.*fast"))
+    expect(card(page, "Failures by cause")).to_contain_text("no such tile")
+
+    spoiled.touch()
+    with pytest.raises(tuner.TunerError):
+        tune(5)
+    page.reload()
+    expect(page.locator(".lead")).to_contain_text("was withdrawn")
+    expect(figure(page, "Speed-up").locator("strong")).to_have_text("1.00×")

@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from sample_database import CPU, FAILED, GPU, LARGE, LOST, MARKUP, OWN, SMALL, STALE, install_sample
-from support import tuner_command
+from sample_database import CPU, FAILED, GPU, LARGE, LOST, MARKUP, OWN, SMALL, STALE, add, install_sample, sample_race
+from support import plant, tuner_command
+
+from tuner.database.rows import Forget
 
 
 @pytest.fixture
@@ -57,6 +59,23 @@ def test_show_names_each_device_and_explains_stale(sample):
     assert all(part in text for part in (GPU.key, "(stale)", "tuner revalidate", "[red]", "4.00×"))
 
 
+def test_show_marks_provisional_pinned_withdrawn_and_forgotten_records(sample):
+    add(sample, sample_race(SMALL, 0.25, interrupted=True), sample_race(LARGE, 50.0, pinned=True))
+    add(sample, sample_race(LOST, 400.0, withdrawn="wrong"), Forget(workload=OWN, device=CPU.key, race=""))
+    done = tuner_command("show", "--db", sample)
+    assert [part for part in ("(provisional)", "(pinned)", "(withdrawn)", "0.250 µs") if part not in done.stdout] == []
+    assert (OWN in done.stdout, OWN in done.stderr) == (False, True)
+
+
+def test_show_uses_short_names_and_a_unit_that_fits(db, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    plant(db, "conv2d:batch=1,channels=64,height=56,width=56,filters=64,window=3,padding=1,bias=true", flops=8e5)
+    _, header, _, first, second, blank, sizes = tuner_command("show", "--db", db).stdout.splitlines()
+    assert ("GFLOP/s" in header, first.split()[-2], blank) == (True, "8.0", "")
+    assert (first.split()[:2], second) == (["conv2d", "1×64×56×56×64×3"], "padding=1 bias")
+    assert sizes == "Sizes: conv2d batch×channels×height×width×filters×window"
+
+
 @pytest.mark.parametrize("command", ["show", "trials"])
 def test_a_missing_database_lists_nothing_and_is_not_created(db, command):
     done = tuner_command(command, "--json", "--db", db)
@@ -91,6 +110,7 @@ def test_trials_filter_by_status_and_carry_their_logs(sample):
     assert items[0]["log"].endswith(MARKUP)
 
 
+@pytest.mark.slow
 def test_show_imports_no_heavy_library(sample):
     script = (
         "import sys; from tuner.cli.main import run; status = run(['show', '--db', sys.argv[1]]);"

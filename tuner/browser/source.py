@@ -2,46 +2,82 @@
 
 import asyncio
 import sqlite3
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from datasette.app import Datasette
 from datasette.database import Database as DatasetteDatabase
+from datasette.database import Results
+from datasette.views.base import DatasetteError
 
-from tuner.database.records import state_of
+from tuner.database.records import record_of
 from tuner.database.rows import Race
 from tuner.database.store import Database
+from tuner.errors import BadInputError
+from tuner.runtime.catalog import signature_of
 from tuner.terminal.tables import spreadsheet_text
+from tuner.workloads.filters import parse_filter
 
 NAME = "tuning"
-writing_csv = ContextVar("writing_csv", default=False)
 _VIEWS = Path(__file__).with_name("views.sql").read_text(encoding="utf-8")
 
 
-def _add_views(database: Database) -> None:
-    states = cache(lambda race_id: state_of(database.rows(Race, id=race_id)[0]))
-    database.sql.conn.create_function("record_state", 1, states)
-    database.sql.conn.executescript(_VIEWS + "PRAGMA query_only = ON;")
+@lru_cache(maxsize=4096)
+def _passes_filter(workload: str, text: str) -> bool:
+    """The text is a filter, as `tuner show` takes it, or else any part of a workload."""
+    try:
+        return parse_filter(text.strip(), [workload])(workload)
+    except BadInputError:
+        return text.strip() in workload
+
+
+def _open_with_views(file: Path, for_csv: bool) -> Database:
+    database = Database.read(file, missing_ok=True)
+    record = cache(lambda race_id: record_of(database.rows(Race, id=race_id)[0]))
+    connection = database.sql.conn
+    connection.create_function("of_record", 2, lambda race_id, name: vars(record(race_id))[name])
+    connection.create_function("passes_filter", 2, _passes_filter)
+    connection.executescript(_VIEWS + "PRAGMA query_only = ON;")
+    connection.row_factory = sqlite3.Row
+    if for_csv:
+        connection.text_factory = lambda data: spreadsheet_text(data.decode())
+    return database
 
 
 class LiveSource(DatasetteDatabase):
-    """Each query opens the file afresh, so it may appear, grow or be replaced while the browser runs."""
+    """The file is opened again whenever it has changed, so it may appear, grow or be replaced while the browser runs.
 
-    def __init__(self, datasette: Datasette, file: Path) -> None:
+    It is not opened for each query, because opening a file of an older format copies it.
+    """
+
+    def __init__(self, datasette: Datasette, file: Path, for_csv: bool) -> None:
         super().__init__(datasette, is_memory=True)  # Datasette then neither opens the file itself nor offers it
-        self.file = file
+        self.file, self._for_csv = file, for_csv
+        self._lock = threading.Lock()
+        self._opened: Database | None = None
+        self._signature: object = None
 
     def _read(self, action: Callable[[sqlite3.Connection], Any]) -> Any:
-        with Database.read(self.file, missing_ok=True) as database:
-            _add_views(database)
-            connection = database.sql.conn
-            connection.row_factory = sqlite3.Row
-            if writing_csv.get():
-                connection.text_factory = lambda data: spreadsheet_text(data.decode())
-            return action(connection)
+        with self._lock:
+            signature = signature_of(self.file)
+            if self._opened and signature != self._signature:
+                self._opened.close()
+                self._opened = None
+            if self._opened is None:
+                self._opened, self._signature = _open_with_views(self.file, self._for_csv), signature
+            return action(self._opened.sql.conn)
+
+    async def execute(self, sql: str, params: Any = None, **options: Any) -> Results:
+        """Errors go to the page, and not to the terminal. Datasette would answer a CSV's with an empty file."""
+        try:
+            return await super().execute(sql, params, **options | {"log_sql_errors": False})
+        except sqlite3.DatabaseError as error:
+            if self._for_csv:
+                raise DatasetteError(str(error), title="Invalid SQL", status=400) from error
+            raise
 
     async def execute_fn(self, fn: Callable[[sqlite3.Connection], Any]) -> Any:
         return await asyncio.to_thread(self._read, fn)

@@ -1,3 +1,5 @@
+"""`tuner browse`."""
+
 import socket
 from contextlib import suppress
 from importlib.util import find_spec
@@ -26,10 +28,10 @@ def _listen(port: int) -> socket.socket:
 def command(port: int, db: Path) -> None:
     """Explore the database with Datasette: read-only, on 127.0.0.1, and live while a job writes."""
     if find_spec("datasette") is None:
-        raise BadInputError("browsing needs Datasette: run `pip install 'schedule-tuner[browse]'`")
+        raise BadInputError("browsing needs Datasette: run `pip install 'datasette<1'`")
     from tuner.browser.server import serve
 
-    Database.read(db, missing_ok=True).close()  # refuses a file that is not ours
+    Database.read(db, missing_ok=True, with_trials=False).close()  # refuses a file that is not ours
     with _listen(port) as listener, suppress(KeyboardInterrupt):
         say(f"Serving {db}, read-only. Press Ctrl-C to stop.")
         click.echo(f"http://{_LOOPBACK}:{listener.getsockname()[1]}/")

@@ -1,3 +1,5 @@
+"""`tuner explain`."""
+
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,11 +14,11 @@ from tuner.database.rows import Race
 from tuner.database.store import Database
 from tuner.errors import BadInputError
 from tuner.report.explanation import explain, find_searches, local_devices
-from tuner.report.findings import limits_of, limits_sentence, resource_words, winner_us
+from tuner.report.findings import limits_of, limits_sentence, resource_words, schedule_title, winner_us
 from tuner.report.searches import Search
 from tuner.report.standalone import winning_source
 from tuner.support.paths import database_path
-from tuner.support.units import format_us
+from tuner.support.units import flops_unit, format_us
 from tuner.terminal.output import console, plain
 from tuner.terminal.tables import Listing, schedule_words
 
@@ -34,14 +36,14 @@ def _section(title: str, *parts: RenderableType) -> Group:
 def _race_sections(race: Race) -> Iterator[Group]:
     lines = [f"{race.template}: {schedule_words(race.schedule)}", resource_words(race.resources)]
     origin = _text(f"Raced on {race.created_at[:10]}: {race.toolchain}", "dim")
-    yield _section("Winner" if race.won else "Best schedule", *map(_text, filter(None, lines)), origin)
+    yield _section(schedule_title(race), *map(_text, filter(None, lines)), origin)
     if limits := limits_of(race):
         seconds = winner_us(race) / 1e6
         rows = [
-            [name, f"{done / seconds / 1e9:,.1f} {unit}", f"{peak / 1e9:,.1f} {unit}", f"{share:.0%}"]
-            for name, unit, done, peak, share in (
-                ("compute", "GFLOP/s", race.flops, race.peak_flops_per_s, limits.compute_share),
-                ("bandwidth", "GB/s", race.bytes_moved, race.peak_bytes_per_s, limits.bandwidth_share),
+            [name, f"{done / seconds / size:,.1f} {unit}", f"{peak / size:,.1f} {unit}", f"{share:.0%}"]
+            for name, (unit, size), done, peak, share in (
+                ("compute", flops_unit(race.peak_flops_per_s), race.flops, race.peak_flops_per_s, limits.compute_share),
+                ("bandwidth", ("GB/s", 1e9), race.bytes_moved, race.peak_bytes_per_s, limits.bandwidth_share),
             )
         ]
         headers = ("", "reached", "measured limit", "share")
@@ -82,7 +84,7 @@ def _print(search: Search, facts: Mapping[str, Any]) -> None:
 
 
 def _one_of(searches: Sequence[Search]) -> Search:
-    """Among records for several devices, this machine's."""
+    """Among records for several devices, this machine's is meant."""
     recorded = {search.device: search for search in searches if search.race}
     if len(recorded) <= 1:
         return next(iter(recorded.values()), searches[0])

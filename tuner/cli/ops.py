@@ -23,11 +23,17 @@ def _describe(operator: Operator) -> dict[str, Any]:
         "operator": operator.name,
         "fields": [_field_text(field) for field in operator.fields],
         "templates": [
-            {"name": one.name, "device": one.device_kind, "dtypes": one.dtypes, "summary": one.summary}
+            {"name": one.name, "device": one.device_kind, "dtypes": one.dtypes}
+            | {"summary": one.summary, "extensions": one.extensions}
             for one in registry.templates(operator).values()
         ],
         "left_to_torch": operator.left_to_torch,
     }
+
+
+def _template_row(template: dict[str, Any]) -> list[str]:
+    extensions = f"\nalso takes {', '.join(template['extensions'])}" if template["extensions"] else ""
+    return [template["name"], template["device"], ", ".join(template["dtypes"]), template["summary"] + extensions]
 
 
 @click.command()
@@ -43,6 +49,6 @@ def command(as_json: bool) -> None:
         output.print(item["operator"], style="bold")
         output.print(f"Fields: {' '.join(item['fields'])}")
         output.print(f"Left to torch: {item['left_to_torch'] or 'what no template takes'}")
-        rows = [[one["name"], one["device"], ", ".join(one["dtypes"]), one["summary"]] for one in item["templates"]]
+        rows = list(map(_template_row, item["templates"]))
         output.print(Listing(("template", "device", "dtypes", "what it is"), rows, numeric=()))
         output.print()

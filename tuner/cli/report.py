@@ -1,23 +1,30 @@
+"""`tuner report`."""
+
 from pathlib import Path
 
 import click
 
 from tuner.cli.common import db_option, say_why_empty
+from tuner.database.exporting import output_file
 from tuner.database.store import Database
 from tuner.errors import BadInputError
 from tuner.report.page import report_html
-from tuner.support.files import replace_atomically
 from tuner.support.units import format_bytes
 from tuner.terminal.output import say
 
 
-def _check_target(target: Path, db: Path) -> None:
+def _is_page(file: Path) -> bool:
+    with file.open("rb") as opened:
+        start = opened.read(14).lower()
+    return file.suffix.lower() in (".html", ".htm") or start in (b"", b"<!doctype html")
+
+
+def _check_target(target: Path) -> None:
+    """`output_file` protects databases. A slip of -o must not cost an export or a log either."""
     if not target.parent.is_dir():
         raise BadInputError(f"cannot write {target}: there is no folder {target.parent}")
-    if target.exists() and not target.is_file():
-        raise BadInputError(f"cannot write {target}: it is not an ordinary file")
-    if str(target).removeprefix(str(db.resolve())) in ("", "-wal", "-shm", ".misses"):
-        raise BadInputError(f"cannot write {target}: it belongs to the database")
+    if target.is_file() and not _is_page(target):
+        raise BadInputError(f"cannot write {target}: it exists and is not a web page; choose another name with -o")
 
 
 @click.command()
@@ -26,11 +33,9 @@ def _check_target(target: Path, db: Path) -> None:
 def command(output: Path, db: Path) -> None:
     """Write one HTML file that works offline: what won, why, and what is left to gain."""
     target = output.resolve()
-    _check_target(target, db)
-    with Database.read(db, missing_ok=True) as database:
-        html = report_html(database)
+    _check_target(target)
+    with output_file(target, db) as draft, Database.read(db, missing_ok=True) as database:
+        draft.write_text(report_html(database), encoding="utf-8")
         if not database.workloads():
             say_why_empty(database, "records")
-    with replace_atomically(target) as draft:
-        draft.write_text(html, encoding="utf-8")
     say(f"Wrote {output} ({format_bytes(target.stat().st_size)}).")

@@ -1,3 +1,5 @@
+"""`tuner show`."""
+
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -20,7 +22,7 @@ from tuner.database.records import Record, record_of
 from tuner.database.store import Database
 from tuner.report.ordering import size_order
 from tuner.terminal import tables
-from tuner.terminal.output import console
+from tuner.terminal.output import console, say
 from tuner.workloads.filters import parse_filter
 
 _ORDERS: dict[str, Callable[[Record], Any]] = {
@@ -57,7 +59,10 @@ def command(
         races = [race for race in database.newest_races() if workload_matches(race.workload)]
         records = [record_of(race) for race in races if device_matches(race.device)]
         records = sorted((record for record in records if not stale or record.state != "current"), key=_ORDERS[sort])
-        if not records:
+        forgotten = [
+            one for one in database.forgotten() if workload_matches(one.workload) and device_matches(one.device)
+        ]
+        if not records and not forgotten:
             say_why_empty(database, "records")
     if as_json:
         print_json(map(vars, records))
@@ -65,3 +70,5 @@ def command(
         tables.print_csv([column.name for column in fields(Record)], map(vars, records))
     elif records:
         console().print(tables.records_table(records))
+    if forgotten:
+        say(f"Records undone with `tuner forget`, and not listed: {len(forgotten):,}, such as {forgotten[0].workload}.")

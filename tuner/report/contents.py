@@ -2,49 +2,40 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from tuner.backends.device import Device
-from tuner.database.records import state_of
-from tuner.database.rows import PHASES, STATUSES, Race, Run, RunEnding, now
+from tuner.database.records import record_of
+from tuner.database.rows import PHASES, STATUSES, ModelResult, Race, Run, RunEnding, now
 from tuner.database.store import Database
 from tuner.report.findings import (
     beat_baseline,
     finding_of,
-    is_installed,
     limits_of,
     limits_sentence,
     resource_words,
-    winner_us,
+    schedule_title,
 )
 from tuner.report.importance import FEWEST_TRIALS, importance
+from tuner.report.models import model_contents
 from tuner.report.searches import Search, read_searches
-from tuner.workloads import registry
-from tuner.workloads.workload import split_text
+from tuner.terminal.names import short_name, size_names
+from tuner.terminal.tables import marks_of
 
 _ALL_LOGS_CHARACTERS = 2_000_000
 _ONE_LOG_CHARACTERS = 8_000
 _CAUSES_KEPT = 12
 _RACE_COLUMNS = (
-    *("template", "schedule", "winner", "own_us", "baseline", "baseline_us", "speedup_low", "speedup_high"),
-    *(
-        "finalists",
-        "notes",
-        "count",
-        "label",
-        "flops",
-        "bytes_moved",
-        "peak_flops_per_s",
-        "peak_bytes_per_s",
-        "toolchain",
-    ),
+    *("template", "schedule", "own_us", "baseline", "baseline_us", "speedup_low", "speedup_high"),
+    *("finalists", "notes", "count", "label", "trials", "toolchain"),
+    *("flops", "bytes_moved", "peak_flops_per_s", "peak_bytes_per_s"),
 )
 
 
 class _Numbering(dict[Any, int]):
-    """Gives each new key the next number."""
+    """A dictionary that gives each new key the next number."""
 
     def __missing__(self, key: Any) -> int:
         return self.setdefault(key, len(self))
@@ -58,24 +49,21 @@ def _shortened(log: str, room: int) -> str:
     return log if len(log) <= room else f"{log[: room // 2]} […] {log[len(log) - room // 2 :]}"
 
 
-def _chart_name(workload: str) -> dict[str, str]:
-    """Such as `matmul 128×768×768 bias`, with the dtype apart."""
-    if not is_installed(workload):
-        return {"name": workload, "dtype": ""}
-    name, given = split_text(workload)
-    dtype = given.pop("dtype", "")
-    required = [field.name for field in registry.operator(name).fields if field.default is None]
-    sizes = "×".join(given.pop(key) for key in required if key in given)
-    options = (key if value == "true" else f"{key}={value}" for key, value in given.items())
-    return {"name": " ".join([name, sizes, *options]), "dtype": dtype}
-
-
-def _record(race: Race) -> dict[str, Any]:
-    limits = limits_of(race)
+def _record(race: Race, races: Sequence[Race]) -> dict[str, Any]:
+    record, limits = record_of(race), limits_of(race)
+    marks = marks_of(record)
     return {name: getattr(race, name) for name in _RACE_COLUMNS} | {
+        "race": [each.id for each in races].index(race.id),
+        "winner": record.template,
         "won": beat_baseline(race),
-        "time_us": winner_us(race),
-        "state": state_of(race),
+        "time_us": record.time_us,
+        "speedup": record.speedup,
+        "state": record.state,
+        "marks": marks,
+        "pinned": "pinned" in marks,
+        "provisional": "provisional" in marks,
+        "withdrawn": race.withdrawn,
+        "schedule_title": schedule_title(race),
         "resources": resource_words(race.resources),
         "limits": limits and vars(limits) | {"sentence": limits_sentence(race, limits)},
     }
@@ -95,7 +83,13 @@ class _Packer:
             "time_us": [_rounded(attempt.time_us) for attempt in attempts],
             "log": [self._logs[attempt.log] for attempt in attempts],
             "outdated": [place for place, each in enumerate(attempts) if each.source_hash != newest[each.template]],
+            "disturbed": [place for place, each in enumerate(attempts) if each.disturbed],
         }
+
+    def _race(self, race: Race) -> list[Any]:
+        record = record_of(race)
+        times = map(_rounded, (record.time_us, record.baseline_us))
+        return [self.runs[race.run], race.created_at[:19], record.template, *times, marks_of(record)]
 
     def _importance(self, timed: Iterable[tuple[float, str]]) -> dict[str, float]:
         shares = importance([(time_us, self._schedule(text)) for time_us, text in timed])
@@ -105,13 +99,10 @@ class _Packer:
         return {
             "workload": search.workload,
             "device": search.device,
-            **_chart_name(search.workload),
+            **short_name(search.workload)._asdict(),
             **vars(finding_of(search, self._devices.get(search.device))),
-            "record": search.race and _record(search.race),
-            "races": [
-                [self.runs[r.run], r.created_at[:19], r.winner, _rounded(winner_us(r)), _rounded(r.baseline_us)]
-                for r in search.races
-            ],
+            "record": search.race and _record(search.race, search.races),
+            "races": list(map(self._race, search.races)),
             "missed_calls": search.missed_calls,
             "vetoes": len(search.vetoes),
             "trials": self._trials(search),
@@ -141,6 +132,7 @@ def _runs(database: Database, searches: Iterable[Search], numbers: _Numbering) -
         ending = endings.get(run.id) or RunEnding(run=run.id, outcome="running or killed", seconds={})
         runs.append(
             {
+                "id": run.id,
                 "number": numbers[run.id],
                 "command": run.command,
                 "settings": run.settings,
@@ -155,16 +147,20 @@ def _runs(database: Database, searches: Iterable[Search], numbers: _Numbering) -
 def report_contents(database: Database) -> dict[str, Any]:
     database.sql.execute("BEGIN")  # one state of the file, although a job may be writing
     searches = read_searches(database)
-    packer = _Packer(database.devices())
+    devices, models = database.devices(), database.rows(ModelResult)
+    packer = _Packer(devices)
     runs = _runs(database, searches, packer.runs)
     database.sql.execute("ROLLBACK")
+    by_key = {(search.workload, search.device): search for search in searches}
     return {
         "database": database.path.name,
         "written": now()[:19],
         "statuses": STATUSES,
         "phases": PHASES,
         "fewest_trials": FEWEST_TRIALS,
+        "size_names": size_names(search.workload for search in searches),
         "runs": runs,
+        "models": [model_contents(model, by_key, devices.get(model.device)) for model in models],
         "searches": [packer.search(search) for search in searches],
         **packer.shared_tables(),
     }

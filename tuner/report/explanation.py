@@ -7,13 +7,14 @@ from heapq import nsmallest
 from typing import Any
 
 from tuner.backends import DEVICE_KINDS, hardware
-from tuner.backends.device import Device, kind_of_key
+from tuner.backends.device import Device
 from tuner.database.records import record_of
 from tuner.database.store import Database
 from tuner.errors import BadInputError
-from tuner.report.findings import command_for, finding_of, is_installed, limits_of
+from tuner.report.findings import finding_of, is_installed, limits_of, tune_command
 from tuner.report.searches import Search, read_searches
 from tuner.space import Candidate
+from tuner.terminal.names import is_named
 from tuner.workloads.applicability import templates_for_dtype
 from tuner.workloads.filters import parse_filter
 from tuner.workloads.workload import parse_workload
@@ -28,25 +29,28 @@ def local_devices() -> list[Device]:
 
 def _only_match(database: Database, text: str) -> str | None:
     stored = database.workloads()
-    matches = [text] if text in stored else list(filter(parse_filter(text, stored), stored))
+    named = [text] if text in stored else [workload for workload in stored if is_named(workload, text)]
+    matches = named or list(filter(parse_filter(text, stored), stored))
     if len(matches) > 1:
         raise BadInputError(f"{text[:200]!r} matches {len(matches)} workloads: name one, such as {matches[0]}")
     return matches[0] if matches else None
 
 
 def find_searches(database: Database, text: str) -> list[Search]:
-    """One for each device. The text is a workload, or a filter that only one stored workload passes."""
+    """Returns a search for each device. The text is a workload, its short name, or a filter that only it passes."""
     try:
         by_kind = {kind: parse_workload(text, kind).text for kind in DEVICE_KINDS}
     except BadInputError:
         if match := _only_match(database, text):
             return read_searches(database, match)
         raise
+    # An omitted dtype means a different one on each kind of device.
+    meant = {key: by_kind[device.kind] for key, device in database.devices().items()}
     found = [
         search
         for workload in dict.fromkeys(by_kind.values())
         for search in read_searches(database, workload)
-        if not search.device or by_kind[kind_of_key(search.device)] == workload
+        if meant.get(search.device, workload) == workload
     ]
     here = local_devices()[0]
     return found or [Search(by_kind[here.kind], here.key)]
@@ -65,7 +69,7 @@ def _runners_up(search: Search) -> list[dict[str, Any]]:
 
 
 def _spaces(search: Search, device: Device | None) -> list[dict[str, Any]]:
-    """As today's templates declare them."""
+    """The spaces are those that today's templates declare."""
     if device is None or not is_installed(search.workload):
         return []
     workload = parse_workload(search.workload)
@@ -95,7 +99,7 @@ def explain(search: Search, others: list[Search], device: Device | None) -> dict
     """`others` are the workload's searches on every device."""
     race, finding = search.race, finding_of(search, device)
     if elsewhere := _elsewhere(search, others):
-        command = finding.command or command_for("tune", search.workload, local_devices()[0])
+        command = finding.command or tune_command(search.workload, local_devices()[0])
         finding = replace(finding, remarks=finding.remarks + elsewhere, command=command)
     limits = limits_of(race) if race else None
     return {

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.database.records import state_of
 from tuner.database.rows import Race
@@ -24,23 +25,23 @@ class Limits:
 
 @dataclass(frozen=True)
 class Finding:
-    outcome: str  # won, baseline, stale, failed, unfinished, missed or untuned
+    outcome: str  # won, baseline, pinned, withdrawn, stale, forgotten, failed, unfinished, missed or untuned
     headline: str
     remarks: list[str]
     command: str  # makes or renews the record; empty where none is needed, or no command can
 
 
 def winner_us(race: Race) -> float:
-    return race.own_us if race.won else race.baseline_us
+    return race.own_us if race.served else race.baseline_us
 
 
 def beat_baseline(race: Race) -> bool:
-    """An own kernel's best schedule can be the winner without that: it may be the default, or have no baseline."""
-    return race.won and race.speedup_low > 1
+    """A schedule can be the winner without beating the baseline: it may be pinned, or an own kernel's default."""
+    return race.served and race.speedup_low > 1
 
 
 def limits_of(race: Race) -> Limits | None:
-    """None where the work or the device's limits are unknown, as for an own kernel."""
+    """Returns None where the work or the device's limits are unknown, as for an own kernel."""
     if not (race.flops and race.peak_flops_per_s and race.peak_bytes_per_s):
         return None
     compute_us, bandwidth_us = 1e6 * race.flops / race.peak_flops_per_s, 1e6 * race.bytes_moved / race.peak_bytes_per_s
@@ -64,37 +65,63 @@ def resource_words(resources: Mapping[str, int]) -> str:
 
 
 def is_installed(workload: str) -> bool:
-    """False for an own kernel, which only its own program can rebuild."""
+    """An own kernel is not installed: only its own program can rebuild it."""
     return workload.partition(":")[0] in registry.operators()
 
 
-def command_for(verb: str, workload: str, device: Device | None) -> str:
-    if not is_installed(workload):
-        return ""
-    words = ["tuner", verb, workload]
-    if device and verb == "tune":
-        words += ["--device", device.kind, *(["--threads", str(device.cores)] if device.kind == "cpu" else [])]
-    return shlex.join(words)
+def tune_command(workload: str, device: Device | None) -> str:
+    words = ["tuner", "tune", workload]
+    if device:
+        threads = ["--threads", str(device.cores)] if backend(device.kind).USES_HOST_CORES else []
+        words += ["--device", device.kind, *threads]
+    return shlex.join(words) if is_installed(workload) else ""
+
+
+def race_outcome(race: Race) -> str:
+    if race.withdrawn:
+        return "withdrawn"
+    if race.pinned:
+        return "pinned"
+    return "won" if beat_baseline(race) else "baseline"
+
+
+def schedule_title(race: Race) -> str:
+    titles = {"withdrawn": "Withdrawn schedule", "pinned": "Pinned schedule", "won": "Winning schedule"}
+    return titles.get(race_outcome(race), "Best schedule")
+
+
+def _why_kept(race: Race) -> str:
+    if race.speedup_high < 1:
+        return "is slower"
+    return "is not trusted, since its race was disturbed" if race.disturbed else "does not win beyond the noise"
 
 
 def _race_headline(race: Race) -> str:
     own, baseline = format_us(race.own_us), format_us(race.baseline_us)
     ratio = race.baseline_us / race.own_us
-    interval = f"99% interval {race.speedup_low:.2f}× to {race.speedup_high:.2f}×"
+    evidence = f"{ratio:.2f}× as fast (99% interval {race.speedup_low:.2f}× to {race.speedup_high:.2f}×)"
+    if race.withdrawn:
+        fault = "a later check found its results wrong" if race.withdrawn == "wrong" else "it crashed in a later check"
+        return f"The {race.template} schedule was withdrawn, because {fault}. {race.winner} is served in its place."
     if race.baseline == "none":
         return f"The best {race.template} schedule takes {own}, and had no baseline to race."
+    if race.pinned:
+        return f"A {race.template} schedule is pinned: {own} against {baseline} for {race.baseline}, {evidence}."
     if beat_baseline(race):
-        return f"{race.template} won: {own} against {baseline} for {race.baseline}, {ratio:.2f}× as fast ({interval})."
-    reason = "is slower" if race.speedup_high < 1 else "does not win beyond the noise"
+        return f"{race.template} won: {own} against {baseline} for {race.baseline}, {evidence}."
     return (
         f"The baseline is kept: {race.baseline} takes {baseline}. "
-        f"The best {race.template} schedule {reason}: {own}, {ratio:.2f}× as fast ({interval})."
+        f"The best {race.template} schedule {_why_kept(race)}: {own}, {evidence}."
     )
 
 
 def _race_remarks(search: Search, race: Race) -> list[str]:
-    remarks = [f"Note: {note}." for note in race.notes]
-    if race.won and not race.wins_eagerly:
+    remarks = [f"Note: {note}." for note in race.remarks]
+    if race.provisional and not race.withdrawn:
+        remarks.insert(0, "The record is provisional: the next job on this workload will race it again.")
+    if race_outcome(race) == "pinned":
+        remarks.append(f"`tuner forget {shlex.quote(race.workload)}` undoes the pin.")
+    if race.served and not race.wins_eagerly:
         costs = f"{format_us(race.host_us)} a call, against {format_us(race.baseline_host_us)}"
         remarks.append(f"Eager calls keep the baseline, because the host's cost ({costs}) cancels the gain.")
     return remarks + [f"Not used in compiled graph {veto.graph[:12]}: {veto.reason}" for veto in search.vetoes]
@@ -102,6 +129,8 @@ def _race_remarks(search: Search, race: Race) -> list[str]:
 
 def _without_record(search: Search) -> tuple[str, str]:
     tried = len(search.attempts)
+    if search.forget:
+        return "forgotten", f"No record: it was undone with `tuner forget` on {search.forget.created_at[:10]}."
     if search.failure:
         return "failed", f"No record: {search.failure.rstrip('.')}."
     if any(attempt.status == "ok" for attempt in search.attempts):
@@ -114,20 +143,16 @@ def _without_record(search: Search) -> tuple[str, str]:
 def finding_of(search: Search, device: Device | None) -> Finding:
     missed = [f"Compiled graphs left {search.missed_calls:,} of its calls to torch."] if search.missed_calls else []
     race = search.race
+    retune = tune_command(search.workload, device)
     if race is None:
-        command = command_for("tune", search.workload, device)
-        remarks = missed if command else ["It is no installed operator: tune an own kernel with its `tune` method."]
-        return Finding(*_without_record(search), remarks, command)
+        remarks = missed if retune else ["It is no installed operator: tune an own kernel with its `tune` method."]
+        return Finding(*_without_record(search), remarks, retune)
 
-    outcome, headline, remarks = (
-        "won" if beat_baseline(race) else "baseline",
-        _race_headline(race),
-        _race_remarks(search, race),
-    )
+    outcome, headline, remarks = race_outcome(race), _race_headline(race), _race_remarks(search, race)
     state = state_of(race)
     if state == "current":
-        return Finding(outcome, headline, remarks, "")
-    renew = command_for("revalidate", search.workload, device)
+        return Finding(outcome, headline, remarks, retune if race.withdrawn or race.provisional else "")
+    renew = shlex.join(["tuner", "revalidate", search.workload])
     if state == "aged":
         aged = f"The record is aged: it is served, but the toolchain ({race.toolchain}) or timing method has changed."
         return Finding(outcome, headline, [aged, *remarks], renew)

@@ -5,50 +5,38 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution
 from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
-from optuna.trial import FrozenTrial, TrialState
 
+from tuner.database.rows import Trial
+from tuner.search.studies import distributions_of, study_of
 from tuner.space import Schedule
 
 FEWEST_TRIALS = 10
 _FEWEST_LEADERS = 5
+_UNREAD: dict[str, Any] = dict.fromkeys(("id", "run", "workload", "device", "template", "source_hash", "toolchain"), "")
 
 
-class _FinishedStudy(optuna.Study):
-    """`add_trials` checks and deep-copies each trial, which for a large database costs far more than the analysis."""
-
-    def __init__(self, trials: list[FrozenTrial]) -> None:
-        self._finished = trials
-
-    @property
-    def directions(self) -> list[optuna.study.StudyDirection]:
-        return [optuna.study.StudyDirection.MINIMIZE]
-
-    def get_trials(self, deepcopy: bool = True, states: Any = None) -> list[FrozenTrial]:
-        return self._finished
+def _trial(time_us: float, schedule: Schedule, varied: Mapping[str, BaseDistribution]) -> Trial:
+    """The analysis reads only a trial's time and the parameters that vary."""
+    return Trial(**_UNREAD, schedule={name: schedule[name] for name in varied}, status="ok", time_us=time_us)
 
 
 def importance(timed: Sequence[tuple[float, Schedule]]) -> Mapping[str, float]:
-    """Shares that add up to 1, largest first. Empty where too few trials were timed, or nothing varies.
+    """Returns shares that add up to 1, largest first, or none where too few trials were timed or nothing varies.
 
     The fastest trials are compared with an even spread over the values tried, not with the other trials: a guided
     search settles first on what matters most, which would then seem to matter least.
     """
     names = timed[-1][1].keys()
     ranked = sorted((pair for pair in timed if pair[1].keys() == names), key=itemgetter(0))
-    choices = {name: list({schedule[name]: None for _, schedule in ranked}) for name in names}
-    varied: dict[str, BaseDistribution] = {
-        name: CategoricalDistribution(values) for name, values in choices.items() if len(values) > 1
-    }
+    tried = distributions_of(schedule for _, schedule in ranked)
+    varied = {name: distribution for name, distribution in tried.items() if not distribution.single()}
     if len(ranked) < FEWEST_TRIALS or not varied or ranked[0][0] == ranked[-1][0]:
         return {}
+    # Slower trials cannot change the result, and adding them to the study would cost far more than the analysis.
     leaders = max(_FEWEST_LEADERS, len(ranked) // 10)
-    trials = [
-        FrozenTrial(number, TrialState.COMPLETE, time_us, None, None, dict(schedule), varied, {}, {}, {}, number)
-        for number, (time_us, schedule) in enumerate(ranked[: 2 * leaders])  # the slower ones cannot change the result
-    ]
-    evaluator = PedAnovaImportanceEvaluator(target_quantile=0.5, evaluate_on_local=False)
+    study = study_of([_trial(*pair, varied) for pair in ranked[: leaders + 1]], varied)
+    evaluator = PedAnovaImportanceEvaluator(target_quantile=(leaders - 0.5) / (leaders + 1), evaluate_on_local=False)
     with warnings.catch_warnings(action="ignore"):
-        return get_param_importances(_FinishedStudy(trials), evaluator=evaluator)
+        return get_param_importances(study, evaluator=evaluator)

@@ -3,13 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
 from tuner.database.misses import open_misses
-from tuner.database.rows import Race, RunEnding, Verdict
+from tuner.database.rows import Forget, Race, RunEnding, Verdict
 from tuner.database.store import Database
 from tuner.report.ordering import size_order
 
@@ -27,6 +27,7 @@ class Attempt(NamedTuple):
     time_us: float | None
     log: str
     source_hash: str
+    disturbed: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,32 +41,29 @@ class Cause:
 class Search:
     workload: str
     device: str  # empty where the workload failed before it reached one
+    race: Race | None = None  # the one behind the record, with the best limits that its device has shown
     races: list[Race] = field(default_factory=list)  # oldest first
+    forget: Forget | None = None  # what undid the record, if there has been none since
     attempts: list[Attempt] = field(default_factory=list)  # in the order measured
     vetoes: list[Verdict] = field(default_factory=list)  # of the record
     missed_calls: int = 0
     failure: str = ""  # why the last run that failed at the workload did so
 
-    @property
-    def race(self) -> Race | None:
-        """The one behind the record."""
-        return self.races[-1] if self.races else None
-
     def newest_sources(self) -> dict[str, str]:
-        """By template. Trials of an earlier source say nothing about this one."""
+        """Each template's newest source hash. Trials of an earlier source say nothing about it."""
         return {attempt.template: attempt.source_hash for attempt in self.attempts}
 
     def timed(self) -> dict[str, list[tuple[float, str]]]:
-        """Times and schedules, by template, of each template's newest source."""
+        """The times and schedules, by template, of the undisturbed trials of each template's newest source."""
         newest = self.newest_sources()
         timed = defaultdict(list)
         for attempt in self.attempts:
-            if attempt.time_us is not None and attempt.source_hash == newest[attempt.template]:
+            if attempt.time_us and not attempt.disturbed and attempt.source_hash == newest[attempt.template]:
                 timed[attempt.template].append((attempt.time_us, attempt.schedule))
         return timed
 
     def causes(self) -> list[Cause]:
-        """Commonest first. Logs whose telling lines differ only in numbers share a cause."""
+        """The commonest cause comes first. Logs whose telling lines differ only in numbers share a cause."""
         causes: dict[tuple[str, str], Cause] = {}
         for attempt in self.attempts:
             if attempt.status != "ok":
@@ -88,7 +86,7 @@ def _standing_vetoes(verdicts: Iterable[Verdict]) -> list[Verdict]:
 
 
 def read_searches(database: Database, workload: str | None = None) -> list[Search]:
-    """Of one workload, or of all: whatever was tried, raced, missed or given up."""
+    """The searches of one workload, or of all: whatever was tried, raced, missed or given up."""
     searches: dict[tuple[str, str], Search] = {}
 
     def search_of(text: str, device: str) -> Search:
@@ -101,6 +99,13 @@ def read_searches(database: Database, workload: str | None = None) -> list[Searc
         search_of(*key).attempts = list(map(Attempt._make, map(itemgetter(*Attempt._fields), group)))
     for race in database.rows(Race, workload=workload):
         search_of(race.workload, race.device).races.append(race)
+    limits = database.limits()
+    for race in database.newest_races(workload):
+        best = limits[race.device, race.arithmetic]
+        rated = replace(race, peak_flops_per_s=best.flops_per_s, peak_bytes_per_s=best.bytes_per_s)
+        search_of(race.workload, race.device).race = rated
+    for forget in database.forgotten(workload):
+        search_of(forget.workload, forget.device).forget = forget
     for veto in _standing_vetoes(database.rows(Verdict, workload=workload)):
         search = searches.get((veto.workload, veto.device))
         if search and search.race and search.race.id == veto.race:
@@ -114,5 +119,5 @@ def read_searches(database: Database, workload: str | None = None) -> list[Searc
         if workload in (None, text):
             search_of(text, "")
     for search in searches.values():
-        search.failure = "" if search.races else failures.get(search.workload, "")
+        search.failure = "" if search.race else failures.get(search.workload, "")
     return sorted(searches.values(), key=lambda search: (size_order(search.workload), search.device))

@@ -31,7 +31,14 @@ def parse_bytes(given: str | int) -> int:
 def format_us(time_us: float) -> str:
     if time_us >= 1e6:
         return f"{time_us / 1e6:.2f} s"
-    return f"{time_us / 1e3:.2f} ms" if time_us >= 1e3 else f"{time_us:.1f} µs"
+    if time_us >= 1e3:
+        return f"{time_us / 1e3:.2f} ms"
+    return f"{time_us:.{3 if 0 < time_us < 1 else 1}f} µs"
+
+
+def flops_unit(largest_per_s: float) -> tuple[str, float]:
+    """The unit for rates up to this one, and its size in FLOP/s."""
+    return ("TFLOP/s", 1e12) if largest_per_s >= 1e13 else ("GFLOP/s", 1e9)
 
 
 def format_bytes(count: float) -> str:

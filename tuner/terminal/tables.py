@@ -16,15 +16,19 @@ from rich.style import Style
 from rich.text import Text
 
 from tuner.database.records import Record
-from tuner.support.units import format_us
+from tuner.support.units import flops_unit, format_us
+from tuner.terminal.names import short_name, size_names
 from tuner.terminal.output import plain
 
 _GAP = "  "
 _PIECES = re.compile(r"[^ ,:]*[ ,:]?")  # a workload or a schedule breaks between its fields
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_STATE_HINTS = {
+_HINTS = {
     "stale": "stale: not served, because the kernel has changed. Run `tuner revalidate`.",
     "aged": "aged: served, but timed by another toolchain. Run `tuner revalidate`.",
+    "provisional": "provisional: its race was disturbed or cut short. Run `tuner tune` on it again.",
+    "pinned": "pinned: served whatever a race says. `tuner forget` undoes it.",
+    "withdrawn": "withdrawn: its schedule failed a later check, and is not served.",
 }
 
 
@@ -105,24 +109,47 @@ def schedule_words(schedule: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in schedule.items())
 
 
-def _record_row(record: Record) -> list[str]:
-    return [
-        record.workload + (f"\n({record.label})" if record.label else ""),
-        record.template + ("" if record.state == "current" else f"\n({record.state})"),
-        format_us(record.time_us),
-        format_us(record.baseline_us),
-        f"{record.tflops:.{1 if record.tflops >= 10 else 3}f}" if record.tflops else "",
-        f"{record.speedup:.2f}×",
-    ]
+def marks_of(record: Record) -> list[str]:
+    """The words that set a record apart from an ordinary one. A withdrawal ends a pin."""
+    marks = {
+        record.state: record.state != "current",
+        "withdrawn": record.withdrawn,
+        "pinned": record.pinned and not record.withdrawn,
+        "provisional": record.provisional and not record.withdrawn,
+    }
+    return [mark for mark, applies in marks.items() if applies]
+
+
+def _device_table(records: Sequence[Record]) -> list[RenderableType]:
+    names = [short_name(record.workload) for record in records]
+    dtypes = {name.dtype for name in names if name.dtype}
+    shared_dtype = dtypes.pop() if len(dtypes) == 1 else ""
+    unit, unit_size = flops_unit(1e12 * max(record.tflops for record in records))
+    rows = []
+    for record, name in zip(records, names, strict=True):
+        rate = record.tflops * 1e12 / unit_size
+        rows.append(
+            [
+                (name.name if shared_dtype else str(name)) + (f"\n({record.label})" if record.label else ""),
+                "\n".join([record.template, *(f"({mark})" for mark in marks_of(record))]),
+                format_us(record.time_us),
+                format_us(record.baseline_us),
+                f"{rate:,.{1 if rate >= 1 else 3}f}" if rate else "",
+                f"{record.speedup:.2f}×",
+            ]
+        )
+    headers = ("workload", "winner", "time", "baseline", unit, "speed-up")
+    title = Text(plain(records[0].device), style="bold cyan")
+    return [Text.assemble(title, shared_dtype and f", {shared_dtype}"), Listing(headers, rows, numeric=headers[2:])]
 
 
 def records_table(records: Sequence[Record]) -> RenderableType:
     """A table for each device, with the records in the order given."""
-    headers = ("workload", "winner", "time", "baseline", "TFLOP/s", "speed-up")
     parts: list[RenderableType] = []
     for device in dict.fromkeys(record.device for record in records):
-        rows = [_record_row(record) for record in records if record.device == device]
-        parts += [Text(), Text(plain(device), style="bold cyan"), Listing(headers, rows, numeric=headers[2:])]
-    states = {record.state for record in records}
-    parts += [Text(f"\n{hint}", style="yellow") for state, hint in _STATE_HINTS.items() if state in states]
-    return Group(*parts[1:])
+        parts += [*_device_table([record for record in records if record.device == device]), Text()]
+    if sizes := size_names(record.workload for record in records):
+        parts.append(Text(f"Sizes: {'; '.join(sizes.values())}", style="dim"))
+    marks = {mark for record in records for mark in marks_of(record)}
+    parts += [Text(hint, style="yellow") for mark, hint in _HINTS.items() if mark in marks]
+    return Group(*parts)

@@ -1,7 +1,7 @@
 // Plotly, in the page's colours.
 "use strict";
 
-const LABELLED_BARS = 20;
+const BARS_AT_FIRST = 50;
 const CHARACTER_PIXELS = 7;
 const PALETTE = ["#3b6fe0", "#e08a1e", "#12936a", "#9a5bd6", "#d6528c", "#1aa3b8", "#8a8f3a"];
 
@@ -15,14 +15,27 @@ const titled = (text, axis = {}) => ({ title: { text: inert(text), standoff: 8, 
 
 // Plotly's own legend wraps within the plot's width, which long names leave narrow.
 function legendEntry({ name, type, marker, line }) {
-  const swatch = element(`i.${type ?? (line ? "line" : "dot")}`);
+  const swatch = element(`i.${type ?? (line ? "line" : (marker.symbol ?? "circle"))}`);
   Object.assign(swatch.style, { color: (line ?? marker).color, borderTopStyle: line?.dash ? "dashed" : "" });
   return element("span", swatch, name);
 }
 
+// A finger cannot point without clicking, so a tap shows what pointing would, with a link in place of the jump.
+function showTapped(readout, { hovertext, customdata }) {
+  const lines = (hovertext ?? "").split("<br>").filter(Boolean);
+  const text = (line) => new DOMParser().parseFromString(line, "text/html").body.textContent;
+  fill(
+    readout,
+    lines.map((line) => element("div", text(line))),
+    customdata && link(customdata, "Open this workload"),
+  );
+}
+
 // `describe(width)` returns the traces and the layout. A point whose customdata is an address leads there.
 function chart(describe) {
-  const [legend, holder] = [element("div.legend"), element("div.chart")];
+  const [legend, holder, readout] = [element("div.legend"), element("div.chart"), element("div.readout")];
+  let isTouched = false;
+  holder.addEventListener("pointerdown", (event) => (isTouched = event.pointerType !== "mouse"), { capture: true });
   holder.draw = () => {
     const { traces, xaxis, yaxis, ...layout } = describe(holder.clientWidth);
     legend.replaceChildren(...traces.filter((trace) => trace.name && trace.x.length).map(legendEntry));
@@ -41,14 +54,19 @@ function chart(describe) {
         align: "left",
       },
       showlegend: false,
+      dragmode: false,
       xaxis: { ...axis, tickangle: 0, ...xaxis },
       yaxis: { ...axis, ...yaxis },
     };
-    const withHover = traces.map(({ name, ...trace }) => ({ hoverinfo: trace.hovertext ? "text" : "skip", ...trace }));
+    const hoverinfo = matchMedia("(hover: none)").matches ? "none" : "text";
+    const withHover = traces.map(({ name, ...trace }) => ({ hoverinfo: trace.hovertext ? hoverinfo : "skip", ...trace }));
     Plotly.newPlot(holder, withHover, { ...theme, ...layout }, { displayModeBar: false });
-    holder.on("plotly_click", ({ points: [point] }) => point.customdata && (location.hash = point.customdata));
+    holder.on("plotly_click", ({ points: [point] }) => {
+      if (isTouched) showTapped(readout, point);
+      else if (point.customdata) location.hash = point.customdata;
+    });
   };
-  return [legend, holder];
+  return element("div", legend, holder, readout);
 }
 
 // A logarithmic axis with round ticks over these values, written by `format`.
@@ -71,6 +89,16 @@ function timeTick(us) {
   return `${formatRate(us / size)} ${name}`;
 }
 
+// Plotly does not wrap text, so a name is broken between its words or fields.
+function wrapped(name, characters) {
+  const lines = [""];
+  for (const piece of name.match(new RegExp(`[^ ,]{1,${characters}}[ ,]*`, "g")) ?? []) {
+    if (lines.at(-1) && (lines.at(-1) + piece).trimEnd().length > characters) lines.push("");
+    lines[lines.length - 1] += piece;
+  }
+  return lines;
+}
+
 // The layout for one horizontal bar a name, the first on top. Names that would crowd the bars stand above them.
 function rowsLayout(names, width) {
   const yaxis = { range: [names.length - 0.5, -0.5], showgrid: false };
@@ -78,8 +106,11 @@ function rowsLayout(names, width) {
     const ticks = { tickvals: [...names.keys()], ticktext: names.map(inert), ticklabelstandoff: 6 };
     return { height: 52 + 26 * Math.max(names.length, 2), bargap: 0.3, yaxis: { ...yaxis, ...ticks } };
   }
-  const above = (name, y) => ({
-    text: inert(name),
+  const labels = names.map((name) => wrapped(name, Math.floor((width - 24) / CHARACTER_PIXELS)));
+  const rowPixels = 21 + 16 * Math.max(...labels.map((lines) => lines.length));
+  const above = (lines, y) => ({
+    text: hoverLines(...lines),
+    align: "left",
     xref: "paper",
     x: 0,
     xanchor: "left",
@@ -91,10 +122,10 @@ function rowsLayout(names, width) {
     bgcolor: colour("card"),
   });
   return {
-    height: 56 + 36 * names.length,
-    bargap: 0.68,
-    annotations: names.map(above),
-    yaxis: { ...yaxis, range: [names.length - 0.6, -0.7], showticklabels: false },
+    height: 56 + rowPixels * names.length,
+    bargap: 1 - 12 / rowPixels,
+    annotations: labels.map(above),
+    yaxis: { ...yaxis, range: [names.length - 0.7, -0.9], showticklabels: false },
   };
 }
 
@@ -104,62 +135,72 @@ function shortNames(searches) {
   return searches.map(({ name, dtype }) => (isShared ? name : `${name} ${dtype}`.trim()));
 }
 
-// Bars that grow from 1× both ways. An item has search, ratio, group and hover, and may have low and high.
-// `groups` maps a legend's entry to its colour. Too many to name stand upright, as a profile.
-function ratioChart(unsorted, groups, title) {
-  const items = unsorted.toSorted((a, b) => b.ratio - a.ratio).map((item, place) => ({ ...item, place }));
-  const named = items.length <= LABELLED_BARS;
-  const [along, across] = named ? ["x", "y"] : ["y", "x"];
-  const extent = [1, ...items.flatMap((item) => (named && item.low ? [item.low, item.high] : [item.ratio]))];
-  const profile = {
-    bargap: items.length > 100 ? 0 : 0.15,
-    xaxis: titled("workloads, best first", { showticklabels: false, showgrid: false }),
-  };
-  return chart((width) => {
-    const layout = named ? rowsLayout(shortNames(items.map((item) => item.search)), width) : profile;
-    const traces = Object.entries(groups).map(([name, shade]) => {
-      const members = items.filter((item) => item.group === name);
-      const whiskers = {
-        array: members.map((item) => item.high - item.ratio),
-        arrayminus: members.map((item) => item.ratio - item.low),
-        visible: named && members.every((item) => item.low),
-        color: colour("ink"),
-        thickness: 1,
-        width: 2,
-      };
-      return {
+// Says what the sizes in short names are, such as "matmul m×n×k".
+function sizesKey(searches) {
+  const forms = distinct(searches.map((search) => contents.size_names[operatorOf(search)]).filter(Boolean));
+  return forms.length > 0 && element("p.faint", `Sizes: ${forms.join("; ")}.`);
+}
+
+const barsShown = () => Math.max(Number(stateOf("bars")) || 0, BARS_AT_FIRST);
+const moreBars = (left) => left > 0 && moreButton(left, () => changeView({ bars: barsShown() + ROWS_A_CLICK }));
+
+function ratioTrace(name, { shade, symbol }, members, bargap) {
+  const shape = symbol
+    ? { mode: "markers", x: members.map((item) => item.ratio), marker: { color: colour(shade), symbol, size: 9 } }
+    : {
         type: "bar",
-        name,
+        orientation: "h",
         base: 1,
-        orientation: named ? "h" : "v",
+        width: 1 - bargap,
+        x: members.map((item) => item.ratio - 1),
         marker: { color: colour(shade) },
-        width: 1 - layout.bargap,
-        [along]: members.map((item) => item.ratio - 1),
-        [across]: members.map((item) => item.place),
-        [`error_${along}`]: whiskers,
-        hovertext: members.map((item) => item.hover),
-        customdata: members.map((item) => addressOf(item.search)),
       };
-    });
-    const parity = {
-      type: "line",
-      [`${across}ref`]: "paper",
-      [`${across}0`]: 0,
-      [`${across}1`]: 1,
-      [`${along}0`]: 1,
-      [`${along}1`]: 1,
-      line: { color: colour("ink"), width: 1 },
-    };
-    return {
-      traces,
-      barmode: "overlay",
-      shapes: [parity],
-      ...layout,
-      [`${along}axis`]: logAxis(
-        title,
-        extent.filter((ratio) => ratio > 0),
-        (ratio) => `${formatRate(ratio)}×`,
-      ),
-    };
-  });
+  return {
+    name,
+    ...shape,
+    y: members.map((item) => item.place),
+    error_x: {
+      array: members.map((item) => item.high - item.ratio),
+      arrayminus: members.map((item) => item.ratio - item.low),
+      visible: members.every((item) => item.low),
+      color: colour(symbol ? shade : "ink"),
+      thickness: 1,
+      width: 2,
+    },
+    hovertext: members.map((item) => item.hover),
+    customdata: members.map((item) => addressOf(item.search)),
+  };
+}
+
+// Named bars that grow from 1× both ways. An item has search, ratio, group and hover, and may have low and high.
+// `groups` gives each entry of the legend a shade, and a symbol if it is drawn as that in place of a bar.
+// Of very many items, the chart starts with the highest and the lowest.
+function ratioChart(unsorted, groups, title) {
+  const half = barsShown() / 2;
+  const items = unsorted
+    .toSorted((a, b) => b.ratio - a.ratio)
+    .filter((item, place) => place < half || place >= unsorted.length - half)
+    .map((item, place) => ({ ...item, place }));
+  const searches = items.map((item) => item.search);
+  const extent = [1, ...items.flatMap((item) => (item.low > 0 ? [item.low, item.high] : [item.ratio]))];
+  const parity = { type: "line", yref: "paper", y0: 0, y1: 1, x0: 1, x1: 1, line: { color: colour("ink"), width: 1 } };
+  const left = unsorted.length - items.length;
+  return [
+    left > 0 && element("p.faint", `These are the ${half} highest and the ${half} lowest.`),
+    chart((width) => {
+      const layout = rowsLayout(shortNames(searches), width);
+      const membersOf = (name) => items.filter((item) => item.group === name);
+      return {
+        traces: Object.entries(groups).map(([name, style]) => ratioTrace(name, style, membersOf(name), layout.bargap)),
+        barmode: "overlay",
+        hovermode: "y", // a short bar is hard to hit, so its whole row answers
+        hoverdistance: 10,
+        shapes: [parity],
+        ...layout,
+        xaxis: logAxis(title, extent, (ratio) => `${formatRate(ratio)}×`),
+      };
+    }),
+    sizesKey(searches),
+    moreBars(left),
+  ];
 }

@@ -1,22 +1,13 @@
 // The parts that pages are made of. Strings only ever become text nodes, so no label or log is read as markup.
 "use strict";
 
-const ROWS_A_CLICK = 250;
 const TONES = {
-  won: "good",
-  ok: "good",
-  finished: "good",
-  baseline: "",
-  missed: "warn",
-  aged: "warn",
-  stale: "warn",
-  vetoed: "warn",
-  unfinished: "warn",
-  interrupted: "warn",
-  "running or killed": "warn",
-  "earlier source": "",
-  noted: "",
+  good: ["won", "winner", "ok", "finished", "hit", "borrowed", "record"],
+  warn: ["missed", "miss", "aged", "stale", "vetoed", "provisional", "disturbed", "unfinished", "interrupted", "running or killed"],
+  bad: ["failed", "withdrawn", ...contents.statuses.filter((status) => status !== "ok")],
+  chosen: ["pinned"],
 };
+const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "";
 
 // `kind` is a tag and its classes, such as "p.faint". Children that are null or false are left out.
 function element(kind, ...children) {
@@ -28,7 +19,7 @@ function element(kind, ...children) {
 }
 
 const link = (href, ...children) => Object.assign(element("a", children), { href });
-const badge = (word) => element(`span.badge.${TONES[word] ?? "bad"}`, word);
+const badge = (word) => element(`span.badge.${toneOf(word)}`, word);
 const badges = (words) => words.map((word) => [badge(word), " "]);
 const nothing = (text) => element("p.nothing", text);
 const commandLine = (text) => (text ? element("pre.command", text) : null);
@@ -44,84 +35,32 @@ const figure = (name, value, remark) =>
 const logDetails = (summary, log) => element("details", element("summary", summary), element("pre", log || "No log."));
 const breakable = (workload) => workload.split(/(?<=[:,])/).map((part) => [part, element("wbr")]);
 
+// A phone shows the short name. A workload that has no page, and so no device here, is plain text.
 function workloadLink(search) {
   const label = search.record?.label;
-  return [
-    link(addressOf(search), element("span.mono", breakable(search.workload))),
-    label ? element("div.faint", label) : null,
+  const names = [
+    element("span.mono.optional", breakable(search.workload)),
+    element("span.phone", `${search.name} ${search.dtype}`.trim()),
   ];
+  return [search.device === null ? names : link(addressOf(search), names), label ? element("div.faint", label) : null];
 }
 
-// Each option is a text, or a value and its text.
-function dropdown(name, options, chosen, onChange) {
+// The address holds the choice under the name in lower case. Each option is a text, or a value and its text.
+// A new choice clears the keys that are `dependent` on it.
+function dropdown(name, options, chosen, dependent = []) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
   const select = element(
     "select",
     pairs.map(([value, text]) => new Option(text, value, false, value === chosen)),
   );
+  select.autocomplete = "off"; // or after Back the browser would set the control, and not the figures under it
   select.setAttribute("aria-label", name);
-  select.addEventListener("change", () => onChange(select.value));
+  const cleared = Object.fromEntries(dependent.map((key) => [key, ""]));
+  select.addEventListener("change", () => changeView({ [name.toLowerCase()]: select.value, ...cleared }));
   return element("label", name, select);
 }
 
-// A column has a `name` and a `value` to sort by. It may have `format` (for a figure), `cell` and `kind` (a class).
-// Rows without a value sort last either way.
-function table(columns, rows, { sortBy = null, descending = false, shown = 25 } = {}) {
-  const holder = element("div");
-  const kindOf = (column) => `${column.format ? "number" : ""}.${column.kind ?? ""}`;
-  const isAbsent = (value) => value === null || value === undefined;
-
-  function sorted() {
-    const column = columns.find(({ name }) => name === sortBy);
-    return !column
-      ? rows
-      : rows.toSorted((first, second) => {
-          const [a, b] = [column.value(first), column.value(second)];
-          return isAbsent(a) || isAbsent(b) ? isAbsent(a) - isAbsent(b) : (descending ? -1 : 1) * compare(a, b);
-        });
-  }
-
-  function heading(column, place) {
-    const node = element(`th.${kindOf(column)}`, element("button", column.name));
-    if (column.name === sortBy) node.setAttribute("aria-sort", descending ? "descending" : "ascending");
-    node.addEventListener("click", () => {
-      descending = column.name === sortBy && !descending;
-      sortBy = column.name;
-      draw();
-      holder.querySelectorAll("th button")[place].focus();
-    });
-    return node;
-  }
-
-  function cell(column, row) {
-    const value = column.value(row);
-    const written = isAbsent(value) ? null : (column.cell?.(row) ?? (column.format ?? String)(value));
-    return element(`td.${kindOf(column)}`, written);
-  }
-
-  function draw() {
-    const body = sorted()
-      .slice(0, shown)
-      .map((row) =>
-        element(
-          "tr",
-          columns.map((column) => cell(column, row)),
-        ),
-      );
-    const grid = element("table", element("thead", element("tr", columns.map(heading))), element("tbody", body));
-    const more = element("button.more", `Show more (${formatCount(rows.length - shown)} left)`);
-    more.addEventListener("click", () => {
-      shown += ROWS_A_CLICK;
-      draw();
-    });
-    holder.replaceChildren(element("div.scroll", grid), ...(rows.length > shown ? [more] : []));
-  }
-
-  draw();
-  return holder;
-}
-
-// Replace what a node holds, and draw the charts among the new children, now that they have a width.
+// Replaces what a node holds, and draws the charts among the new children, now that they have a width.
 function fill(node, ...children) {
   node.querySelectorAll(".js-plotly-plot").forEach(Plotly.purge);
   node.replaceChildren(...element("div", children).childNodes);

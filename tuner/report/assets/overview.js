@@ -3,46 +3,65 @@
 
 const ATTENTION = {
   stale: ["Stale records", "Their kernels have changed, so they are not served.", "tuner revalidate"],
+  withdrawn: ["Withdrawn schedules", "They failed a later check, so they are no longer served.", ""],
+  provisional: ["Provisional records", "Their races were disturbed or cut short. The next job on them races again.", ""],
   aged: ["Aged records", "They are served, but another toolchain timed them.", "tuner revalidate"],
   missed: ["Misses", "Compiled graphs asked for these, and found no usable record.", "tuner tune --misses"],
   failed: ["Failed workloads", "Open one for its logs.", ""],
   unfinished: ["Unfinished searches", "Repeating the command resumes them.", ""],
   vetoed: ["Vetoed records", "They win alone, but slow a compiled graph, which therefore does not use them.", ""],
+  pinned: ["Pinned schedules", "They are served whatever a race says, until tuner forget undoes them.", ""],
+  forgotten: ["Forgotten records", "They were undone with tuner forget, so they are not served.", ""],
   noted: ["Records with notes", "What to know about how they were checked or timed.", ""],
 };
-const filters = { text: "", device: deviceKeys()[0] ?? "", operator: "", outcome: "" };
 
 function marksOf(search) {
   const { record } = search;
-  const others = {
-    aged: record?.state === "aged",
-    missed: search.missed_calls,
-    vetoed: search.vetoes,
-    noted: record?.notes.length,
-  };
-  return distinct([search.outcome, ...Object.keys(others).filter((mark) => others[mark])]);
+  const others = { missed: search.missed_calls, vetoed: search.vetoes, noted: record?.notes.length };
+  return distinct([search.outcome, ...(record?.marks ?? []), ...Object.keys(others).filter((mark) => others[mark])]);
 }
 
-// Each word must occur. One that fills in a field must match it whole: k=64 does not find k=640.
-function passesFilters(search) {
-  const text = `${search.workload} ${search.record?.label ?? ""} ${search.record?.winner ?? ""}`.toLowerCase();
+// Each word must occur, in the workload or in the short name that charts print, where x stands for ×. A word that
+// fills in a field, or gives several sizes, must match whole values: k=64 does not find k=640, nor 8x64 128x640.
+function matchesText(search, wanted) {
+  const normal = (text) => text.toLowerCase().replaceAll("×", "x");
+  const text = normal([search.workload, search.name, search.record?.label, search.record?.winner].join(" "));
   const parts = text.split(/[\s,:]+/);
-  const words = filters.text.toLowerCase().split(/[\s,:]+/);
+  const occurs = (word) => {
+    if (/^\d+(x\d+)+$/.test(word)) return parts.some((part) => `x${part}x`.includes(`x${word}x`));
+    return /=./.test(word) ? parts.includes(word) : text.includes(word);
+  };
+  return normal(wanted)
+    .split(/[\s,:]+/)
+    .every(occurs);
+}
+
+function passesFilters(search, { device, operator, outcome }, text) {
   return (
-    [filters.device, ""].includes(search.device) &&
-    ["", operatorOf(search)].includes(filters.operator) &&
-    ["", ...marksOf(search)].includes(filters.outcome) &&
-    words.every((word) => (/=./.test(word) ? parts.includes(word) : text.includes(word)))
+    [device, ""].includes(search.device) &&
+    ["", operatorOf(search)].includes(operator) &&
+    ["", ...marksOf(search)].includes(outcome) &&
+    matchesText(search, text)
   );
+}
+
+function trialsFigure(searches) {
+  const statuses = searches.flatMap((search) => search.trials.status);
+  const failed = statuses.filter((status) => contents.statuses[status] !== "ok").length;
+  const total = sum(searches.map(trialCount));
+  const absent = total - statuses.length;
+  const remarks = [
+    statuses.length > 0 && `${failed ? formatCount(failed) : "none"} failed`,
+    absent > 0 && `${formatCount(absent)} are counted in the records, but not stored here`,
+  ];
+  return figure("Trials", formatCount(total), remarks.filter(Boolean).join("; "));
 }
 
 function headlineFigures(searches, served) {
   const records = served.map((search) => search.record);
-  const statuses = searches.flatMap((search) => search.trials.status);
-  const failed = statuses.filter((status) => contents.statuses[status] !== "ok").length;
   const before = sum(records.map((record) => record.baseline_us * record.count));
   const saved = sum(records.map(savedUs));
-  const speedups = records.map(speedupOf);
+  const speedups = records.map((record) => record.speedup);
   const stale = searches.filter((search) => search.outcome === "stale").length;
   const wins = `${formatCount(records.filter((record) => record.won).length)} of ${formatCount(searches.length)}`;
   return element(
@@ -64,129 +83,7 @@ function headlineFigures(searches, served) {
         `${formatShare(saved / before)} of ${formatTime(before)}, weighted by count`,
       ),
     ],
-    figure("Trials", formatCount(statuses.length), failed ? `${formatCount(failed)} failed` : "none failed"),
-  );
-}
-
-function speedupCard(recorded) {
-  const items = recorded.map((search) => {
-    const { record } = search;
-    const ratio = record.baseline_us / record.own_us;
-    const hover = hoverLines(
-      search.workload,
-      record.label,
-      `${formatRatio(ratio)} (${formatInterval(record)})`,
-      `${record.template}: ${formatTime(record.own_us)}`,
-      `${record.baseline}: ${formatTime(record.baseline_us)}`,
-    );
-    const group = { won: "schedule won", baseline: "baseline kept", stale: "stale" }[search.outcome];
-    return { search, ratio, low: record.speedup_low, high: record.speedup_high, group, hover };
-  });
-  return card(
-    "Speed-up by workload",
-    "The best schedule against the baseline. Point at a bar for its 99% interval.",
-    ratioChart(items, { "schedule won": "won", "baseline kept": "kept", stale: "warn" }, "speed-up"),
-  );
-}
-
-function timeCard(served) {
-  const weight = ({ record }) => record.baseline_us * record.count;
-  const largest = served
-    .toSorted((a, b) => weight(b) - weight(a))
-    .slice(0, served.length > LABELLED_BARS ? 10 : undefined);
-  const [unit, size] = timeUnit(weight(largest[0]));
-  const parts = [
-    ["needed at the device's limit", "floor", (record) => record.time_us * record.count - slackUs(record)],
-    ["left to gain", "slack", slackUs],
-    ["saved", "won", savedUs],
-  ];
-  const bars = ([name, shade, part]) => ({
-    type: "bar",
-    orientation: "h",
-    name,
-    marker: { color: colour(shade) },
-    x: largest.map(({ record }) => part(record) / size),
-    hovertext: largest.map(({ workload, record }) =>
-      hoverLines(workload, `${name}: ${formatTime(part(record))} in ${plural(record.count, "call")}`),
-    ),
-    customdata: largest.map(addressOf),
-  });
-  const scope = largest.length < served.length ? `The ${largest.length} largest. ` : "";
-  return card(
-    "Time saved, and left to gain",
-    `${scope}Each bar is the baseline's time × count. Click one for its search.`,
-    chart((width) => ({
-      traces: parts.map(bars),
-      barmode: "stack",
-      ...rowsLayout(shortNames(largest), width),
-      xaxis: titled(`time × count (${unit})`),
-    })),
-  );
-}
-
-// Limits are measured anew in each run and differ by dtype, so those that lie close together share a roof.
-function roofsOf(searches) {
-  const peak = (search) => search.record.peak_flops_per_s;
-  const groups = [];
-  for (const search of searches.toSorted((a, b) => peak(b) - peak(a))) {
-    if (groups.length === 0 || peak(search) < peak(groups.at(-1)[0]) / 1.5) groups.push([]);
-    groups.at(-1).push(search);
-  }
-  return groups.map((group) => ({
-    tflops: peak(group[0]) / 1e12,
-    terabytes: Math.max(...group.map((search) => search.record.peak_bytes_per_s)) / 1e12,
-  }));
-}
-
-function rooflineCard(served) {
-  const known = served.filter(({ record }) => record.limits && record.bytes_moved);
-  const caption =
-    "Dots are winners, rings their baselines. The roof is the device's measured bandwidth and compute " +
-    "limit; data that stays in a cache can pass it.";
-  if (known.length === 0) return card("Roofline", "", nothing("No workload here has known work and measured limits."));
-  const intensity = ({ record }) => record.flops / record.bytes_moved;
-  const roofs = roofsOf(known);
-  const xs = [
-    ...known.map(intensity),
-    ...roofs.flatMap((roof) => [0.5, 2].map((side) => (side * roof.tflops) / roof.terabytes)),
-  ];
-  const ys = [
-    ...known.flatMap(({ record }) => [tflopsOf(record), tflopsOf(record, record.baseline_us)]),
-    roofs[0].tflops,
-  ];
-  const roofLine = ({ tflops, terabytes }) => {
-    const x = [Math.min(...xs) / 10, tflops / terabytes, Math.max(...xs) * 10];
-    return {
-      mode: "lines",
-      x,
-      y: [x[0] * terabytes, tflops, tflops],
-      line: { color: colour("faint"), width: 1.5 },
-      name: `${formatRate(1000 * terabytes)} GB/s, ${formatRate(tflops)} TFLOP/s`,
-    };
-  };
-  const points = (operator, place) => {
-    const members = known.filter((search) => operatorOf(search) === operator);
-    const marks = (time, symbol, who) => ({
-      mode: "markers",
-      name: symbol === "circle" && operator,
-      marker: { symbol, size: known.length > 100 ? 5 : 9, color: paletteColour(place), opacity: 0.85 },
-      x: members.map(intensity),
-      y: members.map(({ record }) => tflopsOf(record, record[time])),
-      hovertext: members.map(({ workload, record }) =>
-        hoverLines(workload, `${record[who]}: ${formatRate(tflopsOf(record, record[time]))} TFLOP/s`),
-      ),
-      customdata: members.map(addressOf),
-    });
-    return [marks("baseline_us", "circle-open", "baseline"), marks("time_us", "circle", "winner")];
-  };
-  return card(
-    "Roofline",
-    caption,
-    chart(() => ({
-      traces: [...roofs.map(roofLine), ...distinct(known.map(operatorOf)).flatMap(points)],
-      xaxis: logAxis("FLOPs per byte", xs, formatRate),
-      yaxis: logAxis("TFLOP/s", ys, formatRate),
-    })),
+    trialsFigure(searches),
   );
 }
 
@@ -197,7 +94,7 @@ function attentionCards(searches) {
     if (mark === "missed") columns.push({ name: "Calls", value: (search) => search.missed_calls, format: formatCount });
     if (mark === "failed") columns.push({ name: "Cause", value: (search) => search.headline });
     if (mark === "noted") columns.push({ name: "Notes", value: (search) => search.record.notes.join("; ") });
-    const list = table(columns, marked, { sortBy: "Calls", descending: true, shown: 5 });
+    const list = table(mark, columns, marked, { order: "-Calls", shown: 5 });
     return marked.length ? [card(`${title} (${formatCount(marked.length)})`, caption, list, commandLine(command))] : [];
   });
   return cards.length > 0 && element("div.pair", cards);
@@ -205,11 +102,12 @@ function attentionCards(searches) {
 
 function workloadsCard(searches) {
   const ofRecord = (read) => (search) => search.record && read(search.record);
+  const named = (search) => [workloadLink(search), element("div.phone", badges(marksOf(search)))];
   const columns = [
-    { name: "Workload", value: (search) => search.workload, cell: workloadLink },
-    { name: "Outcome", value: (search) => search.outcome, cell: (search) => badges(marksOf(search)) },
+    { name: "Workload", value: (search) => search.workload, cell: named },
+    { name: "Outcome", value: (search) => search.outcome, cell: (search) => badges(marksOf(search)), kind: "optional" },
     { name: "Winner", value: ofRecord((record) => record.winner), kind: "optional" },
-    { name: "Speed-up", value: ofRecord(speedupOf), format: formatRatio },
+    { name: "Speed-up", value: ofRecord((record) => record.speedup), format: formatRatio },
     { name: "Time", value: ofRecord((record) => record.time_us), format: formatTime, kind: "optional" },
     { name: "Baseline", value: ofRecord((record) => record.baseline_us), format: formatTime, kind: "optional" },
     { name: "Count", value: ofRecord((record) => record.count), format: formatCount, kind: "optional" },
@@ -219,18 +117,19 @@ function workloadsCard(searches) {
       format: formatTime,
       kind: "optional",
     },
-    { name: "TFLOP/s", value: ofRecord((record) => tflopsOf(record) || null), format: formatRate, kind: "optional" },
+    { name: "Rate", value: ofRecord((record) => tflopsOf(record) || null), format: formatFlops, kind: "optional" },
     { name: "Of limit", value: ofRecord(limitShare), format: formatShare, kind: "optional" },
-    { name: "Trials", value: (search) => search.trials.status.length, format: formatCount, kind: "optional" },
+    { name: "Trials", value: trialCount, format: formatCount, kind: "optional" },
   ];
-  const list = table(columns, searches, { sortBy: "Saved", descending: true });
+  const list = table("workloads", columns, searches, { order: "-Saved" });
   return Object.assign(card("Workloads", "Click a heading to sort, and a workload for its search.", list), {
     id: "workloads",
   });
 }
 
-function overviewBody() {
-  const searches = contents.searches.filter(passesFilters);
+function overviewBody(choices) {
+  const text = stateOf("filter") ?? "";
+  const searches = contents.searches.filter((search) => passesFilters(search, choices, text));
   if (searches.length === 0) return element("div.card", nothing("No workload on this device passes these filters."));
   const served = searches.filter(isServed);
   const recorded = searches.filter((search) => search.record);
@@ -252,23 +151,31 @@ function overviewPage() {
       commandLine("tuner ops\ntuner tune WORKLOAD\ntuner report"),
     );
   }
-  const body = fill(element("div.stack"), overviewBody());
-  const set = (name) => (value) => {
-    filters[name] = value;
-    fill(body, overviewBody());
+  const devices = deviceKeys();
+  const operators = distinct(contents.searches.map(operatorOf)).sort(compare);
+  const outcomes = distinct(contents.searches.flatMap(marksOf)).sort(compare);
+  const choices = {
+    device: choiceOf("device", devices) ?? "",
+    operator: choiceOf("operator", operators, ""),
+    outcome: choiceOf("outcome", outcomes, ""),
   };
+  setState({ device: choices.device }); // the default changes as the database grows
+  const body = element("div.stack", overviewBody(choices));
   const words = Object.assign(element("input"), {
     type: "search",
-    value: filters.text,
-    placeholder: "Fields, label or template",
+    autocomplete: "off",
+    value: stateOf("filter") ?? "",
+    placeholder: "Sizes, fields, label or template",
   });
-  words.addEventListener("input", () => set("text")(words.value));
-  const anyOf = (values) => [["", "all"], ...distinct(values).sort(compare)];
+  words.addEventListener("input", () => {
+    setState({ filter: words.value });
+    fill(body, overviewBody(choices));
+  });
   const controls = element(
     "div.controls",
-    deviceKeys().length > 0 && dropdown("Device", deviceKeys(), filters.device, set("device")),
-    dropdown("Operator", anyOf(contents.searches.map(operatorOf)), filters.operator, set("operator")),
-    dropdown("Outcome", anyOf(contents.searches.flatMap(marksOf)), filters.outcome, set("outcome")),
+    devices.length > 0 && dropdown("Device", devices, choices.device),
+    dropdown("Operator", [["", "all"], ...operators], choices.operator),
+    dropdown("Outcome", [["", "all"], ...outcomes], choices.outcome),
     element("label", "Filter", words),
   );
   return [controls, body];

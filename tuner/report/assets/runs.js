@@ -1,11 +1,12 @@
-// The runs, and two devices or two runs side by side.
+// The runs, and where their time went.
 "use strict";
 
+const RUNS_CHARTED = 20;
 const runName = (run) => `#${run.number + 1} ${run.command}, ${formatDate(run.started)}`;
 const runSeconds = (run) => sum(Object.values(run.seconds));
 
 function phasesCard(ended) {
-  const runs = ended.slice(0, LABELLED_BARS);
+  const runs = ended.slice(0, RUNS_CHARTED);
   const phases = distinct([...contents.phases, ...runs.flatMap((run) => Object.keys(run.seconds))]);
   const bars = (phase, place) => ({
     type: "bar",
@@ -50,102 +51,17 @@ function runsPage() {
       "Runs",
       "Dates are in UTC.",
       table(
+        "runs",
         [
-          { name: "Run", value: (run) => run.number, cell: runName, kind: "unbroken" },
+          { name: "Run", value: (run) => run.number, cell: runName },
           { name: "Outcome", value: (run) => run.outcome, cell: (run) => badge(run.outcome) },
           { name: "Length", value: (run) => runSeconds(run) || null, format: formatSeconds },
           { name: "Trials", value: (run) => run.trials, format: formatCount },
-          { name: "Races", value: (run) => run.records, format: formatCount },
-          { name: "Settings", value: (run) => JSON.stringify(run.settings), cell: runDetails },
+          { name: "Races", value: (run) => run.records, format: formatCount, kind: "optional" },
+          { name: "Settings", value: (run) => JSON.stringify(run.settings), cell: runDetails, kind: "optional" },
         ],
         runs,
       ),
     ),
   ];
-}
-
-// Each side maps workloads to races: a device's records, or what one run raced on one device.
-function comparableSides() {
-  const sides = new Map(deviceKeys().map((device) => [device, new Map()]));
-  const runs = new Map(contents.runs.map((run) => [run.number, run]));
-  const raced = contents.searches.flatMap((search) => racesOf(search).map((race) => ({ ...race, search })));
-  for (const race of raced) sides.get(race.search.device).set(race.search.workload, race);
-  for (const race of raced.filter(({ run }) => runs.has(run)).sort((a, b) => b.run - a.run)) {
-    const name = `${runName(runs.get(race.run))} on ${race.search.device}`;
-    if (!sides.has(name)) sides.set(name, new Map());
-    sides.get(name).set(race.search.workload, race);
-  }
-  return new Map([...sides].filter(([, races]) => races.size));
-}
-
-function comparison(first, second) {
-  const rows = distinct([...first.keys(), ...second.keys()]).map((workload) => {
-    const [a, b] = [first.get(workload), second.get(workload)];
-    return { search: (b ?? a).search, a, b, ratio: a && b ? a.time_us / b.time_us : null };
-  });
-  const shared = rows
-    .filter((row) => row.ratio)
-    .map((row) => ({
-      ...row,
-      group: row.ratio >= 1 ? "B is faster" : "A is faster",
-      hover: hoverLines(row.search.workload, `A: ${formatTime(row.a.time_us)}`, `B: ${formatTime(row.b.time_us)}`),
-    }));
-  const sideColumns = (name, side) => [
-    { name: `${name} winner`, value: (row) => row[side]?.winner, kind: "optional" },
-    {
-      name: `${name} speed-up`,
-      value: (row) => row[side] && speedupOf(row[side]),
-      format: formatRatio,
-      kind: "optional",
-    },
-    { name: `${name} time`, value: (row) => row[side]?.time_us, format: formatTime },
-  ];
-  const mean = formatRatio(geometricMean(shared.map((row) => row.ratio)));
-  return [
-    shared.length === 0
-      ? card("B against A", "", nothing("They have no workload in common."))
-      : card(
-          "B against A",
-          `B is ${mean} as fast as A: the geometric mean over ${plural(shared.length, "shared workload")}.`,
-          ratioChart(shared, { "B is faster": "won", "A is faster": "warn" }, "A's time / B's time"),
-        ),
-    card(
-      "Side by side",
-      "The winners' times, and their speed-ups over their own baselines.",
-      table(
-        [
-          { name: "Workload", value: (row) => row.search.workload, cell: (row) => workloadLink(row.search) },
-          ...sideColumns("A", "a"),
-          ...sideColumns("B", "b"),
-          { name: "A / B", value: (row) => row.ratio, format: formatRatio },
-        ],
-        rows,
-        { sortBy: "A / B", descending: true },
-      ),
-    ),
-  ];
-}
-
-function comparePage() {
-  const sides = comparableSides();
-  const names = [...sides.keys()];
-  const devices = names.filter((name) => deviceKeys().includes(name));
-  const newestFirst = devices.length > 1 ? devices : names.slice(1);
-  if (newestFirst.length < 2) {
-    return card(
-      "Nothing to compare yet",
-      "This page sets two devices, or two runs, side by side.",
-      element("p", "Race the records again, or add another machine's:"),
-      commandLine("tuner bench\ntuner merge OTHER.db"),
-    );
-  }
-  const chosen = [newestFirst[1], newestFirst[0]];
-  const compared = () => comparison(...chosen.map((name) => sides.get(name)));
-  const body = fill(element("div.stack"), compared());
-  const chooser = (label, place) =>
-    dropdown(label, names, chosen[place], (name) => {
-      chosen[place] = name;
-      fill(body, compared());
-    });
-  return [element("div.controls", ["A", "B"].map(chooser)), body];
 }
