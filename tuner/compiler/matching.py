@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 Term = Any
+CONSTANT = "tuner_constant"  # the key in a node's `meta` by which freezing marks it
 
 
 class Computed:
@@ -42,17 +43,21 @@ class Match:
 
 
 class Pattern(Protocol):
-    """A module or an object with this function."""
+    """A module or an object with this function.
+
+    It may also have `decompositions`, a mapping as Inductor's, for torch operators that hide what it looks for.
+    """
 
     def matches(self, node: Node) -> Iterable[Match]:
         """The ways to compute the region around a node of a post-grad graph, the most fused first.
 
         The compiler drops those that no workload describes, and those whose inner nodes are needed elsewhere.
+        Matches may overlap, within one operator or between two. The largest that has a winning record is used.
         """
 
 
 def value_of(term: Term, outputs: Sequence[Tensor] = ()) -> Any:
-    """With fake tensors for tensors."""
+    """The value of a term, with fake tensors in place of real ones."""
     match term:
         case Node():
             return term.meta.get("val")
@@ -78,3 +83,11 @@ def nodes_in(term: Term) -> Iterator[Node]:
         case list() | tuple():
             for item in term:
                 yield from nodes_in(item)
+
+
+def is_constant(term: Term) -> bool:
+    """Whether the term depends only on literals and frozen weights, so that it is computed once, at compile time.
+
+    Without freezing no tensor is constant.
+    """
+    return all(CONSTANT in node.meta for node in nodes_in(term))
