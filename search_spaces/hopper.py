@@ -33,20 +33,20 @@ def _wgmma_function(dtype: str, n: int, a_in_registers: bool) -> str:
     """PTX names every register of the accumulator, so each width needs a function of its own."""
     count = n // 2
     kind = {"bfloat16": "bf16", "float16": "f16"}[dtype]
-    sums = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    acc = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+f"(acc[{i}])' for i in range(count))
     adds, b, b_transposed, *a = (f"%{count + i}" for i in range(7))
     if a_in_registers:
-        head = f"template <bool B_ALONG>\nINLINE void wgmma_from_registers(float (&sums)[{count}], const u32* a,"
+        head = f"template <bool B_ALONG>\nINLINE void wgmma_from_registers(float (&acc)[{count}], const u32* a,"
         operands = f"{{{', '.join(a)}}}, {b}, adds, 1, 1, {b_transposed}"
         a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
     else:
-        head = f"template <bool A_ALONG, bool B_ALONG>\nINLINE void wgmma(float (&sums)[{count}], u64 a,"
+        head = f"template <bool A_ALONG, bool B_ALONG>\nINLINE void wgmma(float (&acc)[{count}], u64 a,"
         operands = f"{a[0]}, {b}, adds, 1, 1, {a[1]}, {b_transposed}"
         a_inputs = '"l"(a), "n"(int(!A_ALONG))'
     return f"""{head} u64 b, bool adds) {{
   asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, {adds}, 0;"
-    "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{sums}}}, {operands}; }}"
+    "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{acc}}}, {operands}; }}"
     : {outputs}
     : "r"(int(adds)), "l"(b), "n"(int(!B_ALONG)), {a_inputs});
 }}

@@ -42,16 +42,16 @@ class Case:
     def space(self):
         return self.template.implementation().space(self.workload, self.device)
 
-    def fault(self, place, arguments=None):
+    def fault(self, torch_device, arguments=None):
         assert self.space().allows(self.schedule), self.space().broken_constraint(self.schedule)
-        if place == "cpu":
+        if torch_device == "cpu":
             return fault_on_host(self.template, self.workload, self.schedule, self.device, arguments)
         _need_hopper()
         return fault_on_gpu(self.template, self.workload, self.schedule, arguments)
 
     @contextmanager
-    def bound(self, place, arguments):
-        if place == "cpu":
+    def bound(self, torch_device, arguments):
+        if torch_device == "cpu":
             with mock_driver(self.device):
                 yield bind_on_host(self.template, self.workload, self.schedule, self.device, arguments)
         else:

@@ -15,14 +15,16 @@ from tuner.checking.check import Check
 from tuner.checking.guards import span
 from tuner.workloads.workload import parse_workload
 
-everywhere = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["host", "gpu"])
+everywhere = pytest.mark.parametrize(
+    "torch_device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["host", "gpu"]
+)
 
 
 def random_cases(count):
     """Each case costs a build. Only the host's are slow, so a GPU takes more."""
     on_host = [pytest.param("cpu", seed, id=f"host-{seed}") for seed in range(count)]
     on_gpu = [pytest.param("cuda", seed, id=f"gpu-{seed}", marks=pytest.mark.gpu) for seed in range(24)]
-    return pytest.mark.parametrize(("place", "seed"), on_host + on_gpu)
+    return pytest.mark.parametrize(("torch_device", "seed"), on_host + on_gpu)
 
 
 def cuda_workload(operator, **fields):
@@ -39,22 +41,21 @@ def relaid(tensor, strides=None, offset=0):
     return memory.as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
-def rotating_choice(template, workload, device):
-    """A legal schedule, which changes with the template's source."""
+def seeded_choice(template, workload, device):
     legal = list(template.implementation().space(workload, device).legal())
-    return random.Random(f"{template.source_hash} {workload} {device.target}").choice(legal)
+    return random.Random(f"{workload} {device.target}").choice(legal)
 
 
 @dataclass
 class Bench:
-    """A template in one place: "cpu" is the host model."""
+    """A template in one torch_device: "cpu" is the host model."""
 
     template: object
-    place: str
+    torch_device: str
 
     @property
     def device(self):
-        return H100 if self.place == "cpu" else cuda_device(0)
+        return H100 if self.torch_device == "cpu" else cuda_device(0)
 
     def space(self, workload):
         return self.template.implementation().space(workload, self.device)
@@ -63,11 +64,11 @@ class Bench:
         return generator.choice([schedule for schedule in self.space(workload).legal() if where(schedule)])
 
     def arguments(self, workload):
-        return list(make_arguments(workload, self.place))
+        return list(make_arguments(workload, self.torch_device))
 
     @contextmanager
     def bound(self, workload, schedule, arguments, seed=0):
-        if self.place == "cuda":
+        if self.torch_device == "cuda":
             with workload.operator.problem().torch_settings(workload):
                 yield bind_on_gpu(self.template, workload, schedule, arguments)
         else:

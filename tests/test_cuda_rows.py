@@ -5,9 +5,11 @@ import pytest
 import torch
 from host.devices import DEVICES
 from host.harness import fault_in_build
-from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, rotating_choice
+from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, seeded_choice
 
 from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
+
+pytestmark = pytest.mark.slow
 
 TEMPLATES = [template for template in GPU_TEMPLATES if template.name == "cuda_rows"]
 BY_OPERATOR = {template.operator: template for template in TEMPLATES}
@@ -21,10 +23,10 @@ def random_workload(generator, operator, cols):
 
 
 @random_cases(3)
-def test_random_shapes_strides_and_schedules(place, seed):
+def test_random_shapes_strides_and_schedules(torch_device, seed):
     generator, template = random.Random(seed), TEMPLATES[seed % 3]
     cols = generator.randint(1, 10 ** generator.randint(1, 3)) * (7 if seed % 4 else 8)
-    workload, bench = random_workload(generator, template.operator, cols), Bench(template, place)
+    workload, bench = random_workload(generator, template.operator, cols), Bench(template, torch_device)
     schedule, arguments = bench.draw(workload, generator), bench.arguments(workload)
     bench.check(workload, schedule, arguments)
     arguments[0] = relaid(arguments[0], (cols + 8, 1))
@@ -39,8 +41,8 @@ def test_random_shapes_strides_and_schedules(place, seed):
     [("softmax", 50257, 8, 128, 8), ("layer_norm", 9001, 2, 128, 2), ("rms_norm", 20001, 1, 512, 2)],
     ids=["cluster", "cluster in rounds", "block in rounds"],
 )
-def test_wide_rows(place, operator, cols, cluster, lanes, most_held):
-    bench = Bench(BY_OPERATOR[operator], place)
+def test_wide_rows(torch_device, operator, cols, cluster, lanes, most_held):
+    bench = Bench(BY_OPERATOR[operator], torch_device)
     if cluster > 1 and bench.device.capability < 90:
         pytest.skip("clusters need sm_90")
     workload = cuda_workload(operator, rows=3, cols=cols, **{} if operator == "softmax" else {"residual": True})
@@ -49,8 +51,8 @@ def test_wide_rows(place, operator, cols, cluster, lanes, most_held):
 
 
 @everywhere
-def test_any_address_and_row_stride(place):
-    bench = Bench(BY_OPERATOR["layer_norm"], place)
+def test_any_address_and_row_stride(torch_device):
+    bench = Bench(BY_OPERATOR["layer_norm"], torch_device)
     workload = cuda_workload("layer_norm", rows=5, cols=1104, residual=True)
     for position in range(4):
         bench.check(workload, WARP, misaligned=[position])
@@ -61,8 +63,8 @@ def test_any_address_and_row_stride(place):
 
 @everywhere
 @pytest.mark.parametrize("operator", BY_OPERATOR)
-def test_short_rows_and_special_values_behave_as_in_torch(place, operator):
-    bench = Bench(BY_OPERATOR[operator], place)
+def test_short_rows_and_special_values_behave_as_in_torch(torch_device, operator):
+    bench = Bench(BY_OPERATOR[operator], torch_device)
     for cols in (1, 2, 5, 7, 101):
         workload = cuda_workload(operator, rows=9, cols=cols, dtype="float32")
         x, *rest = bench.arguments(workload)
@@ -74,8 +76,8 @@ def test_short_rows_and_special_values_behave_as_in_torch(place, operator):
 
 
 @everywhere
-def test_layer_norm_is_accurate_near_ten_thousand_and_with_an_outlier(place):
-    bench = Bench(BY_OPERATOR["layer_norm"], place)
+def test_layer_norm_is_accurate_near_ten_thousand_and_with_an_outlier(torch_device):
+    bench = Bench(BY_OPERATOR["layer_norm"], torch_device)
     workload = cuda_workload("layer_norm", rows=4, cols=1001, dtype="float32")
     x, *rest = bench.arguments(workload)
     x[:2] += 10_000
@@ -93,7 +95,7 @@ def test_every_width_has_a_schedule_and_a_sample_builds_without_spills(target):
             assert template.implementation().space(workload, device).default(), workload
     template = TEMPLATES[list(DEVICES).index(target) % 3]
     workload = random_workload(generator, template.operator, generator.choice([768, 8192, 50257]))
-    schedule = rotating_choice(template, workload, device)
+    schedule = seeded_choice(template, workload, device)
     assert fault_in_build(template, workload, schedule, device) is None
 
 

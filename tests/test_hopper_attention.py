@@ -10,6 +10,8 @@ from host.harness import make_arguments
 
 from tuner.workloads.workload import parse_workload
 
+pytestmark = pytest.mark.slow
+
 
 def case(fields, *values):
     names = "warpgroups", "tile_keys", "stages", "ping_pong", "persistent", "band"
@@ -25,16 +27,16 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("torch_device", PLACES)
 @pytest.mark.parametrize("name", CASES)
-def test_agrees_with_torch(name, place):
+def test_agrees_with_torch(name, torch_device):
     """The first probe has scores far below zero, where a key of padding would stand out."""
     workload = CASES[name].workload
-    probe = next(workload.operator.problem().probes(workload, torch.Generator(place).manual_seed(0)))
-    assert not CASES[name].fault(place, probe)
+    probe = next(workload.operator.problem().probes(workload, torch.Generator(torch_device).manual_seed(0)))
+    assert not CASES[name].fault(torch_device, probe)
 
 
-def check_drawn(seed, place):
+def check_drawn(seed, torch_device):
     generator = random.Random(seed)
     kv_heads = generator.randint(1, 2)
     text = (
@@ -43,16 +45,16 @@ def check_drawn(seed, place):
         + generator.choice(["causal=true", "mask=none", "mask=keys", "mask=full"])
     )
     drawn = drawn_case(text, generator)
-    q, k, v, mask, *rest = make_arguments(drawn.workload, place, seed)
+    q, k, v, mask, *rest = make_arguments(drawn.workload, torch_device, seed)
     if mask is not None and generator.random() < 0.5:
         mask = mask > -1
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) if generator.random() < 0.5 else x for x in (q, k, v))
-    assert not drawn.fault(place, (*(padded(x, generator) for x in (q, k, v)), mask, *rest))
+    assert not drawn.fault(torch_device, (*(padded(x, generator) for x in (q, k, v)), mask, *rest))
 
 
-@pytest.mark.parametrize(("place", "seed"), DRAWS)
-def test_drawn_shapes_strides_and_schedules(place, seed):
-    check_drawn(seed, place)
+@pytest.mark.parametrize(("torch_device", "seed"), DRAWS)
+def test_drawn_shapes_strides_and_schedules(torch_device, seed):
+    check_drawn(seed, torch_device)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -60,34 +62,34 @@ def test_compiles_cleanly(name):
     assert not CASES[name].fault_in_build()
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("torch_device", PLACES)
 @pytest.mark.parametrize("name", ["keys", "full"])
 @pytest.mark.parametrize("boolean", [False, True])
-def test_rows_may_be_fully_masked(name, boolean, place):
-    q, k, v, mask, *rest = make_arguments(CASES[name].workload, place)
+def test_rows_may_be_fully_masked(name, boolean, torch_device):
+    q, k, v, mask, *rest = make_arguments(CASES[name].workload, torch_device)
     mask[0, :, -1] = -torch.inf
     mask[1, :, 0, 5:] = -torch.inf  # the steps that come first see nothing
-    assert not CASES[name].fault(place, (q, k, v, mask > -1 if boolean else mask, *rest))
+    assert not CASES[name].fault(torch_device, (q, k, v, mask > -1 if boolean else mask, *rest))
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_a_mask_may_hold_the_lowest_finite_value(place):
-    q, k, v, mask, *rest = make_arguments(CASES["keys"].workload, place)
+@pytest.mark.parametrize("torch_device", PLACES)
+def test_a_mask_may_hold_the_lowest_finite_value(torch_device):
+    q, k, v, mask, *rest = make_arguments(CASES["keys"].workload, torch_device)
     mask[0] = mask[1, ..., 100:] = torch.finfo(mask.dtype).min
-    assert not CASES["keys"].fault(place, (q, k, v, mask, *rest))
+    assert not CASES["keys"].fault(torch_device, (q, k, v, mask, *rest))
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("torch_device", PLACES)
 @pytest.mark.parametrize(("name", "scale"), [("plain", -0.1), ("plain", 0.0), ("plain", 0.3), ("keys", -0.2)])
-def test_any_scale(name, scale, place):
-    assert not CASES[name].fault(place, (*make_arguments(CASES[name].workload, place)[:-1], scale))
+def test_any_scale(name, scale, torch_device):
+    assert not CASES[name].fault(torch_device, (*make_arguments(CASES[name].workload, torch_device)[:-1], scale))
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_nan_reaches_only_its_own_row_or_column(place):
-    q, k, v, *rest = make_arguments(CASES["plain"].workload, place)
+@pytest.mark.parametrize("torch_device", PLACES)
+def test_nan_reaches_only_its_own_row_or_column(torch_device):
+    q, k, v, *rest = make_arguments(CASES["plain"].workload, torch_device)
     q[0, 1, 3, 7] = v[0, 0, 390, 9] = torch.nan
-    assert not CASES["plain"].fault(place, (q, k, v, *rest))
+    assert not CASES["plain"].fault(torch_device, (q, k, v, *rest))
 
 
 def test_strides_that_tma_cannot_take_are_left_to_torch():

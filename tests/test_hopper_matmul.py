@@ -11,6 +11,8 @@ from host.harness import make_arguments
 from search_spaces.epilogue import small_integers
 from tuner.workloads.workload import parse_workload
 
+pytestmark = pytest.mark.slow
+
 
 def case(text, *values, cores=2):
     names = "tile_m", "tile_n", "tile_k", "consumers", "multicast", "split_k", "stages", "band"
@@ -71,24 +73,24 @@ def draw_conv2d(generator):
     )
 
 
-def check_drawn(draw, seed, place):
+def check_drawn(draw, seed, torch_device):
     generator = random.Random(seed)
     epilogue = f",bias={generator.random() < 0.5},activation={generator.choice(['none', 'relu', 'gelu', 'silu'])}"
     drawn = drawn_case(draw(generator) + epilogue, generator)
-    a, b, *rest = make_arguments(drawn.workload, place, seed)
-    assert not drawn.fault(place, (padded(a, generator), padded(b, generator) if b.ndim < 4 else b, *rest))
+    a, b, *rest = make_arguments(drawn.workload, torch_device, seed)
+    assert not drawn.fault(torch_device, (padded(a, generator), padded(b, generator) if b.ndim < 4 else b, *rest))
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("torch_device", PLACES)
 @pytest.mark.parametrize("name", CASES)
-def test_agrees_with_torch(name, place):
-    assert not CASES[name].fault(place)
+def test_agrees_with_torch(name, torch_device):
+    assert not CASES[name].fault(torch_device)
 
 
-@pytest.mark.parametrize(("place", "seed"), DRAWS)
+@pytest.mark.parametrize(("torch_device", "seed"), DRAWS)
 @pytest.mark.parametrize("draw", [draw_matmul, draw_conv2d])
-def test_drawn_shapes_strides_and_schedules(draw, place, seed):
-    check_drawn(draw, seed, place)
+def test_drawn_shapes_strides_and_schedules(draw, torch_device, seed):
+    check_drawn(draw, seed, torch_device)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -96,37 +98,39 @@ def test_compiles_cleanly(name):
     assert not CASES[name].fault_in_build()
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("torch_device", PLACES)
 @pytest.mark.parametrize("name", ["cooperative, shared b, two buffers", "one row", "conv, uneven"])
-def test_nan_and_infinity_reach_only_their_own_outputs(name, place):
-    a, b, *rest = make_arguments(CASES[name].workload, place)
+def test_nan_and_infinity_reach_only_their_own_outputs(name, torch_device):
+    a, b, *rest = make_arguments(CASES[name].workload, torch_device)
     a[(0,) * a.ndim] = torch.nan if len(a) > 1 else 1
     if b.ndim == 2:
         b[-1, -1] = torch.inf
-    assert not CASES[name].fault(place, (a, b, *rest))
+    assert not CASES[name].fault(torch_device, (a, b, *rest))
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_an_operand_may_be_shared_by_the_batch(place):
-    a, b, *rest = make_arguments(CASES["tt, batch"].workload, place)
-    assert not CASES["tt, batch"].fault(place, (a, b[:1].expand_as(b), *rest))
+@pytest.mark.parametrize("torch_device", PLACES)
+def test_an_operand_may_be_shared_by_the_batch(torch_device):
+    a, b, *rest = make_arguments(CASES["tt, batch"].workload, torch_device)
+    assert not CASES["tt, batch"].fault(torch_device, (a, b[:1].expand_as(b), *rest))
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_offsets_beyond_32_bits(place):
+@pytest.mark.parametrize("torch_device", PLACES)
+def test_offsets_beyond_32_bits(torch_device):
     case = Case("matmul:m=3,n=104,k=64", CASES["one row"].schedule)
-    a, b, *rest = small_integers(make_arguments(case.workload, place), torch.Generator(place).manual_seed(0))
+    a, b, *rest = small_integers(
+        make_arguments(case.workload, torch_device), torch.Generator(torch_device).manual_seed(0)
+    )
     far_apart = a.new_empty_strided(a.shape, (2**30, 1)).copy_(a)  # only three of its pages are touched
-    with case.bound(place, (far_apart, b, *rest)) as call:
+    with case.bound(torch_device, (far_apart, b, *rest)) as call:
         assert torch.equal(call(far_apart, b, *rest)[0], a @ b)
 
 
 def test_strides_that_tma_cannot_take_are_left_to_torch():
-    product, convolution = CASES["cooperative, shared b, two buffers"], CASES["conv, shared image"]
-    a, b, bias, activation = make_arguments(product.workload)
-    assert product.takes((a, b, bias, activation))
-    assert not product.takes((torch.cat([a, a[:, :4]], 1)[:, :-4], b, bias, activation))
-    assert not product.takes((a, b, bias.repeat(2)[::2], activation))
+    matmul, convolution = CASES["cooperative, shared b, two buffers"], CASES["conv, shared image"]
+    a, b, bias, activation = make_arguments(matmul.workload)
+    assert matmul.takes((a, b, bias, activation))
+    assert not matmul.takes((torch.cat([a, a[:, :4]], 1)[:, :-4], b, bias, activation))
+    assert not matmul.takes((a, b, bias.repeat(2)[::2], activation))
     x, weight, *rest = make_arguments(convolution.workload)
     assert convolution.takes((x, weight, *rest))
     assert not convolution.takes((x.contiguous(), weight, *rest))

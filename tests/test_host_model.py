@@ -13,6 +13,8 @@ from search_spaces.hopper import hopper_source
 from tuner.backends.cuda.launch import POINTER
 from tuner.backends.cuda.tensor_maps import MAP_ALIGNMENT, tiled_map
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {
     "NO_AWAIT": "before the previous kernel is awaited",
     "WRONG_BYTE_COUNT": "deadlock in barrier_wait",
@@ -46,10 +48,10 @@ extern "C" __global__ void gram(const __grid_constant__ TensorMap x, const __gri
   }
   __syncthreads();
   if (fault != NO_LOAD_WAIT) barrier_wait(barrier, 0);
-  float sums[32] = {};
+  float acc[32] = {};
   const Operand operand(tile, 0);
   if (fault != NO_WGMMA_FENCE) wgmma_begin();
-  for (int slice = 0; slice < 4; ++slice) wgmma<true, true>(sums, operand.at(32 * slice), operand.at(32 * slice), true);
+  for (int slice = 0; slice < 4; ++slice) wgmma<true, true>(acc, operand.at(32 * slice), operand.at(32 * slice), true);
   wgmma_commit();
   __syncthreads();
   if (fault == REFILLED_STAGE && threadIdx.x == 0) {
@@ -58,7 +60,7 @@ extern "C" __global__ void gram(const __grid_constant__ TensorMap x, const __gri
   }
   if (fault != NO_WGMMA_WAIT) wgmma_wait<0>();
   const u32 mine = staging + 2048 * warp;
-  Staging<64>::fill(mine, 0, [&](int i) { return pack<Element>(sums[2 * i], sums[2 * i + 1]); });
+  Staging<64>::fill(mine, 0, [&](int i) { return pack<Element>(acc[2 * i], acc[2 * i + 1]); });
   if (fault != NO_PROXY_FENCE) fence_async_proxy();
   if (elect_one()) {
     tma_store(out, mine, 0, 16 * warp, 0);

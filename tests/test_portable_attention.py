@@ -5,9 +5,11 @@ import pytest
 import torch
 from host.devices import A100, DEVICES
 from host.harness import fault_in_build
-from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, rotating_choice
+from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, seeded_choice
 
 from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
+
+pytestmark = pytest.mark.slow
 
 (TEMPLATE,) = (template for template in GPU_TEMPLATES if template.name == "portable_attention")
 MASKS = ("none", "keys", "full")
@@ -20,8 +22,8 @@ def heads_interleaved(tensor):
 
 
 @random_cases(3)
-def test_random_shapes_strides_and_schedules(place, seed):
-    generator, bench = random.Random(seed), Bench(TEMPLATE, place)
+def test_random_shapes_strides_and_schedules(torch_device, seed):
+    generator, bench = random.Random(seed), Bench(TEMPLATE, torch_device)
     fixed = {"dim": (64, 128)[seed % 2], "dtype": ("bfloat16", "float16")[seed // 2 % 2], "mask": MASKS[seed % 3]}
     large = cuda_workload("attention", batch=1, heads=1, queries=128, keys=4096, **fixed)
     schedule = bench.draw(large, generator, lambda s: s["tile_keys"] <= 128 and s["stages"] <= 4)
@@ -42,8 +44,8 @@ def test_random_shapes_strides_and_schedules(place, seed):
 
 
 @everywhere
-def test_decoding_in_splits_repeats_exactly(place):
-    bench = Bench(TEMPLATE, place)
+def test_decoding_in_splits_repeats_exactly(torch_device):
+    bench = Bench(TEMPLATE, torch_device)
     workload = cuda_workload("attention", batch=1, heads=8, kv_heads=2, queries=1, keys=700, dim=128)
     schedule, (*tensors, _) = {**DECODING, "splits": 11}, bench.arguments(workload)
     bench.check(workload, schedule, [*tensors, 0.2])
@@ -53,8 +55,8 @@ def test_decoding_in_splits_repeats_exactly(place):
 
 @everywhere
 @pytest.mark.parametrize("splits", [1, 3])
-def test_masked_rows_and_nan_behave_as_in_torch(place, splits):
-    bench, schedule = Bench(TEMPLATE, place), {**DECODING, "splits": splits}
+def test_masked_rows_and_nan_behave_as_in_torch(torch_device, splits):
+    bench, schedule = Bench(TEMPLATE, torch_device), {**DECODING, "splits": splits}
     workload = cuda_workload("attention", batch=1, heads=1, queries=6, keys=150, dim=64, mask="full")
     q, k, v, mask, *rest = bench.arguments(workload)
     mask[..., 0, :], mask[..., 1, :-1], mask[..., 1, -1] = -math.inf, -math.inf, 0
@@ -83,5 +85,5 @@ def test_a_sample_builds_without_spills(target):
     device, turn = DEVICES[target], list(DEVICES).index(target)
     fields = {"dim": (128, 64)[turn % 2], "mask": MASKS[turn % 3], "dtype": ("bfloat16", "float16")[turn // 3]}
     workload = cuda_workload("attention", batch=1, heads=8, queries=2048, keys=2048, **fields)
-    schedule = rotating_choice(TEMPLATE, workload, device)
+    schedule = seeded_choice(TEMPLATE, workload, device)
     assert fault_in_build(TEMPLATE, workload, schedule, device) is None

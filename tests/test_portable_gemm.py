@@ -7,15 +7,17 @@ import pytest
 import torch
 from host.devices import A100, DEVICES
 from host.harness import fault_in_build
-from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, rotating_choice
+from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, seeded_choice
 
 from search_spaces.common import ACTIVATIONS
 from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
 from search_spaces.portable import Divisor
 
+pytestmark = pytest.mark.slow
+
 MATMUL, CONV = (template for template in GPU_TEMPLATES if template.name in ("portable_matmul", "portable_conv2d"))
 LAYOUTS = ("nt", "tn", "tt", "nn")
-SMALL = {"tile_m": 32, "tile_n": 32, "tile_k": 32, "warps": 4, "stages": 3, "splits": 1, "band_rows": 8}
+SMALL = {"tile_m": 32, "tile_n": 32, "tile_k": 32, "warps": 4, "stages": 3, "split_k": 1, "band": 8}
 
 
 def typed(dtype):
@@ -33,38 +35,41 @@ def matmul_arguments(bench, workload):
 
 
 @random_cases(3)
-def test_random_matmuls(place, seed):
-    generator, bench = random.Random(seed), Bench(MATMUL, place)
+def test_random_matmuls(torch_device, seed):
+    generator, bench = random.Random(seed), Bench(MATMUL, torch_device)
     dtype = ("bfloat16", "float16", "float32")[seed % 3]
     layout, activation = LAYOUTS[seed % 4], ACTIVATIONS[(seed + 1) % len(ACTIVATIONS)]
     large = cuda_workload("matmul", m=200, n=200, k=2048, layout=layout, activation=activation, **typed(dtype))
     schedule = bench.draw(large, generator, lambda s: s["tile_m"] * s["tile_n"] <= 128 * 128)
     tile_m, tile_n, tile_k, stages = (schedule[name] for name in ("tile_m", "tile_n", "tile_k", "stages"))
     ragged = seed % 2  # decides the binary
-    for m, n, k, batch, splits in [
+    for m, n, k, batch, split_k in [
         (tile_m + 8, tile_n + 8 + ragged, tile_k * (stages + 1) + 8, 1, 1),
         (generator.randint(1, 40), 8 + 3 * ragged, generator.randint(2, 3 * tile_k), 2, 3),
         (1, 8 - 7 * ragged, 1, 1, 1),
     ]:
         workload = large.replace(m=m, n=n, k=k, batch=batch, bias=m > 1)
-        bench.check(workload, {**schedule, "splits": splits}, matmul_arguments(bench, workload), seed=seed // 2)
+        bench.check(workload, {**schedule, "split_k": split_k}, matmul_arguments(bench, workload), seed=seed // 2)
 
 
 @everywhere
-def test_few_rows_divide_k_among_warps_and_blocks_and_repeat_exactly(place):
-    bench, workload = Bench(MATMUL, place), cuda_workload("matmul", m=2, n=40, k=2056, bias=True, activation="silu")
+def test_few_rows_divide_k_among_warps_and_blocks_and_repeat_exactly(torch_device):
+    bench, workload = (
+        Bench(MATMUL, torch_device),
+        cuda_workload("matmul", m=2, n=40, k=2056, bias=True, activation="silu"),
+    )
     schedule, arguments = {**SMALL, "tile_m": 16, "tile_k": 128, "warps": 8}, bench.arguments(workload)
-    for splits in (1, 4):
-        bench.check(workload, {**schedule, "splits": splits}, arguments)
-    first, second = (bench.run(workload, {**schedule, "splits": 4}, arguments, seed)[0] for seed in (0, 1))
+    for split_k in (1, 4):
+        bench.check(workload, {**schedule, "split_k": split_k}, arguments)
+    first, second = (bench.run(workload, {**schedule, "split_k": 4}, arguments, seed)[0] for seed in (0, 1))
     assert torch.equal(first, second)
 
 
 @everywhere
-def test_matmul_takes_any_address_and_padding(place):
-    bench, workload = Bench(MATMUL, place), cuda_workload("matmul", m=97, n=67, k=40, batch=2, bias=True)
+def test_matmul_takes_any_address_and_padding(torch_device):
+    bench, workload = Bench(MATMUL, torch_device), cuda_workload("matmul", m=97, n=67, k=40, batch=2, bias=True)
     for misaligned in ([0], [1], [0, 1, 2]):
-        bench.check(workload, {**SMALL, "band_rows": 3}, misaligned=misaligned)
+        bench.check(workload, {**SMALL, "band": 3}, misaligned=misaligned)
     a, b, bias, activation = bench.arguments(workload)
     for pitch in (43, 48):
         padded, broadcast = relaid(a, (100 * pitch, pitch, 1)), relaid(b[0], (1, pitch)).expand(b.shape)
@@ -73,24 +78,27 @@ def test_matmul_takes_any_address_and_padding(place):
 
 
 @everywhere
-def test_nan_and_infinity_reach_only_their_own_rows_and_columns(place):
-    bench, workload = Bench(MATMUL, place), cuda_workload("matmul", m=35, n=37, k=45)
+def test_nan_and_infinity_reach_only_their_own_rows_and_columns(torch_device):
+    bench, workload = Bench(MATMUL, torch_device), cuda_workload("matmul", m=35, n=37, k=45)
     a, b, *rest = bench.arguments(workload)
     a[3, 0], b[44, 36] = math.nan, math.inf
     bench.check(workload, SMALL, [a, b, *rest])
 
 
 @everywhere
-def test_tf32_rounds_to_nearest(place):
-    bench, workload = Bench(MATMUL, place), cuda_workload("matmul", m=20, n=20, k=20, layout="nn", **typed("float32"))
+def test_tf32_rounds_to_nearest(torch_device):
+    bench, workload = (
+        Bench(MATMUL, torch_device),
+        cuda_workload("matmul", m=20, n=20, k=20, layout="nn", **typed("float32")),
+    )
     a, b, *rest = bench.arguments(workload)
     (output,) = bench.run(workload, SMALL, [a, b, *rest])
     torch.testing.assert_close(output.double(), as_tf32(a).double() @ as_tf32(b).double(), rtol=1e-5, atol=1e-5)
 
 
 @random_cases(2)
-def test_random_convolutions(place, seed):
-    generator, bench = random.Random(seed), Bench(CONV, place)
+def test_random_convolutions(torch_device, seed):
+    generator, bench = random.Random(seed), Bench(CONV, torch_device)
     channel_counts = [(1, 3, 4), (19, 8, 72)][seed % 2]
     fixed = {
         "filters": (40, 13, 72)[seed % 3],
@@ -103,17 +111,17 @@ def test_random_convolutions(place, seed):
     def pair(least, most):
         return generator.randint(least, most), generator.randint(least, most)
 
-    for channels, splits in zip(channel_counts, (1, 2, 1), strict=True):
+    for channels, split_k in zip(channel_counts, (1, 2, 1), strict=True):
         geometry = {"window": pair(2, 4), "stride": pair(1, 3), "padding": pair(0, 3), "dilation": pair(1, 2)}
-        workload = large.replace(batch=2, channels=channels, height=8, width=11, bias=splits == 2, **geometry)
+        workload = large.replace(batch=2, channels=channels, height=8, width=11, bias=split_k == 2, **geometry)
         x, *rest = bench.arguments(workload)
         x[1, 0, 4, 5] = math.nan  # only the windows that hold it may show it
-        bench.check(workload, {**schedule, "splits": splits}, [x, *rest], misaligned=[0, 1][: splits - 1], seed=seed)
+        bench.check(workload, {**schedule, "split_k": split_k}, [x, *rest], misaligned=[0, 1][: split_k - 1], seed=seed)
 
 
 @everywhere
-def test_a_stem_in_either_memory_format_and_a_pointwise_convolution(place):
-    bench = Bench(CONV, place)
+def test_a_stem_in_either_memory_format_and_a_pointwise_convolution(torch_device):
+    bench = Bench(CONV, torch_device)
     stem = cuda_workload("conv2d", batch=2, channels=3, height=13, width=18, filters=8, window=7, stride=2, padding=3)
     x, weight, *rest = bench.arguments(stem)
     bench.check(stem, SMALL, [x, weight, *rest])
@@ -151,7 +159,7 @@ def test_a_sample_builds_without_spills(target):
     matmul = cuda_workload("matmul", m=999, n=1000 + turn // 3, k=999, layout=LAYOUTS[turn % 4], **typed(dtype))
     conv = cuda_workload("conv2d", batch=8, channels=(64, 3)[turn % 2], height=56, width=56, filters=256, window=3)
     template, workload = (CONV, conv) if turn in (1, 2) else (MATMUL, matmul)
-    schedule = rotating_choice(template, workload, device)
+    schedule = seeded_choice(template, workload, device)
     assert fault_in_build(template, workload, schedule, device) is None
 
 

@@ -1,4 +1,4 @@
-// Finding a place in a grid without dividing. search_spaces/portable.py fills in these structures.
+// Finding a position in a grid without dividing. search_spaces/portable.py fills in these structures.
 #pragma once
 #include "common.cuh"
 
@@ -14,13 +14,13 @@ struct Divisor {
 };
 
 // Walks a grid in bands of rows, down each column of a band in turn, so that blocks that run together share L2.
-// With no true division, a block's place is soon known, and stays in the registers that a warp has in common.
+// With no true division, a block's position is soon known, and stays in the registers that a warp has in common.
 struct Bands {
   Divisor area, height, last_height;
   int last;
 
-  struct Place { int row, column; };
-  INLINE Place place(u32 index) const {
+  struct Position { int row, column; };
+  INLINE Position position(u32 index) const {
     const auto [band, within] = area.divide(index);
     const auto [column, row] = (band == last ? last_height : height).divide(within);
     return {int(band * height.value + row), column};

@@ -22,7 +22,7 @@ INLINE void pin(T (&values)[COUNT]) {
 INLINE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 
-// A place in a ring of stages. The phase flips with each lap.
+// A position in a ring of stages. The phase flips with each lap.
 struct Cursor {
   int stage = 0, phase = 0;
 
@@ -74,7 +74,7 @@ struct Operand {
   }
 };
 
-// Where the `slice`th 16 steps along k begin, in a stage of an operand.
+// Where the `slice`th 16 elements of k begin, in a stage of an operand.
 template <int ROWS, bool ALONG_K>
 INLINE constexpr u32 slice_offset(int slice) {
   return slice / 4 * ROWS * PANEL_ROW_BYTES + slice % 4 * (ALONG_K ? 16 * 2 : 16 * PANEL_ROW_BYTES);

@@ -1,7 +1,7 @@
 // Forward flash attention on [batch, head, length, DIM] tensors with any strides that TMA takes.
 // One thread feeds rings of Q, K and V by TMA. Each of the CONSUMERS warpgroups owns 64 queries. A step's softmax
 // runs while the tensor cores multiply the previous step's weights by V. With PING_PONG the warpgroups also take turns
-// at the tensor cores, so that one's softmax overlaps another's products. CAUSAL is aligned top-left, as in torch.
+// at the tensor cores, so that one's softmax overlaps another's matmuls. CAUSAL is aligned top-left, as in torch.
 #include "hopper_softmax.cuh"
 
 constexpr int TILE_QUERIES = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS;
@@ -25,20 +25,20 @@ struct SharedLayout {
 INLINE Cursor q_cursor(u32 round) { return {int(round % Q_STAGES), int(round / Q_STAGES % 2)}; }
 
 struct Tile {
-  int row, head, batch, steps;
+  int row, head, batch, key_tiles;
 
   // Within a band the longest rows come first, and rounds go back and forth over the blocks. That evens out causal work
   // without atomics. Returns false once this block has no more.
   INLINE bool take(const Attention& shape, u32 round) {
     const u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index >= shape.tiles) return false;
-    const auto [flat_head, from_last] = shape.order.place(index);
+    const auto [flat_head, from_last] = shape.order.position(index);
     const auto [quotient, remainder] = shape.heads.divide(flat_head);
     row = (ceil_div(shape.queries, TILE_QUERIES) - 1 - from_last) * TILE_QUERIES;
     head = remainder;
     batch = quotient;
     const int last_row = min(row + TILE_QUERIES, shape.queries);
-    steps = ceil_div(CAUSAL ? min(shape.keys, last_row) : shape.keys, TILE_KEYS);
+    key_tiles = ceil_div(CAUSAL ? min(shape.keys, last_row) : shape.keys, TILE_KEYS);
     return true;
   }
 };
@@ -52,7 +52,7 @@ INLINE void feed(u32 ring, const RingBarriers& barriers, Cursor at, const Tensor
     tma_load_4d(to + panel * ROWS * PANEL_ROW_BYTES, map, barrier, panel * PANEL, row, head, batch);
 }
 
-// Steps go backwards, so that those at the ragged end and on the diagonal come first. K is a step ahead of V, which is
+// Key tiles go backwards, so that those at the ragged end and on the diagonal come first. K is a tile ahead of V, which is
 // the order in which their stages come free.
 INLINE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, const Attention& shape) {
   const SharedLayout shared;
@@ -60,10 +60,10 @@ INLINE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
   Tile tile;
   for (int round = 0; tile.take(shape, round); ++round) {
     const int head = shape.heads_a_key_head.divide(tile.head).quotient;
-    feed<TILE_KEYS>(shared.k_ring, shared.k_barriers, cursor, k, (tile.steps - 1) * TILE_KEYS, head, tile.batch);
+    feed<TILE_KEYS>(shared.k_ring, shared.k_barriers, cursor, k, (tile.key_tiles - 1) * TILE_KEYS, head, tile.batch);
     feed<TILE_QUERIES>(shared.q, shared.q_barriers, q_cursor(round), q, tile.row, tile.head, tile.batch);
 #pragma unroll 1
-    for (int key = (tile.steps - 1) * TILE_KEYS; key >= 0; key -= TILE_KEYS) {
+    for (int key = (tile.key_tiles - 1) * TILE_KEYS; key >= 0; key -= TILE_KEYS) {
       const Cursor current = cursor;
       cursor.advance(STAGES);
       if (key > 0) feed<TILE_KEYS>(shared.k_ring, shared.k_barriers, cursor, k, key - TILE_KEYS, head, tile.batch);
@@ -157,14 +157,14 @@ struct Consumer {
     for (int i = 0; i < TILE_KEYS / 4; ++i) weights[i] = pack<Element>(scores[2 * i], scores[2 * i + 1]);
   }
 
-  INLINE void attend(int steps, Cursor& cursor) {
+  INLINE void attend(int key_tiles, Cursor& cursor) {
     shared.q_barriers.await_full(q_at);
     shared.k_barriers.await_full(cursor);
     issue_scores(cursor.stage);
-    weigh<0>(steps - 1, cursor.stage);
+    weigh<0>(key_tiles - 1, cursor.stage);
     pack_weights();
 #pragma unroll 1
-    for (int step = steps - 2; step >= 0; --step) {
+    for (int step = key_tiles - 2; step >= 0; --step) {
       const Cursor previous = cursor;
       cursor.advance(STAGES);
       shared.k_barriers.await_full(cursor);
@@ -194,7 +194,7 @@ INLINE void consume(const TensorMap& out, const char* mask, const Attention& sha
   if (PING_PONG && warp / 4 == CONSUMERS - 1) named_arrive<256>(TURN_BARRIERS);
   for (int round = 0; tile.take(shape, round); ++round) {
     Consumer consumer(shape, layout, mask, tile, warp, q_cursor(round));
-    consumer.attend(tile.steps, cursor);
+    consumer.attend(tile.key_tiles, cursor);
     auto pair = [&](int i) { return pack<Element>(consumer.output[2 * i], consumer.output[2 * i + 1]); };
     auto send = [&](u32 box, int column) { tma_store_4d(out, box, column, consumer.first_row, tile.head, tile.batch); };
     staging.store<BUFFERS>(pair, send);

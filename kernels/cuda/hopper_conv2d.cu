@@ -1,7 +1,7 @@
-// activation(conv2d(x, weight) + bias) on channels-last tensors, as a product of output pixels by filters.
+// activation(conv2d(x, weight) + bias) on channels-last tensors, as a matmul of output pixels by filters.
 // Along k come the window's taps, and within each its channels, in panels. TMA's im2col mode gathers a tap's pixels,
 // and reads zeros in the padding and beyond the last channel. The weights are [tap, filter, channel] to TMA.
-#include "hopper_product.cuh"
+#include "hopper_mainloop.cuh"
 
 struct Convolution {
   Divisor panels_a_tap, window_width, out_height, out_width;
@@ -15,10 +15,10 @@ struct WindowWalk {
   int tap_x, tap_y;
   int k, plane;  // the channel and the tap
 
-  static INLINE int skipped_rows(const Share& share) { return SHARE_A ? share.side * TILE_M / 2 : 0; }
+  static INLINE int skipped_rows(const BlockWork& work) { return MULTICAST_A ? work.side * TILE_M / 2 : 0; }
 
-  INLINE void seek(Tile tile, u32 panel, const Share& share) {
-    const auto [line, out_x] = shape.out_width.divide(tile.row + skipped_rows(share));
+  INLINE void seek(Tile tile, u32 panel, const BlockWork& work) {
+    const auto [line, out_x] = shape.out_width.divide(tile.row + skipped_rows(work));
     const auto [out_image, out_y] = shape.out_height.divide(line);
     x = out_x * shape.stride_x - shape.padding_x;
     y = out_y * shape.stride_y - shape.padding_y;
@@ -30,9 +30,9 @@ struct WindowWalk {
     tap_x = tap_in_line;
     tap_y = tap_line;
   }
-  INLINE void load_a(u32 to, u32 barrier, const Share& share) const {
-    tma_load_im2col<SHARE_A>(to + skipped_rows(share) * PANEL_ROW_BYTES, a, barrier, k, x, y, image,
-                             tap_x * shape.dilation_x, tap_y * shape.dilation_y, share.sharers_mask());
+  INLINE void load_a(u32 to, u32 barrier, const BlockWork& work) const {
+    tma_load_im2col<MULTICAST_A>(to + skipped_rows(work) * PANEL_ROW_BYTES, a, barrier, k, x, y, image,
+                             tap_x * shape.dilation_x, tap_y * shape.dilation_y, work.multicast_mask());
   }
   INLINE void advance() {
     k += PANEL;
@@ -47,7 +47,7 @@ struct WindowWalk {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 hopper_conv2d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,
-              const __grid_constant__ TensorMap out_map, Element* out, const Element* bias, Product product,
+              const __grid_constant__ TensorMap out_map, Element* out, const Element* bias, Matmul matmul,
               Convolution shape) {
-  multiply(WindowWalk{x, shape}, weight, Output{out_map, out, bias}, product);
+  multiply(WindowWalk{x, shape}, weight, Output{out_map, out, bias}, matmul);
 }

@@ -49,8 +49,8 @@ struct Work {
   // Under a causal mask the last rows see the most keys, so they go first.
   static INLINE Work of_block(const Sizes& sizes, int block) {
     const auto [tile, split] = sizes.splits.divide(block);
-    const Bands::Place place = sizes.bands.place(tile);
-    Work work(sizes, place.row, (u32(sizes.rows - 1) / TILE_ROWS - place.column) * TILE_ROWS);
+    const Bands::Position position = sizes.bands.position(tile);
+    Work work(sizes, position.row, (u32(sizes.rows - 1) / TILE_ROWS - position.column) * TILE_ROWS);
     work.split = split;
     return work;
   }
@@ -166,7 +166,7 @@ struct Result {
     });
   }
 
-  // The sums of one product lie in the lanes just as the next takes its A, so weights never leave registers.
+  // The accumulators of one matmul lie in the lanes just as the next takes its A, so weights never leave registers.
   INLINE void add_values(Scores& weights, const Values& from, u32 tile) {
 #pragma unroll
     for (int step = 0; step < KEY_PATCHES; ++step) {
@@ -181,7 +181,7 @@ struct Result {
       for (int patch = 0; patch < DIM_PATCHES; ++patch) {
         from.load(b, tile, patch, step);
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; ++strip) values[strip][patch].add_product(a[strip], b);
+        for (int strip = 0; strip < STRIPS; ++strip) values[strip][patch].mma_add(a[strip], b);
       }
     }
   }
@@ -366,7 +366,7 @@ attend(const Element* q, const Element* k, const Element* v, const void* mask, v
         u32 b[4];
         keys.load(b, k_tile, patch, step);
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; ++strip) scores[strip][patch].add_product(q_fragments[step][strip], b);
+        for (int strip = 0; strip < STRIPS; ++strip) scores[strip][patch].mma_add(q_fragments[step][strip], b);
       }
     }
     if constexpr (MASKED) {
@@ -374,7 +374,7 @@ attend(const Element* q, const Element* k, const Element* v, const void* mask, v
       else scale_and_mask<Element>(scores, mask, work, warp_row, key);
     }
     if (tile_key + TILE_KEYS > visible_to_all) hide_invisible(scores, work, warp_row, key);
-    // Weighing after the barrier asks for the next tile sooner, but overlaps the product at a cost in registers.
+    // Weighing after the barrier asks for the next tile sooner, but overlaps the matmul at a cost in registers.
     if constexpr (WEIGH_EARLY) result.weigh(scores, sizes.scale);
     const u32 v_tile = ring.next(true);
     if constexpr (!WEIGH_EARLY) result.weigh(scores, sizes.scale);

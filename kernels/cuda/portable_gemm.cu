@@ -3,25 +3,26 @@
 // small for all of them, each step of k as well, WARPS_K ways.
 //
 // With CONVOLUTION, a row of A is a window of a channels-last image, gathered as it is copied.
-// With several splits of k, each block writes its sums to `partials`, and `add_splits` adds them in a fixed order.
+// With several splits of k, each block writes to `partials`, and `add_splits` adds those in a fixed order.
 // Rows of A and B are whole aligned chunks (see repack.cu); those of the output may have any length.
 #include "tiles.cuh"
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K;
-constexpr int PATCHES_M = TILE_M / WARPS_M / 16, PATCHES_N = TILE_N / WARPS_N / 16, STEPS = TILE_K / WARPS_K / STEP;
-static_assert(STEPS % 2 == 0, "two sets of fragments take turns");
+constexpr int PATCHES_M = TILE_M / WARPS_M / 16, PATCHES_N = TILE_N / WARPS_N / 16;
+constexpr int MMAS_ALONG_K = TILE_K / WARPS_K / MMA_K;
+static_assert(MMAS_ALONG_K % 2 == 0, "two sets of fragments take turns");
 
 using OperandA = Operand<Side::A, TILE_M, TILE_K, A_K_CONTIGUOUS>;
 using OperandB = Operand<Side::B, TILE_N, TILE_K, B_K_CONTIGUOUS>;
 using Strip = Patch[PATCHES_N];
-using Sums = Strip[PATCHES_M];
+using Accumulators = Strip[PATCHES_M];
 constexpr int A_BYTES = OperandA::Layout::BYTES, STAGE_BYTES = A_BYTES + OperandB::Layout::BYTES;
 static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES);
 
 struct Sizes {
   i64 a_batch_stride, b_batch_stride;
   Bands bands;
-  Divisor tiles, batches, splits;
+  Divisor tiles, batches, split_k;
   int a_stride, b_stride, m, n, k;
 };
 
@@ -98,15 +99,15 @@ struct Warp {
 
 // Visits each of a lane's rows, as visit(row within the tile, strip of patches, half of the strip).
 template <class Visit>
-INLINE void for_each_row(Sums& sums, const Warp& warp, Visit visit) {
+INLINE void for_each_row(Accumulators& acc, const Warp& warp, Visit visit) {
 #pragma unroll
   for (int patch = 0; patch < PATCHES_M; ++patch)
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) visit(warp.row + 16 * patch + Patch::row(lower), sums[patch], lower);
+    for (int lower = 0; lower < 2; ++lower) visit(warp.row + 16 * patch + Patch::row(lower), acc[patch], lower);
 }
 
-// The sums start as the bias, which so arrives along with the first tiles.
-INLINE void start_sums(Sums& sums, const Warp& warp, const Element* bias, int columns) {
+// The accumulators start as the bias, which so arrives along with the first tiles.
+INLINE void start_accumulators(Accumulators& acc, const Warp& warp, const Element* bias, int columns) {
   const Element* mine = bias + warp.column + Patch::column(0);
   const int columns_left = columns - warp.column - Patch::column(0);
 #pragma unroll
@@ -114,7 +115,7 @@ INLINE void start_sums(Sums& sums, const Warp& warp, const Element* bias, int co
     const int patch = i / 4, right = i / 2 % 2, next = i % 2, column = 16 * patch + 8 * right + next;
     const float value = Packed<1>::gather(mine + column, 1, column < columns_left)[0];
 #pragma unroll
-    for (int row = 0; row < 2 * PATCHES_M; ++row) sums[row / 2][patch].at(row % 2, right, next) = value;
+    for (int row = 0; row < 2 * PATCHES_M; ++row) acc[row / 2][patch].at(row % 2, right, next) = value;
   }
 }
 
@@ -134,38 +135,38 @@ struct Fragments {
     for (int i = 0; i < 4 * COUNT; ++i) fragments[i / 4][i % 4] = round_to_tf32(fragments[i / 4][i % 4]);
   }
 
-  INLINE void multiply_into(Sums& sums) {
+  INLINE void multiply_into(Accumulators& acc) {
     if constexpr (is_same<Element, float>) round(a), round(b);
 #pragma unroll
     for (int i = 0; i < PATCHES_M; ++i)
 #pragma unroll
-      for (int j = 0; j < PATCHES_N; ++j) sums[i][j].add_product(a[i], b[j]);
+      for (int j = 0; j < PATCHES_N; ++j) acc[i][j].mma_add(a[i], b[j]);
   }
 };
 
 // Each step loads the next step's fragments before it multiplies, across the ends of tiles too. Copies past the end
 // of k read nothing, which keeps the loop free of branches.
 template <class FeedA, class FeedB>
-INLINE void multiply(Sums& sums, const Warp& warp, FeedA& feed_a, FeedB& feed_b, int tiles) {
-  const OperandA from_a(warp.row, warp.slice * STEPS * STEP);
-  const OperandB from_b(warp.column, warp.slice * STEPS * STEP);
+INLINE void multiply(Accumulators& acc, const Warp& warp, FeedA& feed_a, FeedB& feed_b, int tiles) {
+  const OperandA from_a(warp.row, warp.slice * MMAS_ALONG_K * MMA_K);
+  const OperandB from_b(warp.column, warp.slice * MMAS_ALONG_K * MMA_K);
   const u32 ring = shared_base(), last_stage = ring + (STAGES - 1) * STAGE_BYTES;
   u32 reading = ring, filling = last_stage;
   const auto take_step = [&](int step, Fragments& current, Fragments& next) {
-    if (step == STEPS - 1) {
+    if (step == MMAS_ALONG_K - 1) {
       // Past this barrier the next tile has arrived, and every warp has read all of this one.
       await_copies<STAGES - 2>();
       __syncthreads();
       filling = reading;
       reading = reading == last_stage ? ring : reading + STAGE_BYTES;
     }
-    next.load(from_a, from_b, reading, (step + 1) % STEPS);
+    next.load(from_a, from_b, reading, (step + 1) % MMAS_ALONG_K);
     if (step == 0) feed_a.copy_next(filling);
-    if (step == (STEPS > 2 ? 1 : 0)) {  // apart from A's copies, but before this tile's wait
+    if (step == (MMAS_ALONG_K > 2 ? 1 : 0)) {  // apart from A's copies, but before this tile's wait
       feed_b.copy_next(filling + A_BYTES);
       commit_copies();
     }
-    current.multiply_into(sums);
+    current.multiply_into(acc);
   };
   Fragments even, odd;  // as an array of two, small ones may be left in local memory
   await_copies<STAGES - 2>();
@@ -174,7 +175,7 @@ INLINE void multiply(Sums& sums, const Warp& warp, FeedA& feed_a, FeedB& feed_b,
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
 #pragma unroll
-    for (int step = 0; step < STEPS; step += 2) {
+    for (int step = 0; step < MMAS_ALONG_K; step += 2) {
       take_step(step, even, odd);
       take_step(step + 1, odd, even);
     }
@@ -184,10 +185,10 @@ INLINE void multiply(Sums& sums, const Warp& warp, FeedA& feed_a, FeedB& feed_b,
 }
 
 // Leaves the total with the warps of slice 0. Each lane has a column of 16-byte slots.
-INLINE void add_slices(Sums& sums, const Warp& warp) {
+INLINE void add_slices(Accumulators& acc, const Warp& warp) {
   constexpr int SLICE_THREADS = THREADS / WARPS_K, SLOTS = 2 * PATCHES_M * PATCHES_N;
   using Four = Vector<float, 4>;
-  const auto held = [&](int slot) -> float* { return sums[slot / 2 / PATCHES_N][slot / 2 % PATCHES_N].sums[slot % 2]; };
+  const auto held = [&](int slot) -> float* { return acc[slot / 2 / PATCHES_N][slot / 2 % PATCHES_N].acc[slot % 2]; };
   const auto address = [](int slice, int slot) {
     return shared_base() + (((slice - 1) * SLOTS + slot) * SLICE_THREADS + threadIdx.x % SLICE_THREADS) * 16;
   };
@@ -210,14 +211,15 @@ INLINE void add_slices(Sums& sums, const Warp& warp) {
 
 // The tile passes through shared memory, so that it leaves in 16-byte stores. There each row is shifted by its
 // misalignment in the output, which makes the same vectors aligned in both places.
-INLINE void write_output(Sums& sums, const Warp& warp, Element* output, i64 start, int n, int rows, int columns) {
+INLINE void write_output(Accumulators& acc, const Warp& warp, Element* output, i64 start, int n, int rows,
+                         int columns) {
   constexpr int PITCH = TILE_N + 8, ROW_VECTORS = TILE_N / WIDTH;
   const auto misalignment = [&](int row) { return ALIGNED_OUTPUT ? 0 : (u32(start) + u32(row) * n) % WIDTH; };
   const auto staged = [&](int row, int column) {
     return shared_base() + (row * PITCH + misalignment(row) + column) * ELEMENT_BYTES;
   };
   if (warp.slice == 0)
-    for_each_row(sums, warp, [&](int row, Strip& strip, int lower) {
+    for_each_row(acc, warp, [&](int row, Strip& strip, int lower) {
       for_each_pair(strip, lower, [&](int column, float first, float second) {
         const u32 address = staged(row, warp.column + column);
         if constexpr (ALIGNED_OUTPUT) {
@@ -251,8 +253,8 @@ INLINE void write_output(Sums& sums, const Warp& warp, Element* output, i64 star
 // Partial sums are [splits, batches * m, pitch].
 INLINE int partial_pitch(const Sizes& sizes) { return (sizes.n + 3) / 4 * 4; }
 
-INLINE void write_partials(Sums& sums, const Warp& warp, float* corner, int pitch, int rows, int columns) {
-  for_each_row(sums, warp, [&](int row, Strip& strip, int lower) {
+INLINE void write_partials(Accumulators& acc, const Warp& warp, float* corner, int pitch, int rows, int columns) {
+  for_each_row(acc, warp, [&](int row, Strip& strip, int lower) {
     float* to = corner + i64(row) * pitch + warp.column;
     const int columns_left = row < rows ? columns - warp.column : 0;
     for_each_pair(strip, lower, [&](int column, float first, float second) {
@@ -266,12 +268,12 @@ gemm(const Element* a, const Element* b, const Element* bias, void* result, cons
      const __grid_constant__ Window window) {
   const auto [layer, tile] = sizes.tiles.divide(blockIdx.x);
   const auto [split, batch] = sizes.batches.divide(layer);
-  const Bands::Place place = sizes.bands.place(tile);
-  const int first_m = place.row * TILE_M, first_n = place.column * TILE_N;
+  const Bands::Position position = sizes.bands.position(tile);
+  const int first_m = position.row * TILE_M, first_n = position.column * TILE_N;
   const int rows = min(sizes.m - first_m, TILE_M), columns = min(sizes.n - first_n, TILE_N);
   const u32 tiles_k = ceil_div(sizes.k, TILE_K);
-  const int first_tile = sizes.splits.divide(tiles_k * split).quotient;
-  const int end_tile = sizes.splits.divide(tiles_k * (split + 1)).quotient;
+  const int first_tile = sizes.split_k.divide(tiles_k * split).quotient;
+  const int end_tile = sizes.split_k.divide(tiles_k * (split + 1)).quotient;
   const int first_k = first_tile * TILE_K, end_k = min(end_tile * TILE_K, sizes.k);
   a += batch * sizes.a_batch_stride;
   b += batch * sizes.b_batch_stride;
@@ -289,18 +291,18 @@ gemm(const Element* a, const Element* b, const Element* bias, void* result, cons
     commit_copies();
   }
   const Warp warp;
-  Sums sums;
-  start_sums(sums, warp, bias + first_n, bias && split == 0 && warp.slice == 0 ? columns : 0);
-  multiply(sums, warp, feed_a, feed_b, end_tile - first_tile);
+  Accumulators acc;
+  start_accumulators(acc, warp, bias + first_n, bias && split == 0 && warp.slice == 0 ? columns : 0);
+  multiply(acc, warp, feed_a, feed_b, end_tile - first_tile);
   allow_next_kernel();
 
-  if constexpr (WARPS_K > 1) add_slices(sums, warp);
+  if constexpr (WARPS_K > 1) add_slices(acc, warp);
   const i64 first_row = i64(layer) * sizes.m + first_m;
-  if (sizes.splits.value == 1) {
-    write_output(sums, warp, static_cast<Element*>(result), first_row * sizes.n + first_n, sizes.n, rows, columns);
+  if (sizes.split_k.value == 1) {
+    write_output(acc, warp, static_cast<Element*>(result), first_row * sizes.n + first_n, sizes.n, rows, columns);
   } else if (warp.slice == 0) {
     const int pitch = partial_pitch(sizes);
-    write_partials(sums, warp, static_cast<float*>(result) + first_row * pitch + first_n, pitch, rows, pitch - first_n);
+    write_partials(acc, warp, static_cast<float*>(result) + first_row * pitch + first_n, pitch, rows, pitch - first_n);
   }
 }
 
@@ -312,19 +314,19 @@ extern "C" __global__ void add_splits(const float* partials, Element* output, co
   await_previous_kernel();
   allow_next_kernel();
   if (index >= layer) return;
-  float sums[4] = {};
+  float acc[4] = {};
 #pragma unroll 4
-  for (int split = 0; split < sizes.splits.value; ++split) {
+  for (int split = 0; split < sizes.split_k.value; ++split) {
     const auto part = load_global<Vector<float, 4>>(partials + i64(split) * layer + index);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += part.at[i];
+    for (int i = 0; i < 4; ++i) acc[i] += part.at[i];
   }
   Element* to = output + row * sizes.n + column;
   if constexpr (ALIGNED_OUTPUT) {
-    Packed<4>::of([&](int i) { return activate<ACTIVATION>(sums[i]); }).store(to);
+    Packed<4>::of([&](int i) { return activate<ACTIVATION>(acc[i]); }).store(to);
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (column + i < sizes.n) Packed<1>::of([&](int) { return activate<ACTIVATION>(sums[i]); }).store(to + i);
+      if (column + i < sizes.n) Packed<1>::of([&](int) { return activate<ACTIVATION>(acc[i]); }).store(to + i);
   }
 }

@@ -1,4 +1,4 @@
-// Thin wrappers for what every card since sm_80 has: global accesses, asynchronous copies and warp-wide products.
+// Thin wrappers for what every card since sm_80 has: global accesses, asynchronous copies and warp-wide matmuls.
 #pragma once
 #include "common_ptx.cuh"
 
@@ -66,13 +66,13 @@ INLINE u32 round_to_tf32(u32 bits) {
 }
 
 // Adds the product of 16 rows of A and 8 columns of B, over 32 bytes of k.
-// Lane 4 r + c holds columns 2 c and 2 c + 1 of row r of the sums, then those of row r + 8.
+// Lane 4 r + c holds columns 2 c and 2 c + 1 of row r of the accumulators, then those of row r + 8.
 template <class T>
-INLINE void mma(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+INLINE void mma(float (&acc)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
 #define MMA(SHAPE, TYPE)                                                                          \
   asm volatile("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32"                     \
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
+               : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
   if constexpr (is_same<T, bf16>) MMA("m16n8k16", "bf16");
   else if constexpr (is_same<T, f16>) MMA("m16n8k16", "f16");

@@ -2,7 +2,7 @@
 #pragma once
 #include "portable.cuh"
 
-constexpr int STEP = 32 / ELEMENT_BYTES;  // the depth of one mma
+constexpr int MMA_K = 32 / ELEMENT_BYTES;  // the depth of one mma
 
 // The 16-byte chunks of each row are permuted, so that eight rows of one column lie in different banks.
 // With a SPREAD of 2, that holds of four rows of a pair of chunks instead.
@@ -64,7 +64,7 @@ struct Share {
 enum class Side { A, B };
 
 // An operand's tile has EXTENT rows of A or columns of B, by DEPTH of k. In memory, one or the other is contiguous.
-// A fragment is 16 by STEP of it, in four quarters. They come in the order that mma takes them: for A the two halves
+// A fragment is 16 by MMA_K of it, in four quarters. They come in the order that mma takes them: for A the two halves
 // of the rows alternate, and for B the two halves of k.
 template <Side SIDE, int EXTENT, int DEPTH, bool K_CONTIGUOUS>
 struct Operand {
@@ -74,7 +74,7 @@ struct Operand {
   u32 lane_offset;
 
   static INLINE int across(int quarter) { return 8 * (SIDE == Side::A ? quarter % 2 : quarter / 2); }
-  static INLINE int along_k(int quarter) { return STEP / 2 * (SIDE == Side::A ? quarter / 2 : quarter % 2); }
+  static INLINE int along_k(int quarter) { return MMA_K / 2 * (SIDE == Side::A ? quarter / 2 : quarter % 2); }
 
   // The warp's part of the tile starts at `first` and `first_k`.
   INLINE Operand(int first, int first_k) {
@@ -89,30 +89,30 @@ struct Operand {
 
   INLINE void load(u32 (&fragment)[4], u32 tile, int patch, int step) const {
     if constexpr (K_CONTIGUOUS) {
-      load_matrices<false>(fragment, tile + Layout::moved(lane_offset, 16 * patch, STEP * step));
+      load_matrices<false>(fragment, tile + Layout::moved(lane_offset, 16 * patch, MMA_K * step));
     } else if constexpr (BY_ELEMENT) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const u32 offset = Layout::moved(lane_offset, STEP * step + along_k(i), 16 * patch + across(i));
+        const u32 offset = Layout::moved(lane_offset, MMA_K * step + along_k(i), 16 * patch + across(i));
         fragment[i] = load_shared<u32>(tile + offset);
       }
     } else {
-      load_matrices<true>(fragment, tile + Layout::moved(lane_offset, STEP * step, 16 * patch));
+      load_matrices<true>(fragment, tile + Layout::moved(lane_offset, MMA_K * step, 16 * patch));
     }
   }
 };
 
-// A warp's 16 x 16 sums. A lane holds two neighbouring columns in each of four quarters.
+// A warp's 16 x 16 accumulators. A lane holds two neighbouring columns in each of four quarters.
 struct Patch {
-  float sums[2][4];
+  float acc[2][4];
 
   static INLINE int row(int lower) { return threadIdx.x % 32 / 4 + 8 * lower; }
   static INLINE int column(int right) { return threadIdx.x % 4 * 2 + 8 * right; }
-  INLINE float& at(int lower, int right, int next) { return sums[right][2 * lower + next]; }
+  INLINE float& at(int lower, int right, int next) { return acc[right][2 * lower + next]; }
 
-  INLINE void add_product(const u32 (&a)[4], const u32 (&b)[4]) {
-    mma<Element>(sums[0], a, b[0], b[1]);
-    mma<Element>(sums[1], a, b[2], b[3]);
+  INLINE void mma_add(const u32 (&a)[4], const u32 (&b)[4]) {
+    mma<Element>(acc[0], a, b[0], b[1]);
+    mma<Element>(acc[1], a, b[2], b[3]);
   }
 };
 

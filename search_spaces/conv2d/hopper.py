@@ -10,8 +10,9 @@ from torch import Tensor
 from search_spaces.common import ceil_div
 from search_spaces.conv2d import output_size
 from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_strides
-from search_spaces.matmul.hopper_launch import make_plan, product_launcher, product_source, takes_bias
-from search_spaces.matmul.hopper_space import Product, product_space
+from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.hopper_launch import make_plan, matmul_launcher, matmul_source, takes_bias
+from search_spaces.matmul.hopper_space import hopper_space, too_large
 from search_spaces.portable import LARGEST_SIZE, Divisor, fields
 from tuner.backends.cuda.tensor_maps import TensorMap, im2col_map, tiled_map
 from tuner.backends.device import Device
@@ -31,10 +32,10 @@ class _Convolution(ctypes.Structure):
     )
 
 
-def _product(w: Workload) -> Product:
+def _shape(w: Workload) -> MatmulShape:
     pixels = w["batch"] * math.prod(output_size(w))
     panels = math.prod(w["window"]) * ceil_div(w["channels"], PANEL)
-    return Product(w["dtype"], pixels, w["filters"], panels, w["bias"], w["activation"], whole_steps=True)
+    return MatmulShape(w["dtype"], pixels, w["filters"], panels * PANEL, w["bias"], w["activation"], convolution=True)
 
 
 def _reaches(w: Workload) -> list[int]:
@@ -76,31 +77,31 @@ def declines(workload: Workload, device: Device) -> str | None:
         "it takes no groups": w["groups"] > 1,
         "channels must be a multiple of 8": w["channels"] % ALIGNED_ELEMENTS,
         "the stride, padding or window is too large for TMA": max(w["stride"]) > _LARGEST_STRIDE or not encodable,
-        "the images are too large": _product(w).too_large or max(w["height"], w["width"]) > LARGEST_SIZE,
+        "the images are too large": too_large(_shape(w)) or max(w["height"], w["width"]) > LARGEST_SIZE,
     }
     return not_hopper(device) or next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def space(workload: Workload, device: Device) -> Space:
-    return product_space(_product(workload), device)
+    return hopper_space(_shape(workload), device)
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [product_source("cuda/hopper_conv2d.cu", make_plan(_product(workload), schedule, device))]
+    return [matmul_source("cuda/hopper_conv2d.cu", make_plan(_shape(workload), schedule, device))]
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    w, plan = workload, make_plan(_product(workload), schedule, device)
+    w, plan = workload, make_plan(_shape(workload), schedule, device)
     x, weight, bias = arguments[:3]
-    image_map = _image_map(w, x, schedule["tile_m"] // plan.a_sharers)
-    weight_map = _weight_map(w, weight, schedule["tile_n"] // plan.b_sharers)
+    image_map = _image_map(w, x, schedule["tile_m"] // plan.a_multicast_blocks)
+    weight_map = _weight_map(w, weight, schedule["tile_n"] // plan.b_multicast_blocks)
     if not (image_map and weight_map and takes_bias(bias)):
         return None
     divisors = map(Divisor, (ceil_div(w["channels"], PANEL), w["window"][1], *output_size(w)))
-    shape = _Convolution(*divisors, *w["stride"], *w["padding"], *w["dilation"])
-    launch = product_launcher(modules[0], _KERNEL, plan, (image_map, weight_map), shape)
+    window = _Convolution(*divisors, *w["stride"], *w["padding"], *w["dilation"])
+    launch = matmul_launcher(modules[0], _KERNEL, plan, (image_map, weight_map), window)
     (example,) = w.operator.problem().allocate(*arguments)
     layout = tuple(example.shape), example.stride()
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from search_spaces.common import ceil_div
 from search_spaces.conv2d import output_size
-from search_spaces.matmul.portable_launch import Operand, Window, bind_gemm, gemm_sources
-from search_spaces.matmul.portable_space import Gemm, gemm_space
+from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.portable_launch import Operand, Window, bind_matmul, matmul_sources
+from search_spaces.matmul.portable_space import portable_space, too_large
 from search_spaces.portable import LARGEST_SIZE, Divisor, too_old
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -23,8 +24,8 @@ def _channels(w: Workload) -> int:
     return 4 if w["channels"] <= 4 else ceil_div(w["channels"], 8) * 8
 
 
-def _gemm(w: Workload) -> Gemm:
-    return Gemm(
+def _shape(w: Workload) -> MatmulShape:
+    return MatmulShape(
         w["dtype"],
         m=w["batch"] * math.prod(output_size(w)),
         n=w["filters"],
@@ -59,36 +60,36 @@ def declines(workload: Workload, device: Device) -> str | None:
         return "it takes no groups"
     elements = w["batch"] * w["height"] * w["width"] * _channels(w)
     reach = max(w["height"], w["width"]) + 2 * max(w["padding"])
-    if elements >= 2**32 or max(reach, *w["stride"], *w["dilation"]) > LARGEST_SIZE or _gemm(w).too_large:
+    if elements >= 2**32 or max(reach, *w["stride"], *w["dilation"]) > LARGEST_SIZE or too_large(_shape(w)):
         return "the images are too large"
     return too_old(device)
 
 
 def space(workload: Workload, device: Device) -> Space:
-    return gemm_space(_gemm(workload), device)
+    return portable_space(_shape(workload), device)
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return gemm_sources(_gemm(workload), schedule, device)
+    return matmul_sources(_shape(workload), schedule, device)
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    w, gemm, channels = workload, _gemm(workload), _channels(workload)
+    w, shape, channels = workload, _shape(workload), _channels(workload)
     x, weight, bias = arguments[:3]
-    images, filters = _operand(x, channels, channels), _operand(weight, channels, gemm.k)
-    if not (images and filters) or (bias is not None and gemm.n > 1 and bias.stride(0) != 1):
+    images, filters = _operand(x, channels, channels), _operand(weight, channels, shape.k)
+    if not (images and filters) or (bias is not None and shape.n > 1 and bias.stride(0) != 1):
         return None
     height, width = output_size(w)
     divisors = map(Divisor, (channels, w["window"][1], width, height))
     window = Window(*divisors, w["height"], w["width"], *w["stride"], *w["padding"], *w["dilation"])
-    product = bind_gemm(modules, gemm, schedule, (images, filters), window)
-    shape, strides = (w["batch"], gemm.n, height, width), (height * width * gemm.n, 1, width * gemm.n, gemm.n)
+    matmul = bind_matmul(modules, shape, schedule, (images, filters), window)
+    sizes, strides = (w["batch"], shape.n, height, width), (height * width * shape.n, 1, width * shape.n, shape.n)
 
     def call(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Sequence[Tensor]:
-        output = x.new_empty_strided(shape, strides)
-        product(x, weight, bias, output)
+        output = x.new_empty_strided(sizes, strides)
+        matmul(x, weight, bias, output)
         return [output]
 
     return call

@@ -1,4 +1,4 @@
-"""Compiles and launches the Hopper matrix product, which matmul and conv2d share."""
+"""Compiles and launches the Hopper matmul, which matmul and conv2d share."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from search_spaces.common import ACTIVATIONS
 from search_spaces.hopper import PANEL, hopper_source
-from search_spaces.matmul.hopper_space import Plan, Product
+from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.hopper_space import Plan
 from search_spaces.portable import Bands, Divisor, fields
 from tuner.backends.cuda.launch import POINTER
 from tuner.backends.cuda.tensor_maps import MAP_BYTES, TensorMap, tiled_map
@@ -18,17 +19,21 @@ from tuner.source import Source
 from tuner.space import Schedule
 
 
-class _Product(ctypes.Structure):
-    _fields_ = (*fields(ctypes.c_int, "m n tiles steps stages buffers"), ("tiles_a_batch", Divisor), ("order", Bands))
+class _Sizes(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_int, "m n tiles k_tiles stages buffers"),
+        ("tiles_per_batch", Divisor),
+        ("order", Bands),
+    )
 
 
-def make_plan(product: Product, schedule: Schedule, device: Device) -> Plan:
-    return Plan(product, SimpleNamespace(**schedule), device)
+def make_plan(shape: MatmulShape, schedule: Schedule, device: Device) -> Plan:
+    return Plan(shape, SimpleNamespace(**schedule), device)
 
 
-def product_source(file: str, plan: Plan) -> Source:
+def matmul_source(file: str, plan: Plan) -> Source:
     """The stages and the order of tiles are run-time arguments, so schedules that differ in them share a binary."""
-    product, s = plan.product, plan.s
+    shape, s = plan.shape, plan.s
     defines = {
         "TILE_M": s.tile_m,
         "TILE_N": s.tile_n,
@@ -36,16 +41,16 @@ def product_source(file: str, plan: Plan) -> Source:
         "CONSUMERS": plan.warpgroups,
         "PING_PONG": s.consumers == "ping_pong",
         "THREADS": plan.threads,
-        "SHARE_A": s.multicast == "a",
-        "SHARE_B": s.multicast == "b",
-        "SPLIT": s.split_k,
-        "A_ALONG_K": product.a_along_k,
-        "B_ALONG_K": product.b_along_k,
-        "BIAS": product.bias,
-        "ACTIVATION": ACTIVATIONS.index(product.activation),
-        "ALIGNED_OUTPUT": product.aligned_output,
+        "MULTICAST_A": s.multicast == "a",
+        "MULTICAST_B": s.multicast == "b",
+        "SPLIT_K": s.split_k,
+        "A_K_CONTIGUOUS": shape.a_k_contiguous,
+        "B_K_CONTIGUOUS": shape.b_k_contiguous,
+        "BIAS": shape.bias,
+        "ACTIVATION": ACTIVATIONS.index(shape.activation),
+        "ALIGNED_OUTPUT": shape.aligned_output,
     }
-    return hopper_source(file, product.dtype, defines, [(s.tile_n, False)])
+    return hopper_source(file, shape.dtype, defines, [(s.tile_n, False)])
 
 
 def takes_bias(bias: Tensor | None) -> bool:
@@ -53,24 +58,24 @@ def takes_bias(bias: Tensor | None) -> bool:
 
 
 def _output_map(plan: Plan) -> TensorMap | None:
-    product = plan.product
-    if plan.s.split_k > 1 or not product.aligned_output:
+    shape = plan.shape
+    if plan.s.split_k > 1 or not shape.aligned_output:
         return None
     box_columns = next(columns for columns in (PANEL, 32, 16) if plan.s.tile_n % columns == 0)
-    sizes = product.n, product.m, product.batches
-    return tiled_map(product.dtype, sizes, (product.n, product.m * product.n), (box_columns, 16))
+    sizes = shape.n, shape.m, shape.batch
+    return tiled_map(shape.dtype, sizes, (shape.n, shape.m * shape.n), (box_columns, 16))
 
 
-def product_launcher(
+def matmul_launcher(
     module: Any, kernel: str, plan: Plan, operands: Sequence[TensorMap], *extra: Any
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor], None]:
     """The launcher takes A, B, the bias and a dense output. `extra` are the kernel's last arguments."""
-    product, s = plan.product, plan.s
+    shape, s = plan.shape, plan.s
     grid = plan.blocks
     if s.split_k == 1:
         grid = min(grid, module.resident_blocks(kernel, plan.threads, plan.shared_bytes, plan.cluster))
     order = Divisor(plan.tile_rows * plan.tile_columns), Bands(plan.tile_rows, plan.tile_columns, s.band)
-    sizes = _Product(product.m, product.n, plan.tiles, plan.steps, s.stages, plan.buffers, *order)
+    sizes = _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, *order)
     output_map = _output_map(plan)
     arguments = [*operands, output_map or (ctypes.c_char * MAP_BYTES)(), POINTER, POINTER, sizes, *extra]
     launch = module.launcher(

@@ -1,52 +1,32 @@
-"""The schedules of the Hopper matrix product, which matmul and conv2d share."""
+"""The schedules of the Hopper matmul, which matmul and conv2d share."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from search_spaces.common import ceil_div
-from search_spaces.hopper import ALIGNED_ELEMENTS, BUFFER_BYTES, PANEL, STAGE_BARRIER_BYTES
+from search_spaces.hopper import BUFFER_BYTES, PANEL, STAGE_BARRIER_BYTES
+from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.portable import LARGEST_SIZE, nearest_first
 from tuner.backends.device import Device
 from tuner.space import Space, Value
 
 _FEW_ROWS = 64  # one wgmma covers them
-_MOST_SUMS, _MOST_SPLIT_SUMS = 192, 128  # of a consumer's 232 registers
-_SUMS_WITHOUT_TRADE = 64  # three warps share a register file, which leaves each thread 168
+_MOST_ACCUMULATORS, _MOST_SPLIT_ACCUMULATORS = 192, 128  # of a consumer's 232 registers
+_ACCUMULATORS_WITHOUT_TRADE = 64  # three warps share a register file, which leaves each thread 168
 _WIDTHS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
 _USUAL_TILES = ((128, 256), (128, 192), (128, 128), (128, 64), (64, 64))
 
 
-@dataclass(frozen=True)
-class Product:
-    """An [m, k] by [k, n] product as the kernel sees it, with k in panels of 64."""
-
-    dtype: str
-    m: int
-    n: int
-    panels: int
-    bias: bool
-    activation: str
-    batches: int = 1
-    a_along_k: bool = True
-    b_along_k: bool = True
-    whole_steps: bool = False  # whether the last step along k must not reach past the end
-
-    @property
-    def aligned_output(self) -> bool:
-        return self.n % ALIGNED_ELEMENTS == 0
-
-    @property
-    def too_large(self) -> bool:
-        """Coordinates and the count of tiles have 32 bits."""
-        tiles = self.batches * ceil_div(self.m, 16) * ceil_div(self.n, 16)
-        return max(self.m, self.n, self.panels * PANEL, tiles) > LARGEST_SIZE
+def too_large(shape: MatmulShape) -> bool:
+    """Coordinates and the count of tiles have 32 bits."""
+    return max(shape.m, shape.n, shape.k, shape.tiles(16, 16)) > LARGEST_SIZE
 
 
 @dataclass(frozen=True)
 class Plan:
     """What follows from a schedule, whose parameters are the attributes of `s`."""
 
-    product: Product
+    shape: MatmulShape
     s: Any
     device: Device
 
@@ -63,47 +43,47 @@ class Plan:
         return ceil_div(self.warpgroup_rows, 64)
 
     @property
-    def sums(self) -> int:
+    def accumulators(self) -> int:
         """Accumulator registers of a thread."""
         return self.slabs * self.s.tile_n // 2
 
     @property
     def threads(self) -> int:
-        trades_registers = self.warpgroups == 2 and self.sums > _SUMS_WITHOUT_TRADE
+        trades_registers = self.warpgroups == 2 and self.accumulators > _ACCUMULATORS_WITHOUT_TRADE
         return 128 * self.warpgroups + (128 if trades_registers else 32)
 
     @property
-    def steps(self) -> int:
-        return ceil_div(self.product.panels * PANEL, self.s.tile_k)
+    def k_tiles(self) -> int:
+        return ceil_div(self.shape.k, self.s.tile_k)
 
     @property
-    def a_sharers(self) -> int:
+    def a_multicast_blocks(self) -> int:
         return 2 if self.s.multicast == "a" else 1
 
     @property
-    def b_sharers(self) -> int:
+    def b_multicast_blocks(self) -> int:
         return 2 if self.s.multicast == "b" else 1
 
     @property
     def cluster(self) -> int:
-        return self.a_sharers * self.b_sharers * self.s.split_k
+        return self.a_multicast_blocks * self.b_multicast_blocks * self.s.split_k
 
     @property
     def tile_rows(self) -> int:
-        return ceil_div(self.product.m, self.s.tile_m * self.b_sharers)
+        return ceil_div(self.shape.m, self.s.tile_m * self.b_multicast_blocks)
 
     @property
     def tile_columns(self) -> int:
-        return ceil_div(self.product.n, self.s.tile_n * self.a_sharers)
+        return ceil_div(self.shape.n, self.s.tile_n * self.a_multicast_blocks)
 
     @property
     def tiles(self) -> int:
-        """Those of a pair of sharers count as one."""
-        return self.product.batches * self.tile_rows * self.tile_columns
+        """The two tiles of a multicast pair count as one."""
+        return self.shape.batch * self.tile_rows * self.tile_columns
 
     @property
     def blocks(self) -> int:
-        """If none were persistent."""
+        """Thread blocks in the grid when each computes one tile."""
         return self.tiles * self.cluster
 
     @property
@@ -115,10 +95,10 @@ class Plan:
 
     @property
     def buffers(self) -> int:
-        """Of each warp's staging: enough for its whole part of a tile if the ring leaves room, else two."""
+        """Each warp's staging buffers: enough for its whole part of a tile if the ring leaves room, else two."""
         if self.s.split_k > 1:
             return 0
-        whole = self.slabs * ceil_div(self.s.tile_n, PANEL) if self.product.aligned_output else 1
+        whole = self.slabs * ceil_div(self.s.tile_n, PANEL) if self.shape.aligned_output else 1
         return whole if self._shared_bytes(whole) <= self.device.shared_bytes else min(whole, 2)
 
     @property
@@ -126,13 +106,13 @@ class Plan:
         return self._shared_bytes(self.buffers)
 
 
-def _few_row_parameters(product: Product, device: Device) -> dict[str, list[Value]]:
+def _few_row_parameters(shape: MatmulShape, device: Device) -> dict[str, list[Value]]:
     """All the time goes into streaming B, so each multiprocessor needs a block with many bytes in flight."""
-    columns_a_core = product.batches * product.n / device.cores
-    heights = sorted((16, 32, 64), key=lambda rows: rows < product.m)
+    columns_per_core = shape.batch * shape.n / device.cores
+    heights = sorted((16, 32, 64), key=lambda rows: rows < shape.m)
     return {
         "tile_m": [*heights],
-        "tile_n": [*nearest_first(columns_a_core, (16, *_WIDTHS))],
+        "tile_n": [*nearest_first(columns_per_core, (16, *_WIDTHS))],
         "tile_k": [128, 64, 256],
         "consumers": ["one"],
         "multicast": ["none"],
@@ -142,26 +122,26 @@ def _few_row_parameters(product: Product, device: Device) -> dict[str, list[Valu
     }
 
 
-def _usual_tile(product: Product, device: Device) -> tuple[int, int, int]:
+def _usual_tile(shape: MatmulShape, device: Device) -> tuple[int, int, int]:
     """The tile that a rough count of cycles favours, and how many waves of it there are."""
 
     def waves(rows: int, columns: int) -> int:
-        return ceil_div(product.batches * ceil_div(product.m, rows) * ceil_div(product.n, columns), device.cores)
+        return ceil_div(shape.tiles(rows, columns), device.cores)
 
     # Only ping-pong hides a slow epilogue, and it has no registers for the widest tile.
-    slow_epilogue = product.activation not in ("none", "relu") or not product.aligned_output
+    slow_epilogue = shape.activation not in ("none", "relu") or not shape.aligned_output
     tiles = _USUAL_TILES[1:] if slow_epilogue else _USUAL_TILES
     best = min(tiles, key=lambda tile: waves(*tile) * (tile[0] * tile[1] + 32 * sum(tile)))
     return *best, waves(*best)
 
 
-def _many_row_parameters(product: Product, device: Device) -> dict[str, list[Value]]:
-    rows, columns, waves = _usual_tile(product, device)
-    overlaps = waves > 1 and columns <= _MOST_SUMS
+def _many_row_parameters(shape: MatmulShape, device: Device) -> dict[str, list[Value]]:
+    rows, columns, waves = _usual_tile(shape, device)
+    overlaps = waves > 1 and columns <= _MOST_ACCUMULATORS
     return {
         "tile_m": [*nearest_first(rows, (128, 64, 256))],
         "tile_n": [*nearest_first(columns, _WIDTHS)],
-        "tile_k": [64, 192 if product.whole_steps and product.panels % 2 else 128],
+        "tile_k": [64, 192 if shape.convolution and shape.k // PANEL % 2 else 128],
         "consumers": ["ping_pong", "cooperative", "one"] if overlaps else ["cooperative", "one", "ping_pong"],
         "multicast": ["b", "a", "none"] if waves > 1 else ["none", "b", "a"],
         "split_k": [1, 2, 4],
@@ -170,42 +150,43 @@ def _many_row_parameters(product: Product, device: Device) -> dict[str, list[Val
     }
 
 
-def product_space(product: Product, device: Device) -> Space:
-    few_rows, cores = product.m <= _FEW_ROWS, device.cores
+def hopper_space(shape: MatmulShape, device: Device) -> Space:
+    few_rows, cores = shape.m <= _FEW_ROWS, device.cores
 
     def plan(s: Any) -> Plan:
-        return Plan(product, s, device)
+        return Plan(shape, s, device)
 
-    parameters = (_few_row_parameters if few_rows else _many_row_parameters)(product, device)
+    parameters = (_few_row_parameters if few_rows else _many_row_parameters)(shape, device)
     constraints = {
         "cooperating warpgroups have 64 rows each": lambda s: s.consumers != "cooperative" or s.tile_m >= 128,
-        "the sums fit in registers": lambda s: (
-            plan(s).slabs <= 2 and plan(s).sums <= (_MOST_SUMS if s.split_k == 1 else _MOST_SPLIT_SUMS)
+        "the accumulators fit in registers": lambda s: (
+            plan(s).slabs <= 2
+            and plan(s).accumulators <= (_MOST_ACCUMULATORS if s.split_k == 1 else _MOST_SPLIT_ACCUMULATORS)
         ),
         "an operand that is not contiguous along k comes in whole panels": lambda s: (
-            (product.a_along_k or s.tile_m % PANEL == 0) and (product.b_along_k or s.tile_n % PANEL == 0)
+            (shape.a_k_contiguous or s.tile_m % PANEL == 0) and (shape.b_k_contiguous or s.tile_n % PANEL == 0)
         ),
         "the tile is not far larger than the matrix": lambda s: (
-            (few_rows or s.tile_m < 2 * product.m) and s.tile_n < product.n + PANEL
+            (few_rows or s.tile_m < 2 * shape.m) and s.tile_n < shape.n + PANEL
         ),
-        "steps divide k": lambda s: not product.whole_steps or product.panels * PANEL % s.tile_k == 0,
-        "a split has one tile a block, and a step for each part": lambda s: (
-            s.split_k == 1 or (s.consumers != "ping_pong" and plan(s).steps >= s.split_k)
+        "tile_k divides a convolution's k": lambda s: not shape.convolution or shape.k % s.tile_k == 0,
+        "a split has one tile a block, and a k tile for each part": lambda s: (
+            s.split_k == 1 or (s.consumers != "ping_pong" and plan(s).k_tiles >= s.split_k)
         ),
         "only what leaves multiprocessors idle is split": lambda s: s.split_k == 1 or plan(s).blocks <= 2 * cores,
-        "a split's partial sums fit in the ring": lambda s: (
+        "a split's partial results fit in the ring": lambda s: (
             s.split_k == 1 or s.tile_m * s.tile_n * 4 <= plan(s).ring_bytes
         ),
         "the stages fit in shared memory": lambda s: plan(s).shared_bytes <= device.shared_bytes,
         "multicast has two tiles to serve": lambda s: (
-            (s.multicast != "a" or product.n > s.tile_n) and (s.multicast != "b" or product.m > s.tile_m)
+            (s.multicast != "a" or shape.n > s.tile_n) and (s.multicast != "b" or shape.m > s.tile_m)
         ),
         "ping-pong has two tiles for some block": lambda s: s.consumers != "ping_pong" or plan(s).blocks > cores,
-        "a large product has large tiles": lambda s: (
+        "a large matmul has large tiles": lambda s: (
             few_rows or s.tile_m * s.tile_n >= 128 * 64 or plan(s).blocks <= 4 * cores
         ),
         "the order of tiles matters only beyond one wave": lambda s: (
             s.band == 8 or (plan(s).blocks > cores and plan(s).tile_rows > min(s.band, 8))
         ),
     }
-    return Space(parameters, constraints)
+    return Space(parameters, constraints, shape.costs(device))

@@ -6,19 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from search_spaces.common import ceil_div
-from search_spaces.matmul.portable_launch import Operand, bind_gemm, gemm_sources
-from search_spaces.matmul.portable_space import Gemm, gemm_space
+from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.portable_launch import Operand, bind_matmul, matmul_sources
+from search_spaces.matmul.portable_space import portable_space, too_large
 from search_spaces.portable import VECTOR_BYTES, too_old
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
-
-
-def _gemm(w: Workload) -> Gemm:
-    a_layout, b_layout = w["layout"]
-    return Gemm(w["dtype"], w["m"], w["n"], w["k"], w["activation"], w["batch"], a_layout == "n", b_layout == "t")
 
 
 def _operand(matrix: Tensor, layout: str) -> Operand:
@@ -42,16 +38,16 @@ def _operand(matrix: Tensor, layout: str) -> Operand:
 
 def declines(workload: Workload, device: Device) -> str | None:
     if workload["dtype"] == "float32" and not workload["tf32"]:
-        return "float32 needs tf32=true"
-    return "an operand is too large" if _gemm(workload).too_large else too_old(device)
+        return "portable_matmul takes float32 only with tf32=true"
+    return "an operand is too large" if too_large(MatmulShape.of(workload)) else too_old(device)
 
 
 def space(workload: Workload, device: Device) -> Space:
-    return gemm_space(_gemm(workload), device)
+    return portable_space(MatmulShape.of(workload), device)
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return gemm_sources(_gemm(workload), schedule, device)
+    return matmul_sources(MatmulShape.of(workload), schedule, device)
 
 
 def bind(
@@ -60,12 +56,12 @@ def bind(
     a, b, bias, _ = arguments
     if bias is not None and workload["n"] > 1 and bias.stride(0) != 1:
         return None
-    product = bind_gemm(modules, _gemm(workload), schedule, list(map(_operand, (a, b), workload["layout"])))
+    matmul = bind_matmul(modules, MatmulShape.of(workload), schedule, list(map(_operand, (a, b), workload["layout"])))
     shape = (*a.shape[:-1], workload["n"])
 
     def call(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Sequence[Tensor]:
         output = a.new_empty(shape)
-        product(a, b, bias, output)
+        matmul(a, b, bias, output)
         return [output]
 
     return call

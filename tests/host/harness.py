@@ -18,8 +18,8 @@ def load_on_host(source, device_index=HOST_INDEX):
     return CudaModule(pickle.dumps(source), device_index)
 
 
-def make_arguments(workload, place="cpu", seed=0):
-    return workload.operator.problem().make_arguments(workload, torch.Generator(place).manual_seed(seed))
+def make_arguments(workload, torch_device="cpu", seed=0):
+    return workload.operator.problem().make_arguments(workload, torch.Generator(torch_device).manual_seed(seed))
 
 
 def _bind(template, workload, schedule, device, arguments, load_source):

@@ -36,7 +36,7 @@ struct Wgmma {
   bool operator==(const Wgmma&) const = default;
 };
 void wgmma_begin();
-void wgmma_issue(const Wgmma& wgmma, float* sums, const uint32_t* a_registers);
+void wgmma_issue(const Wgmma& wgmma, float* acc, const uint32_t* a_registers);
 void wgmma_commit();
 void wgmma_wait(size_t pending);
 void set_registers(int count, bool grows);

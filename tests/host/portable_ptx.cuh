@@ -100,7 +100,7 @@ inline u32 round_to_tf32(u32 bits) { return std::isfinite(__uint_as_float(bits))
 // Lane 4 g + t holds the t-th word of each half of k: of rows g and g + 8 of A, and of column g of B.
 template <class T>
 __attribute__((noinline, no_sanitize("alignment"), optimize("O2")))
-void mma(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+void mma(float (&acc)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
   constexpr int PER_WORD = 4 / sizeof(T);
   struct Held { float a[2][2][PER_WORD], b[2][PER_WORD]; } mine;  // a[half of k][half of the rows], b[half of k]
   const u32 b[] = {b_low, b_high};
@@ -112,6 +112,6 @@ void mma(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
     const Held *row = lanes + lane / 4 * 4, *column = lanes + (lane % 4 * 2 + i % 2) * 4;
     for (int half = 0; half < 2; ++half)
       for (int t = 0; t < 4; ++t)
-        for (int part = 0; part < PER_WORD; ++part) sums[i] += row[t].a[half][i / 2][part] * column[t].b[half][part];
+        for (int part = 0; part < PER_WORD; ++part) acc[i] += row[t].a[half][i / 2][part] * column[t].b[half][part];
   }
 }

@@ -8,12 +8,12 @@
 namespace host {
 namespace {
 
-using Matrix = std::vector<uint16_t>;  // [k][row], with 16 steps along k
+using Matrix = std::vector<uint16_t>;  // [k][row], with 16 elements of k
 
 struct Issued {
   Wgmma wgmma;
   Matrix seen_a, seen_b;
-  float* sums[32];
+  float* acc[32];
   const uint32_t* a_registers[32];
 };
 
@@ -83,7 +83,7 @@ void complete(const Issued& issued, int rank, int first_row) {
       for (int column = 0; column < n; ++column) product[row][column] += a[k * 16 + row] * b[k * n + column];
   for (int lane = 0; lane < 32; ++lane)
     for (int value = 0; value < n / 2; ++value) {
-      float& sum = issued.sums[lane][value];
+      float& sum = issued.acc[lane][value];
       sum = (wgmma.adds ? sum : 0) + product[row_of(lane, value)][column_of(lane, value)];
     }
 }
@@ -96,7 +96,7 @@ struct SpareRegisters { int count = 0; };
 
 void wgmma_begin() { state<LaneProgress>(Scope::THREAD).fenced = true; }
 
-void wgmma_issue(const Wgmma& wgmma, float* sums, const uint32_t* a_registers) {
+void wgmma_issue(const Wgmma& wgmma, float* acc, const uint32_t* a_registers) {
   LaneProgress& mine = state<LaneProgress>(Scope::THREAD);
   WarpQueue& queue = state<WarpQueue>(Scope::WARP);
   require(mine.fenced, "wgmma with no fence before its batch");
@@ -108,10 +108,10 @@ void wgmma_issue(const Wgmma& wgmma, float* sums, const uint32_t* a_registers) {
   }
   Issued& issued = queue.waiting[position];
   require(issued.wgmma == wgmma, "the lanes of a warp disagree about a wgmma");
-  issued.sums[lane()] = sums;
+  issued.acc[lane()] = acc;
   issued.a_registers[lane()] = a_registers;
   if (a_registers) scatter(issued.seen_a, lane(), a_registers);
-  if (std::count(issued.sums, issued.sums + 32, nullptr) == 0) ++queue.issued_by_all;
+  if (std::count(issued.acc, issued.acc + 32, nullptr) == 0) ++queue.issued_by_all;
 }
 
 void wgmma_commit() {
