@@ -4,8 +4,6 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import PackageNotFoundError
-from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +16,11 @@ from search_spaces.common import ACTIVATIONS, KERNELS
 from search_spaces.epilogue import ACTIVATE
 from tuner.backends import cuda
 from tuner.backends.cuda.context import DriverError, on_device
-from tuner.backends.cuda.launch import POINTER
-from tuner.errors import BadInputError, BuildError, MissingToolchainError
+from tuner.backends.cuda.launch import POINTER, first_launch_waits
+from tuner.errors import BadInputError, BuildError
 from tuner.source import Source, with_headers
+
+pytestmark = pytest.mark.slow
 
 # Each block adds its place in the grid, and an optional tensor, to the input of the next block in its cluster.
 ROTATE = """
@@ -102,12 +102,6 @@ def test_version_loads_no_library_and_compiling_no_torch():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_missing_compiler_says_what_to_install():
-    missing = mock.patch.object(cuda, "version", side_effect=PackageNotFoundError)
-    with missing, pytest.raises(MissingToolchainError, match="pip install nvidia-cuda-nvrtc"):
-        cuda.compiler_version.__wrapped__()
-
-
 def test_launch_passes_every_kind_of_argument_on_the_current_stream():
     x, extra, out = torch.randn(3, 384)
     with mock_driver(H100) as gpu:
@@ -156,6 +150,20 @@ def test_dependent_launch_needs_sm_90_and_can_be_switched_off(monkeypatch, devic
         module = load_on_host(source_of(ROTATE, device.target))
         rotate_launcher(module, 2 if device is H100 else 1, dependent=True)(torch.zeros(384), None, torch.zeros(384))
     assert gpu.launches[0].dependent == expected
+
+
+def test_only_the_first_launch_of_a_timed_call_gives_up_its_overlap():
+    tensors = torch.zeros(384), None, torch.zeros(384)
+    with mock_driver(H100) as gpu:
+        gpu.streams[HOST_INDEX] = 7
+        launch = rotate_launcher(load_on_host(source_of(ROTATE)), dependent=True)
+        with first_launch_waits():
+            launch(*tensors)
+            launch(*tensors)
+        with first_launch_waits():
+            pass
+        launch(*tensors)
+    assert [(launched.dependent, launched.stream) for launched in gpu.launches] == [(False, 7), (True, 7), (True, 7)]
 
 
 def test_mistakes_in_a_launch_are_named():

@@ -44,6 +44,7 @@ EXPECTED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(torch.version.cuda), reason="torch may have loaded the real driver")
 def test_what_reaches_the_driver(tmp_path):
     library = tmp_path / "libcuda.so.1"

@@ -42,11 +42,15 @@ class Source:
     ) -> "Source":
         """`generated` holds headers that exist in no file."""
         return cls(
-            "cuda" if path.suffix == ".cu" else "cpu",
+            "cuda" if path.suffix in (".cu", ".py") else "cpu",
             target,
             with_headers(path) + tuple((generated or {}).items()),
             tuple(sorted((name, str(int(v) if isinstance(v, bool) else v)) for name, v in defines.items())),
         )
+
+    @property
+    def is_triton(self) -> bool:
+        return self.files[0][0].endswith(".py")
 
     @cached_property
     def digest(self) -> str:

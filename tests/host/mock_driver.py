@@ -4,8 +4,8 @@ import ctypes
 import itertools
 import math
 import pickle
-import struct
 import threading
+import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -14,6 +14,7 @@ from cuda.bindings import driver
 
 from host.build import build_kernel
 from tuner.backends.cuda import context
+from tuner.backends.cuda.tensor_maps import ENCODERS
 
 OK = driver.CUresult.CUDA_SUCCESS
 _DEFAULT_SHARED_BYTES = 48 << 10
@@ -59,25 +60,41 @@ def _attributes(config):
     return cluster, bool(serialization and serialization.programmaticStreamSerializationAllowed)
 
 
-def _encode_map(data_type, rank, address, sizes, strides, box, steps, swizzle, corners=()):
-    """The layout is that of TensorMap in hopper.h."""
-    assert all(isinstance(value, driver.cuuint64_t) for value in (*sizes, *strides))
-    sizes, strides, box, steps = ([int(value) for value in values] for values in (sizes, strides, box, steps))
-    span = int(swizzle.name.removeprefix("CU_TENSOR_MAP_SWIZZLE_").removesuffix("B"))
-    assert len(sizes) == len(strides) + 1 == len(steps) == rank and address % 16 == 0
-    assert all(0 < size <= 2**32 for size in sizes), sizes
+class _ModelMap(ctypes.Structure):
+    """The TensorMap of hopper.h."""
+
+    _fields_ = (
+        ("base", ctypes.c_void_p),
+        ("strides", ctypes.c_int64 * 4),
+        ("sizes", ctypes.c_uint32 * 4),
+        ("box", ctypes.c_int * 2),
+        ("steps", ctypes.c_int * 4),
+        ("corners", ctypes.c_int * 4),
+        ("rank", ctypes.c_int),
+        ("im2col", ctypes.c_int),
+    )
+
+
+def _read(address, count, kind=ctypes.c_int):
+    return tuple((kind * count).from_address(address))
+
+
+def _encode_map(target, data_type, rank, address, sizes, strides, box, steps, swizzle, corners=()):
+    sizes, strides = _read(sizes, rank, ctypes.c_uint64), _read(strides, rank - 1, ctypes.c_uint64)
+    steps = _read(steps, rank)
+    span = int(driver.CUtensorMapSwizzle(swizzle).name.removeprefix("CU_TENSOR_MAP_SWIZZLE_").removesuffix("B"))
+    assert target % 128 == 0, "cuda.h requires an aligned tensor map"
+    assert address % 16 == 0 and all(0 < size <= 2**32 for size in sizes), sizes
     assert all(stride % 16 == 0 and 0 <= stride < 2**40 for stride in strides), strides
     assert 0 < box[1] <= (1024 if corners else 256) and all(0 < step <= 8 for step in steps)
     assert all(-128 <= corner < 128 for corner in corners)
-    modelled = data_type.name.endswith("FLOAT16") and rank <= 4 and 2 * box[0] == span and set(box[2:]) <= {1}
+    assert not corners or all(sizes[1 + axis] + corners[2 + axis] > corners[axis] for axis in (0, 1))
+    halves = driver.CUtensorMapDataType(data_type).name.endswith("FLOAT16")
+    modelled = halves and rank <= 4 and 2 * box[0] == span and set(box[2:]) <= {1}
     assert modelled and (corners or set(steps) == {1}), "this kind of tensor map is not modelled"
-    unused = 4 - rank
-    tensor = address, 2, *strides, *[0] * unused, *sizes, *[1] * unused
-    walk = *box[:2], *steps, *[1] * unused, *(corners or [0] * 4), rank, bool(corners)
-    packed = struct.pack("5q4I12i", *tensor, *walk)
-    encoded = driver.CUtensorMap()
-    ctypes.memmove(encoded.getPtr(), packed, len(packed))
-    return OK, encoded
+    ones = (1,) * (4 - rank)
+    encoded = _ModelMap(address, (2, *strides), sizes + ones, box[:2], steps + ones, corners, rank, bool(corners))
+    ctypes.memmove(target, ctypes.byref(encoded), ctypes.sizeof(encoded))
 
 
 class MockDriver:
@@ -90,6 +107,7 @@ class MockDriver:
         self.launches = []
         self.modules = {}
         self.encoded_maps = 0
+        self._callbacks = []  # kept alive while the caller may hold their addresses
         self._contexts = _Contexts()
         self._model_lock = threading.Lock()
 
@@ -165,18 +183,28 @@ class MockDriver:
         _, blocks = self.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, config.sharedMemBytes)
         return OK, max(1, blocks * self.device.cores // math.prod(_attributes(config)[0]))
 
-    def cuTensorMapEncodeTiled(self, data_type, rank, address, sizes, strides, box, steps, _, swizzle, l2, fill):
-        self._current()
-        self.encoded_maps += 1
-        assert len(box) == rank and all(isinstance(value, driver.cuuint32_t) for value in (*box, *steps))
-        return _encode_map(data_type, rank, address, sizes, strides, box, steps, swizzle)
+    def cuGetProcAddress(self, name, version, flags):
+        encode = {b"cuTensorMapEncodeTiled": self._encode_tiled, b"cuTensorMapEncodeIm2col": self._encode_im2col}[name]
 
-    def cuTensorMapEncodeIm2col(
-        self, data_type, rank, address, sizes, strides, lower, upper, channels, pixels, steps, _, swizzle, l2, fill
-    ):
-        self._current()
-        assert all(int(size) + last > first for size, first, last in zip(sizes[1:3], lower, upper, strict=True))
-        return _encode_map(data_type, rank, address, sizes, strides, (channels, pixels), steps, swizzle, lower + upper)
+        def callback(*arguments):
+            try:
+                self._current()
+                encode(*arguments)
+            except Exception:  # ctypes would swallow it
+                traceback.print_exc()
+                return int(driver.CUresult.CUDA_ERROR_INVALID_VALUE)
+            return int(OK)
+
+        self._callbacks.append(ENCODERS[name.decode()](callback))
+        return OK, ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value, 0
+
+    def _encode_tiled(self, target, data_type, rank, address, sizes, strides, box, steps, _, swizzle, l2, fill):
+        self.encoded_maps += 1
+        _encode_map(target, data_type, rank, address, sizes, strides, _read(box, rank), steps, swizzle)
+
+    def _encode_im2col(self, *arguments):
+        *tensor, lower, upper, channels, pixels, steps, _, swizzle, _, _ = arguments
+        _encode_map(*tensor, (channels, pixels), steps, swizzle, _read(lower, 2) + _read(upper, 2))
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         grid = config.gridDimX, config.gridDimY, config.gridDimZ

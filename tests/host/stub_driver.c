@@ -56,7 +56,7 @@ static int encode_tiled(void** map, int type, unsigned rank, void* address, uint
   LIST(box, rank);
   LIST(steps, rank);
   printf(" %d %d %d %d\n", interleave, swizzle, promotion, fill);
-  return map[15] = address, IN_CONTEXT;
+  return map[15] = address, (intptr_t)map % 128 ? INVALID_VALUE : IN_CONTEXT;
 }
 
 static int encode_im2col(void** map, int type, unsigned rank, void* address, uint64_t* sizes, uint64_t* strides,
@@ -68,7 +68,7 @@ static int encode_im2col(void** map, int type, unsigned rank, void* address, uin
   LIST(upper, 2);
   LIST(steps, rank);
   printf(" %u %u\n", channels, pixels);
-  return map[15] = address, IN_CONTEXT;
+  return map[15] = address, (intptr_t)map % 128 ? INVALID_VALUE : IN_CONTEXT;
 }
 
 static int launch(Config* config, void* function, intptr_t** arguments, void** extra) {
@@ -86,6 +86,7 @@ static int launch(Config* config, void* function, intptr_t** arguments, void** e
 int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {
   static const struct { const char* name; void* function; } known[] = {
       {"cuInit", succeed},
+      {"cuGetProcAddress", cuGetProcAddress_v2},
       {"cuDeviceGet", get_device},
       {"cuDeviceGetAttribute", device_attribute},
       {"cuDevicePrimaryCtxRetain", retain},
@@ -108,5 +109,6 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
   *function = NULL;
   for (size_t i = 0; i < sizeof known / sizeof *known; ++i)
     if (!strcmp(name, known[i].name)) *function = known[i].function;
+  if (status) *status = !*function;
   return *function ? 0 : NOT_FOUND;
 }

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import click
 import torch
 
-from tuner.backends import backend
-from tuner.backends.cpu.hardware import cpu_device
-from tuner.backends.cuda.hardware import cuda_device
+from tuner.backends import DEVICE_KINDS, backend, hardware
 from tuner.backends.discovery import resolve_kind
 from tuner.cli.common import db_option, json_option, print_json
+from tuner.cli.self_test import self_test
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.support.paths import cache_folder
@@ -23,7 +22,8 @@ from tuner.terminal.output import console
 from tuner.terminal.tables import Listing
 
 _REQUIRED = ("schedule-tuner", "torch", "ray", "optuna", "sqlite-utils")
-_OPTIONAL = {"cuda-python": "CUDA kernels", "datasette": "`tuner browse`", "triton": "tuner.triton"}
+_OPTIONAL = {"cuda-bindings": "CUDA kernels", "datasette": "`tuner browse`", "triton": "Triton kernels"}
+_DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 
 class Finding(NamedTuple):
@@ -43,14 +43,14 @@ def _packages() -> Iterator[Finding]:
 
 
 def _devices() -> Iterator[Finding]:
-    yield Finding("cpu", "ok", cpu_device().key)
-    for index in range(torch.cuda.device_count()):
-        card = cuda_device(index)
-        yield Finding(f"cuda:{index}", "ok", f"{card.key}, {card.target}")
-    if not torch.version.cuda:
-        yield Finding("cuda", "absent", "this torch is a CPU build; for a GPU, install a CUDA build from pytorch.org")
-    elif not torch.cuda.is_available():
-        yield Finding("cuda", "absent", "torch sees no GPU; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES")
+    for kind in sorted(DEVICE_KINDS):
+        devices = hardware(kind)
+        if cause := devices.why_unavailable():
+            yield Finding(kind, "problem" if devices.why_unusable() else "absent", cause)
+        for torch_device in devices.torch_devices():
+            device = devices.describe(torch_device)
+            details = [device.key, *([] if device.target in device.key else [device.target]), *device.features]
+            yield Finding(str(torch_device), "ok", ", ".join(details))
 
 
 def _compilers() -> Iterator[Finding]:
@@ -77,12 +77,23 @@ def _storage(db: Path) -> Iterator[Finding]:
         yield Finding("binary cache", "absent", f"{folder} is read-only, so nothing new can be built; set TUNER_CACHE")
 
 
+def _for_a_bug_report() -> Iterator[Finding]:
+    yield Finding("system", "ok", platform.platform())
+    if torch.version.cuda:
+        yield Finding("torch's CUDA", "ok", torch.version.cuda)
+    if _DRIVER_VERSION.is_file():
+        yield Finding("driver", "ok", " ".join(_DRIVER_VERSION.read_text().splitlines()[0].split()))
+    devices = hardware(resolve_kind())
+    yield from (Finding(*outcome) for outcome in self_test(devices.describe(devices.torch_devices()[0])))
+
+
 @click.command()
+@click.option("--self-test", "testing", is_flag=True, help="Also build, check and time every template on this device.")
 @db_option
 @json_option
-def command(db: Path, as_json: bool) -> int:
-    """Check devices, compilers and versions. Exit with 1 if tuning cannot work here."""
-    findings = [*_devices(), *_compilers(), *_packages(), *_storage(db)]
+def command(testing: bool, db: Path, as_json: bool) -> int:
+    """Check devices, compilers and versions. Exit with 1 if any check finds a problem."""
+    findings = [*_devices(), *_compilers(), *_packages(), *_storage(db), *(_for_a_bug_report() if testing else ())]
     if as_json:
         print_json(finding._asdict() for finding in findings)
     else:

@@ -1,21 +1,47 @@
 """The GPUs of this machine."""
 
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tuner.backends import Timer
-from tuner.backends.cuda.timer import CudaTimer
 from tuner.backends.device import Device
+
+_DEVICE_FILES = Path("/dev")
+
+
+def _gpu_is_present() -> bool:
+    """Neither test starts CUDA. A GPU that the user has hidden does not count."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return torch.cuda.device_count() > 0 or any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def why_unusable() -> str | None:
+    if (torch.version.cuda and torch.cuda.is_available()) or not _gpu_is_present():
+        return None
+    if not torch.version.cuda:
+        return "a GPU is present, but this build of torch has no CUDA support; install a CUDA build from pytorch.org"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0].partition(". ")[0]
+        return (
+            f"a GPU is present, but torch's CUDA {torch.version.cuda} cannot start ({cause}); "
+            "update the driver, or install a torch that was built for the CUDA version that nvidia-smi shows"
+        )
+    return None
 
 
 def why_unavailable() -> str | None:
-    if torch.cuda.is_available():
+    if torch.version.cuda and torch.cuda.is_available():
         return None
-    return "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
+    return why_unusable() or ("torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA support")
 
 
 def torch_devices() -> Sequence[torch.device]:
@@ -40,7 +66,15 @@ def describe(torch_device: torch.device, threads: int | None = None) -> Device:
 
 
 def memory_bytes(torch_device: torch.device) -> int:
-    return torch.cuda.get_device_properties(torch_device).total_memory
+    """What is free. A process that has not used the card gets its total, since asking would take a context on it."""
+    index = torch_device.index or 0
+    if not torch._C._cuda_hasPrimaryContext(index):
+        return torch.cuda.get_device_properties(index).total_memory
+    return torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+
+
+def caution(device: Device) -> str | None:
+    return None
 
 
 def lock_name(torch_device: torch.device) -> str:
@@ -61,4 +95,6 @@ def synchronize(torch_device: torch.device) -> None:
 
 
 def timer(device: Device) -> Timer:
+    from tuner.backends.cuda.timer import CudaTimer  # it needs the CUDA bindings, which only Linux has
+
     return CudaTimer(device)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from tuner.backends.cuda.context import DriverError, device_attribute, on_device, primary_context
-from tuner.backends.cuda.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, TensorMap
+from tuner.backends.cuda.tensor_maps import MAP_BYTES, TensorMap, aligned_buffer
 from tuner.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -111,11 +112,8 @@ class _Frame:
     ) -> None:
         self.function, self.context = function, int(primary_context(device_index))
         self.config, self.stream = geometry.config(device_index), 0
-        size = MAP_BYTES * sum(map(_is_supplied, arguments))
-        buffer = ctypes.create_string_buffer(size + MAP_ALIGNMENT)
-        offset = -ctypes.addressof(buffer) % MAP_ALIGNMENT
-        self.slots = memoryview(buffer).cast("B")[offset : offset + size]
-        slot_address = ctypes.addressof(buffer) + offset
+        buffer = aligned_buffer(MAP_BYTES * sum(map(_is_supplied, arguments)))
+        self.slots, slot_address = memoryview(buffer).cast("B"), ctypes.addressof(buffer)
         self._addresses = (ctypes.c_void_p * len(arguments))()
         for position, argument in enumerate(arguments):
             if _is_supplied(argument):
@@ -129,6 +127,23 @@ class _Frame:
 class _Frames(threading.local):
     def __init__(self) -> None:
         self.by_device: dict[int, _Frame] = {}
+
+
+class _NextLaunch(threading.local):
+    waits = False
+
+
+_next_launch = _NextLaunch()
+
+
+@contextmanager
+def first_launch_waits() -> Iterator[None]:
+    """The first kernel that this thread launches in the block does not overlap the kernel before it."""
+    _next_launch.waits = True
+    try:
+        yield
+    finally:
+        _next_launch.waits = False
 
 
 class Launch:
@@ -152,7 +167,11 @@ class Launch:
         stream = torch._C._cuda_getCurrentRawStream(device_index)
         if stream != frame.stream:
             frame.config.hStream = frame.stream = stream
-        (status,) = driver.cuLaunchKernelEx(frame.config, frame.function, frame.parameters, 0)
+        config = frame.config
+        if _next_launch.waits:
+            config = replace(self._geometry, dependent=False).config(device_index)
+            config.hStream, _next_launch.waits = stream, False
+        (status,) = driver.cuLaunchKernelEx(config, frame.function, frame.parameters, 0)
         if status:
             raise DriverError(f"could not launch {self._name!r}: {status.name}")
         return None

@@ -1,8 +1,8 @@
 """Tensor maps: how the copy engine (TMA) of sm_90 and newer sees a tensor. Sizes and strides are innermost first."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 from cuda.bindings import driver
@@ -10,8 +10,26 @@ from cuda.bindings import driver
 from tuner.backends.cuda.context import checked
 from tuner.fields import DTYPE_BYTES
 
-MAP_BYTES, MAP_ALIGNMENT = 128, 64
+MAP_BYTES = 128
+MAP_ALIGNMENT = 128  # CUDA 12 asks for 64 bytes, and CUDA 13 for 128
 _CACHED_ADDRESSES = 512  # layers of one shape share a map, each with its own weights
+_API_VERSION = 12000
+_ADDRESS, _INT = ctypes.c_void_p, ctypes.c_int
+# Both encoders begin with the map, type, rank, address, sizes and strides, and end with the steps and four options.
+_FIRST, _LAST = (_ADDRESS, _INT, _INT, _ADDRESS, _ADDRESS, _ADDRESS), (_ADDRESS, _INT, _INT, _INT, _INT)
+ENCODERS = {
+    "cuTensorMapEncodeTiled": ctypes.CFUNCTYPE(_INT, *_FIRST, _ADDRESS, *_LAST),
+    "cuTensorMapEncodeIm2col": ctypes.CFUNCTYPE(_INT, *_FIRST, _ADDRESS, _ADDRESS, _INT, _INT, *_LAST),
+}
+
+
+def aligned_buffer(size: int) -> ctypes.Array[ctypes.c_char]:
+    memory = ctypes.create_string_buffer(size + MAP_ALIGNMENT)
+    return (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % MAP_ALIGNMENT)
+
+
+def _array(kind: Any, values: Sequence[int]) -> Any:
+    return (kind * len(values))(*values)
 
 
 class TensorMap:
@@ -19,7 +37,7 @@ class TensorMap:
 
     def __init__(
         self,
-        encoder: Callable[..., Any],
+        encoder_name: str,
         dtype: str,
         sizes: Sequence[int],
         strides: Sequence[int],
@@ -28,26 +46,32 @@ class TensorMap:
     ) -> None:
         element_bytes = DTYPE_BYTES[dtype]
         data_type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}")
-        description = (
-            [driver.cuuint64_t(size) for size in sizes],
-            [driver.cuuint64_t(stride * element_bytes) for stride in strides],
-            *box,
+        options = (
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_elements * element_bytes}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
+        self._encoder_name, self._type_and_rank = encoder_name, (int(data_type), len(sizes))
+        self._description = (
+            _array(ctypes.c_uint64, sizes),
+            _array(ctypes.c_uint64, [stride * element_bytes for stride in strides]),
+            *box,
+            *map(int, options),
+        )
+        self.encode = lru_cache(_CACHED_ADDRESSES)(self._encode)
 
-        @lru_cache(_CACHED_ADDRESSES)
-        def encode(address: int) -> bytes:
-            encoded = checked(encoder(data_type, len(sizes), address, *description), "encode a tensor map")
-            return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
+    @cached_property
+    def _encoder(self) -> Any:
+        """The driver's own function. cuda-python's wrapper would have it write to an object that is not aligned."""
+        name = self._encoder_name
+        return ENCODERS[name](int(checked(driver.cuGetProcAddress(name.encode(), _API_VERSION, 0), f"find {name}")))
 
-        self.encode = encode
-
-
-def _words(values: Sequence[int]) -> list[driver.cuuint32_t]:
-    return [driver.cuuint32_t(value) for value in values]
+    def _encode(self, address: int) -> bytes:
+        encoded = aligned_buffer(MAP_BYTES)
+        status = self._encoder(encoded, *self._type_and_rank, address, *self._description)
+        checked((driver.CUresult(status),), "encode a tensor map")
+        return encoded.raw
 
 
 def tiled_map(dtype: str, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> TensorMap:
@@ -55,9 +79,9 @@ def tiled_map(dtype: str, sizes: Sequence[int], strides: Sequence[int], box: Seq
 
     A row of the box has 32, 64 or 128 bytes, and is swizzled over that span. Sizes that `box` leaves out are 1.
     """
-    whole_box = _words([*box, *[1] * (len(sizes) - len(box))])
-    shape = whole_box, _words([1] * len(sizes))
-    return TensorMap(driver.cuTensorMapEncodeTiled, dtype, sizes, strides, shape, box[0])
+    whole_box, steps = [*box, *[1] * (len(sizes) - len(box))], [1] * len(sizes)
+    shape = _array(_INT, whole_box), _array(_INT, steps)
+    return TensorMap("cuTensorMapEncodeTiled", dtype, sizes, strides, shape, box[0])
 
 
 def im2col_map(
@@ -72,5 +96,5 @@ def im2col_map(
 
     A copy walks by `steps` (x, y) over a rectangle whose first and last pixels lie at `corners` from the image's own.
     """
-    shape = *map(list, corners), *box, _words([1, *steps, 1])
-    return TensorMap(driver.cuTensorMapEncodeIm2col, dtype, sizes, strides, shape, box[0])
+    shape = *(_array(_INT, corner) for corner in corners), *box, _array(_INT, [1, *steps, 1])
+    return TensorMap("cuTensorMapEncodeIm2col", dtype, sizes, strides, shape, box[0])

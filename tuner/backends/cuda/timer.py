@@ -1,20 +1,28 @@
 """Timing on a GPU, by replaying CUDA graphs, so that the host's launch cost is left out."""
 
+import itertools
 import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from statistics import median
 
 import torch
 
 from tuner.backends import Sampler
+from tuner.backends.cuda.context import device_attribute
+from tuner.backends.cuda.launch import first_launch_waits
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
+from tuner.errors import TunerError
 
 _SAMPLE_US = 200  # an event resolves about half a microsecond
 _MOST_LAUNCHES = 512
 _PEAK_SIZE = 4096
+_CYCLES_PER_US = 3000  # above any GPU's clock, so that a sleep is never shorter than asked
+_EXCLUSIVE_PROCESS = 3  # CU_COMPUTEMODE_EXCLUSIVE_PROCESS
 
 
 def _elapsed_us(work: Callable[[], object]) -> float:
@@ -26,18 +34,38 @@ def _elapsed_us(work: Callable[[], object]) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def _waits_for_device(call: Call, arguments: Arguments) -> bool:
-    """Such a call cannot be captured, and a capture that fails leaves the allocator in disorder."""
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        call(*arguments)
-    except RuntimeError as error:
-        if "synchronizing" not in str(error):
-            raise
-        return True
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return False
+def _queued_us(work: Callable[[], object]) -> float:
+    """The device is still busy when the work reaches it, so the time does not include waiting for the host."""
+    torch.cuda._sleep(100_000)
+    return _elapsed_us(work)
+
+
+def _waits_for_device(call: Callable[[], object]) -> bool:
+    """Such a call cannot be captured, and a capture that fails leaves the allocator in disorder.
+
+    Torch reports only some ways of waiting. All of them outlast a sleep that was queued before the call.
+    """
+    start = time.perf_counter()
+    call()
+    host_us = 1e6 * (time.perf_counter() - start)
+    for margin in (3, 10, 30):  # a pause of the host can outlast a sleep too, but not each time
+        woken = torch.cuda.Event()
+        torch.cuda._sleep(int(margin * (host_us + 100) * _CYCLES_PER_US))
+        woken.record()
+        call()
+        if not woken.query():
+            return False
+    return True
+
+
+def _large_matmul(dtype: torch.dtype, torch_device: torch.device) -> Callable[[], object]:
+    matrix = torch.randn(_PEAK_SIZE, _PEAK_SIZE, device=torch_device).mul_(8).to(dtype)
+    if dtype == torch.int8:
+        return partial(torch._int_mm, matrix, matrix.T)
+    if dtype.itemsize == 1:
+        one = torch.ones((), device=torch_device)
+        return partial(torch._scaled_mm, matrix, matrix.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return partial(torch.mm, matrix, matrix.T)
 
 
 class CudaTimer:
@@ -48,24 +76,37 @@ class CudaTimer:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.lock_name = f"gpu-{torch.cuda.get_device_properties(self.torch_device).uuid}"
-        torch.cuda.set_stream(torch.cuda.Stream(self.torch_device))  # the default stream cannot be captured
-        self._counter = torch.zeros(1, device=self.torch_device)
-        self._neutral_kernel()
-        self._peaks: dict[torch.dtype, tuple[float, float]] = {}
+        try:
+            self._counter = torch.zeros(1, device=self.torch_device)
+        except RuntimeError:
+            if device_attribute(0, "COMPUTE_MODE") != _EXCLUSIVE_PROCESS:
+                raise
+            raise TunerError(
+                f"{device.name} is in exclusive-process mode, and another process holds it: tune from a process that "
+                "has not used the GPU, such as `tuner tune`, or have the mode changed with `nvidia-smi -c DEFAULT`"
+            ) from None
+        self._peaks: dict[tuple[torch.dtype, bool], tuple[float, float]] = {}
         self.make_room()
 
     def make_room(self) -> None:
-        """Between workloads, since torch cannot free cached memory during a capture."""
-        # All graphs share one memory pool, which lives only as long as one of them does.
+        """Runs between workloads, since torch cannot free cached memory during a capture."""
+        self._start_pool()
+        torch.cuda.empty_cache()
+        self._neutral_us = median(_queued_us(self._neutral_graph.replay) for _ in range(5)) / _MOST_LAUNCHES
+
+    def _start_pool(self) -> None:
+        """All graphs share one memory pool, which lives only as long as one of them does."""
+        self.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream(self.torch_device))  # the default stream cannot be captured
+        self._neutral_kernel()
         self._pool = torch.cuda.graph_pool_handle()
         self._neutral_graph = self._capture(lambda: [self._neutral_kernel() for _ in range(_MOST_LAUNCHES)])
-        torch.cuda.empty_cache()
 
     def _neutral_kernel(self) -> torch.Tensor:
         return self._counter.add_(1)
 
     def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        """Not torch.cuda.graph, which empties the allocator's cache each time."""
+        """This avoids torch.cuda.graph, which empties the allocator's cache each time."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=self._pool)
         try:
@@ -81,35 +122,66 @@ class CudaTimer:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
 
+    def stalled_s(self) -> float:
+        """Events on the device do not see the host's stalls."""
+        return 0.0
+
+    def unpinned(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def clock_mhz(self) -> int | None:
         try:
             return torch.cuda.clock_rate(self.torch_device)
         except Exception:  # it needs nvidia-ml-py, whose own errors say when a card does not report its clock
             return None
 
-    def sampler(self, call: Call, sets: Sequence[Arguments], racing: bool = False) -> Sampler:
-        """In a race a neutral kernel follows each call, so that no launch overlaps the one before it."""
-        call(*sets[0])
-        capturable = not _waits_for_device(call, sets[0])
-        rounds = math.ceil(_SAMPLE_US / len(sets) / max(_elapsed_us(lambda: call(*sets[0])), 1))
-        launches = [*sets] * rounds
-        separated = racing and capturable
+    def _capturable(self, call: Call, arguments: Arguments) -> bool:
+        call(*arguments)  # the first call may load or compile something
+        self.synchronize()
+        return not _waits_for_device(partial(call, *arguments))
 
+    def _repeated(
+        self, call: Call, sets: Sequence[Arguments], launches: int, capturable: bool, separated: bool = False
+    ) -> Callable[[], object]:
         def launch_all() -> None:
             outputs = []  # kept, so that each call writes other memory
-            for arguments in launches:
-                outputs.append(call(*arguments))
+            for arguments in itertools.islice(itertools.cycle(sets), launches):
+                with first_launch_waits() if separated else nullcontext():
+                    outputs.append(call(*arguments))
                 if separated:
                     self._neutral_kernel()
 
-        run = self._capture(launch_all).replay if capturable else launch_all
-        neutral_us = (
-            median(_elapsed_us(self._neutral_graph.replay) for _ in range(5)) / _MOST_LAUNCHES if separated else 0
-        )
+        try:
+            return self._capture(launch_all).replay if capturable else launch_all
+        except Exception:
+            self._start_pool()  # torch may still count the old one as being recorded into, and refuse it
+            raise
+
+    def _calibrate(self, call: Call, sets: Sequence[Arguments], capturable: bool) -> int:
+        """An eager call's time is mostly the host's where a kernel is short, so it only sizes a trial replay."""
+        launches = min(math.ceil(2 * _SAMPLE_US / max(_elapsed_us(lambda: call(*sets[0])), 1)), _MOST_LAUNCHES)
+        each_us = _queued_us(self._repeated(call, sets, launches, capturable)) / launches
+        return len(sets) * math.ceil(min(_SAMPLE_US / each_us, _MOST_LAUNCHES) / len(sets))
+
+    def calibrate(self, call: Call, sets: Sequence[Arguments]) -> int:
+        """How many calls make a sample long enough to time, in whole rotations through the sets."""
+        return self._calibrate(call, sets, self._capturable(call, sets[0]))
+
+    def sampler(
+        self, call: Call, sets: Sequence[Arguments], racing: bool = False, launches: int | None = None
+    ) -> Sampler:
+        """In a race a neutral kernel follows each call, so that no call overlaps the one before it.
+
+        The same estimate of that kernel is subtracted from every contender, so its error cannot change the winner.
+        """
+        capturable = self._capturable(call, sets[0])
+        count = launches or self._calibrate(call, sets, capturable)
+        separated = racing and capturable
+        run = self._repeated(call, sets, count, capturable, separated)
+        neutral_us = self._neutral_us if separated else 0
 
         def sample() -> float:
-            torch.cuda._sleep(100_000)  # cycles: the device is still busy when the replay reaches it
-            each_us = _elapsed_us(run) / len(launches)
+            each_us = _queued_us(run) / count
             return max(each_us - neutral_us, each_us / 10)
 
         return sample
@@ -129,11 +201,12 @@ class CudaTimer:
         return max(device_us, host_us)
 
     def peaks(self, dtype: torch.dtype) -> tuple[float, float]:
-        """FLOP/s of a large cuBLAS product, and bytes/s of a copy."""
-        if dtype not in self._peaks:
-            matrix = torch.randn(_PEAK_SIZE, _PEAK_SIZE, device=self.torch_device, dtype=dtype)
+        """FLOP/s of a large cuBLAS matmul under torch's current TF32 setting, and bytes/s of a copy."""
+        key = dtype, dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if key not in self._peaks:
+            matmul = _large_matmul(dtype, self.torch_device)
             source, target = torch.ones(2, 4 * self.device.l2_bytes, device=self.torch_device, dtype=torch.uint8)
-            product_us = min(_elapsed_us(lambda: [matrix @ matrix.T for _ in range(4)]) for _ in range(4)) / 4
+            matmul_us = min(_elapsed_us(lambda: [matmul() for _ in range(4)]) for _ in range(4)) / 4
             copy_us = min(_elapsed_us(lambda: [target.copy_(source) for _ in range(4)]) for _ in range(4)) / 4
-            self._peaks[dtype] = 2e6 * _PEAK_SIZE**3 / product_us, 2e6 * source.nbytes / copy_us
-        return self._peaks[dtype]
+            self._peaks[key] = 2e6 * _PEAK_SIZE**3 / matmul_us, 2e6 * source.nbytes / copy_us
+        return self._peaks[key]
