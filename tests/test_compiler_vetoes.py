@@ -6,36 +6,38 @@ from graph_support import tensors
 from support import made_up_race, plant
 
 import tuner
-from tuner.compiler.vetoes import Comparison, find_vetoes
+from tuner.compiler.vetoes import find_vetoes
 from tuner.runtime import kernels
 
 TEXTS = ("matmul:m=8,n=8,k=8", "matmul:m=16,n=8,k=8", "layer_norm:rows=8,cols=8", "layer_norm:rows=16,cols=8")
 
 
 @pytest.mark.parametrize(
-    ("costs", "allowance_s", "vetoed"),
+    ("costs", "vetoed", "most_compiles"),
     [
-        ((-9, -9, -9, -9), 60, []),
-        ((-9, 5, -9, -1), 60, [1]),
-        ((-9, -9, 1.5, 1.5), 60, [2, 3]),  # each is lost in the noise, but not both
-        ((0.7, 0.7, 0.7, 0.7), 60, [0, 1, 2, 3]),
-        ((-9, -9, -1, 9), 0, [2, 3]),
+        ((-9, -9, -9, -9), [], 3),
+        ((-9, -9, 1.5, 1.5), [2, 3], 3),  # each is lost in the noise, but not both
+        ((0.7, 0.7, 0.7, 0.7), [0, 1, 2, 3], 4),
+        ((9, 9, -3, -3), [0, 1], 4),
     ],
 )
-def test_records_that_slow_a_simulated_model_are_found(costs, allowance_s, vetoed):
-    races = [made_up_race(text, id=str(position)) for position, text in enumerate(TEXTS)]
+def test_records_that_slow_a_simulated_model_are_found_with_few_compiles(costs, vetoed, most_compiles):
+    races, compiled = [made_up_race(text, id=str(position)) for position, text in enumerate(TEXTS)], set()
 
     def compare(more, fewer):
+        compiled.update((more, fewer))
         without, with_them = (100 + sum(c for i, c in enumerate(costs) if str(i) not in v) for v in (more, fewer))
-        return Comparison(with_them / without, with_them - without > 2)
+        return with_them / without if with_them - without > 2 else None
 
-    assert sorted(map(int, find_vetoes(races, compare, allowance_s))) == vetoed
+    assert sorted(map(int, find_vetoes(races, compare, {"layer_norm"}))) == vetoed
+    assert len(compiled) <= most_compiles
 
 
 def product(a, b):
     return a @ b
 
 
+@pytest.mark.slow
 def test_tune_model_vetoes_a_record_for_the_model_that_it_slows(db, monkeypatch, capsys):
     text, inputs, bind = "matmul:m=16,n=8,k=8,layout=nn,dtype=float32", tensors((16, 8), (8, 8)), kernels.bind
 
@@ -58,6 +60,7 @@ def test_tune_model_vetoes_a_record_for_the_model_that_it_slows(db, monkeypatch,
     assert [(site.outcome, site.swapped) for site in tuner.explain_compile()] == [("vetoed", False)]
 
 
+@pytest.mark.slow
 def test_tune_model_gives_records_that_the_backend_finds(db, ray_session):
     inputs = tensors((16, 8), (8, 8))
     result = tuner.tune_model(product, inputs, trials=2, db=db)

@@ -91,7 +91,7 @@ def test_a_schedule_from_outside_its_space_is_never_served(db, damage):
     with Database.write(db) as database:
         bad = {"schedule": damage(good.schedule), "winner_schedule": damage(good.schedule)}
         database.add([type(good)(**vars(good) | bad)])
-    with pytest.warns(tuner.TunerWarning, match="stale"):
+    with pytest.warns(tuner.TunerWarning, match=r"stale|damaged"):
         assert resolve(db, matmul(32)).template is None
 
 

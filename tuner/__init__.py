@@ -14,6 +14,7 @@ _PUBLIC = {
     "Record": "tuner.database.records:Record",
     "TunerError": "tuner.errors:TunerError",
     "TunerWarning": "tuner.errors:TunerWarning",
+    "coverage": "tuner.compiler.extraction:coverage",
     "explain_compile": "tuner.compiler.explain:explain_compile",
     "extract": "tuner.compiler.extraction:extract",
     "lookup": "tuner.runtime.lookup:lookup",

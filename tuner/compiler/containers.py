@@ -36,14 +36,17 @@ def changed(taken: Snapshot) -> list[tuple[Any, Any]]:
 
 
 def restore(taken: Snapshot) -> None:
-    """In place. The others are not touched, because Dynamo guards on the versions of dictionaries."""
+    """Refills the containers that changed. The others are left alone, since Dynamo guards on dictionaries' versions."""
     for container, copy in changed(taken):
         container.clear()
         (container.extend if isinstance(container, list | deque) else container.update)(copy)
 
 
 def rewound(before: Snapshot, after_one_call: Snapshot) -> Snapshot:
-    """After a second call: what that changed again is as it was before, and what only the first changed is kept."""
+    """The state that each call should start from, judged after a second call.
+
+    What both calls changed, such as a cache, goes back to its first value. What only the first set up is kept.
+    """
     start = before | after_one_call
     for container, once in changed(after_one_call):
         _, original = before.get(id(container), (container, once))

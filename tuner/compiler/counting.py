@@ -39,15 +39,16 @@ class _LeftToInductor:
 Site = tuple[SymbolicWorkload, Outcome | traffic.Judge | None, Path | None]  # with its `outcome` and `log_to`
 
 
-def _outcome(decision: Decision, policy: Policy) -> Outcome | traffic.Judge | None:
-    if decision.option.varying:  # where a kernel is chosen for each call, the choice has its own tally
-        return None if decision.served else _LeftToInductor(policy)
-    return Outcome.MISS if decision.resolution.template and not decision.served else decision.resolution.outcome
+def _outcome(decision: Decision, policy: Policy) -> Outcome | traffic.Judge:
+    if decision.option.varying:
+        return _LeftToInductor(policy)
+    return Outcome.MISS if decision.resolution.template else decision.resolution.outcome
 
 
 def _sites(plan: Plan) -> Iterator[Site]:
     for decision in plan.decisions:
-        yield SymbolicWorkload.of(decision.option), _outcome(decision, plan.policy), None
+        if not decision.served:  # a site that calls our kernels has tallies of its own
+            yield SymbolicWorkload.of(decision.option), _outcome(decision, plan.policy), None
     for wanted, count in Counter(map(SymbolicWorkload.of, plan.wanted)).items():
         if usable_templates(wanted.traced, wanted.device) and (
             wanted.sizes or plan.policy.resolve(wanted.traced, wanted.device).wants_record

@@ -1,12 +1,14 @@
 """A model with its example inputs, which can be compiled and run many times without leaving a trace."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tuner.backends.discovery import resolve_kind
+from tuner.compiler.generation import Generation, is_generate
+from tuner.compiler.inputs import Inputs, read_examples
 from tuner.compiler.state import Journal, journal
 from tuner.errors import BadInputError
 
@@ -35,14 +39,18 @@ class _Copying(TorchFunctionMode):
         return self._convert(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
-def _weights(model: object) -> list[Tensor]:
-    return [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested containers, with the weights of the modules there and of those whose methods are there."""
+    for leaf in tree_leaves(value):
+        if isinstance(owner := getattr(leaf, "__self__", leaf), nn.Module):
+            yield from (*owner.parameters(), *owner.buffers())
+        elif isinstance(leaf, Tensor):
+            yield leaf
 
 
 def _copy_around_tensors(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     """A deep copy of the Python objects, with `convert` in place of a copy of each tensor."""
-    leaves = tree_leaves(value)
-    parameters = [x for leaf in leaves for x in (leaf, *_weights(leaf)) if isinstance(x, nn.Parameter)]
+    parameters = [x for x in _tensors(value) if isinstance(x, nn.Parameter)]
     converted = {id(parameter): convert(parameter) for parameter in parameters}  # the mode does not see these
     with _Copying(convert):
         return copy.deepcopy(value, converted)
@@ -50,6 +58,7 @@ def _copy_around_tensors(value: Any, convert: Callable[[Tensor], Tensor]) -> Any
 
 def _fake(tensor: Tensor, device_kind: str) -> Tensor:
     fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device_kind)
+    vars(fake).update({name: mark for name, mark in vars(tensor).items() if "dynamo" in name})  # from mark_dynamic
     return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
 
@@ -67,57 +76,86 @@ def _private_compiles() -> Iterator[None]:
             pgo.get_code_state().pop(pgo.CodeId.make(code), None)
 
 
+@contextmanager
+def _failures_ignored() -> Iterator[None]:
+    """Some eager code needs values, or refuses a type on fake tensors, where the code that is compiled does not."""
+    with suppress(RuntimeError), patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True):
+        yield
+
+
+def _module_of(model: Model) -> Any:
+    return model.module if isinstance(model, Generation) else model
+
+
 @dataclass(frozen=True)
 class Example:
     model: Model
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    calls: Sequence[Inputs]
     changes: Journal
+    dynamic: bool = False  # whether one graph should serve all sizes, as under torch.compile(dynamic=True)
+
+    @property
+    def name(self) -> str:
+        module = _module_of(self.model)
+        return getattr(module, "__name__", type(module).__name__)
+
+    def __str__(self) -> str:
+        shapes = "; ".join(map(str, self.calls))
+        return f"{shapes}, generating {self.model.steps.taken} tokens" if isinstance(self.model, Generation) else shapes
 
     def compiled(self, backend: Callable[..., Any]) -> Model:
-        return torch.compile(self.model, backend=backend, dynamic=False)
+        if isinstance(self.model, Generation):
+            return self.model.compiled(backend=backend, dynamic=True)
+        return torch.compile(self.model, backend=backend, dynamic=self.dynamic)
 
-    def prepare(self, variant: Model) -> Callable[[], Any]:
+    def prepare(self, variant: Model, index: int = 0) -> Callable[[], Any]:
         """A call on the inputs and the state as they first were: a model may write to them, or add to a cache."""
         self.changes.rewind()
-        args, kwargs = _copy_around_tensors((self.args, self.kwargs), lambda tensor: tensor)
+        call = self.calls[index]
+        args, kwargs = _copy_around_tensors((call.args, call.kwargs), lambda tensor: tensor)
         return partial(variant, *args, **kwargs)
 
-
-def split_inputs(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(inputs, Mapping) and kwargs is None:
-        return (), dict(inputs)
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(kwargs or {})
+    def run_eagerly(self) -> None:
+        """Lets the journal see what each call changes."""
+        self.changes.learn(partial(self.prepare, self.model), _module_of(self.model))
+        for index in range(1, len(self.calls)):
+            self.changes.watch(self.prepare(self.model, index))
 
 
 def is_on_meta(*values: Any) -> bool:
-    tensors = [x for leaf in tree_leaves(values) for x in (leaf, *_weights(leaf)) if isinstance(x, Tensor)]
-    return any(tensor.is_meta for tensor in tensors)
+    return any(tensor.is_meta for tensor in _tensors(values))
 
 
 @contextmanager
-def running(model: Model, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Iterator[Example]:
-    """The model has run, and so has made whatever it makes on its first call.
+def running_calls(model: Model, calls: Sequence[Inputs], dynamic: bool, device: str = "auto") -> Iterator[Example]:
+    """Yields the example once the model has run, and so has made whatever it makes on its first call.
 
-    On the meta device it is replaced by a copy with fake tensors, which take the code paths of a real device.
+    A model on the meta device is replaced by a copy with fake tensors, which take the code paths of `device`.
     """
     if not callable(model):
         raise BadInputError(f"the model must be a torch.nn.Module or a function, not {type(model).__name__}")
     model = model._orig_mod if isinstance(model, OptimizedModule) else model
-    args, named = split_inputs(inputs, kwargs)
+    on_meta = is_on_meta(model, [(call.args, call.kwargs) for call in calls])
     with ExitStack() as stack:
-        if isinstance(model, nn.Module) and not model.training:
+        if getattr(model, "_compiled_call_impl", None):  # set by model.compile()
+            stack.enter_context(patch.object(model, "_compiled_call_impl", None))
+        if is_generate(model) or (isinstance(model, nn.Module) and not model.training):
             stack.enter_context(torch.no_grad())
         changes = stack.enter_context(journal())
-        if is_on_meta(model, args, named):
-            fake = partial(_fake, device_kind=resolve_kind())
+        if on_meta:
+            fake = partial(_fake, device_kind=resolve_kind(device))
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-            model, args, named = _copy_around_tensors((model, args, named), fake)
-            example = Example(model, args, named, changes)
-            with suppress(*NEEDS_VALUES):  # models skip many such checks once they are being compiled
-                changes.settle(partial(example.prepare, model), model)
-        else:
-            example = Example(model, args, named, changes)
-            changes.settle(partial(example.prepare, model), model)
+            model, calls = _copy_around_tensors((model, calls), fake)
+        example = Example(Generation.of(model, on_meta) if is_generate(model) else model, calls, changes, dynamic)
+        with _failures_ignored() if on_meta else nullcontext():
+            example.run_eagerly()
         stack.enter_context(_private_compiles())
         yield example
+
+
+def running(
+    model: Model, inputs: Any, kwargs: Mapping[str, Any] | None = None, examples: Sequence[Any] | None = None
+) -> AbstractContextManager[Example]:
+    """As `running_calls`, for inputs as a user gives them."""
+    calls = read_examples(inputs, kwargs, examples)
+    return running_calls(model, calls, dynamic=len(calls) > 1)

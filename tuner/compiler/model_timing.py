@@ -1,7 +1,7 @@
 """Times variants of a whole model against each other."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -9,14 +9,13 @@ import torch
 
 from tuner.backends import Sampler
 from tuner.compiler.example import Example, Model
-from tuner.compiler.vetoes import Comparison
 from tuner.measuring import race
 from tuner.workers.locks import device_lock
 
 _WARM_UP_CALLS = 3  # CUDA graphs are recorded on the second call, and replayed from the third
 _LEAST_SAMPLE_US = 2000
 _LEAST_GAIN = 1.002
-_LEAST_BUDGET_S, _BUDGET_IN_CALLS, _MOST_BUDGET_S = 1.0, 100, 10.0
+_LEAST_BUDGET_S, _BUDGET_IN_CALLS, _MOST_BUDGET_S = 1.0, 40, 4.0
 
 
 class ModelTimer:
@@ -29,7 +28,10 @@ class ModelTimer:
             torch.cuda.synchronize(index)
 
     def _call_us(self, variant: Model) -> float:
-        call = self._example.prepare(variant)
+        """The time of one call on each of the example's inputs."""
+        return sum(self._time_us(self._example.prepare(variant, index)) for index in range(len(self._example.calls)))
+
+    def _time_us(self, call: Callable[[], object]) -> float:
         torch.compiler.cudagraph_mark_step_begin()
         self._finish()
         start = time.perf_counter()
@@ -58,11 +60,15 @@ class ModelTimer:
                 locks.enter_context(device_lock(name))
             yield min(max(_LEAST_BUDGET_S, _BUDGET_IN_CALLS * sample() / 1e6), _MOST_BUDGET_S)
 
-    def compare(self, challenger: Sampler, holder: Sampler) -> Comparison:
+    def clear_speedup(self, challenger: Sampler, holder: Sampler) -> float | None:
+        """The challenger's speed-up, if it is beyond the noise. A few rounds dismiss a challenger that is slower."""
         with self._alone(holder) as budget_s:
-            final = race.final(challenger, holder, budget_s, _LEAST_GAIN, lambda: None)
-        return Comparison(final.baseline_us / final.own_us, final.speedup_low > _LEAST_GAIN)
+            medians = race.screen({challenger: challenger, holder: holder}, budget_s / 4)
+            if medians[challenger] >= medians[holder]:
+                return None
+            final = race.compare(challenger, holder, budget_s, _LEAST_GAIN, lambda: None)
+        return final.baseline_us / final.own_us if final.speedup_low > _LEAST_GAIN else None
 
     def medians_us(self, samplers: Mapping[str, Sampler]) -> dict[str, float]:
         with self._alone(next(iter(samplers.values()))) as budget_s:
-            return race.heats(samplers, budget_s)
+            return race.screen(samplers, budget_s)

@@ -1,42 +1,43 @@
 """From a model to its records: extract, tune, and then verify on the whole model."""
 
-import sys
+import math
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
-from torch._inductor.compile_fx import compile_fx
+import torch
 
-from tuner.backends import Sampler
+from tuner.backends.device import Device
 from tuner.backends.discovery import device_at
-from tuner.compiler.backend import Compiler, inductor_settings
-from tuner.compiler.example import Example, Model, is_on_meta, running, split_inputs
-from tuner.compiler.extraction import counted, sites_run
-from tuner.compiler.model_timing import ModelTimer
-from tuner.compiler.planning import Plan, Planner
-from tuner.compiler.sites import Option, Site
-from tuner.compiler.vetoes import Vetoes, find_vetoes
+from tuner.compiler import verification
+from tuner.compiler.example import Model, is_on_meta, running
+from tuner.compiler.extraction import CoveredOperator, compile_settings, coverage_of, describe_coverage, requests_of
+from tuner.compiler.planning import Planner
+from tuner.compiler.tracing import Trace, traced
 from tuner.database.records import Record
-from tuner.database.rows import Race, Verdict
+from tuner.database.rows import ModelOperator, ModelResult, Verdict
 from tuner.database.store import Database
 from tuner.errors import BadInputError, TunerWarning
 from tuner.job.api import tune
 from tuner.job.settings import Settings, read_settings
+from tuner.runtime.policy import Outcome, Policy
 from tuner.runtime.settings import served_database
 from tuner.support.paths import PathLike
 from tuner.support.units import format_us
+from tuner.terminal.output import say
+from tuner.terminal.phases import phase
 from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import Request, parse_workload
 
 _DEFAULT_TIME_S = 120
-_SHARE_FOR_SINGLE_RECORDS = 0.5  # of the tuning time, and on top of it
 
 
 @dataclass(frozen=True)
 class TunedModel:
+    """The times are NaN where the model was not timed."""
+
     eager_us: float
     inductor_us: float
     tuned_us: float
@@ -45,88 +46,81 @@ class TunedModel:
 
     @property
     def speedup(self) -> float:
-        """Over Inductor."""
+        """The speed-up over Inductor."""
         return self.inductor_us / self.tuned_us
 
     def __str__(self) -> str:
         times = {"eager": self.eager_us, "Inductor": self.inductor_us, "tuner": self.tuned_us}
+        lines = []
+        if not math.isnan(self.speedup):
+            lines.append(f"{'':<10}{'time':>10}{'speed-up':>10}")
+            lines += (f"{name:<10}{format_us(us):>10}{self.inductor_us / us:>9.2f}×" for name, us in times.items())
         won = sum(record.template != "torch" for record in self.records)
-        return "\n".join(
-            [
-                f"{'':<10}{'time':>10}{'speed-up':>10}",
-                *(f"{name:<10}{format_us(us):>10}{self.inductor_us / us:>9.2f}×" for name, us in times.items()),
-                f"records: {len(self.records)}, faster than torch: {won}, vetoed: {len(self.vetoes)}",
-                *(f"vetoed {workload}: {reason}" for workload, reason in self.vetoes.items()),
-            ]
-        )
+        lines.append(f"records: {len(self.records)}, faster than torch: {won}, vetoed: {len(self.vetoes)}")
+        return "\n".join([*lines, *(f"vetoed {workload}: {reason}" for workload, reason in self.vetoes.items())])
 
 
-def _tunable(sites: Iterable[Site]) -> list[Option]:
-    """Of each site, the most fused option that a template takes."""
-    taken = ([one for one in site if usable_templates(one.workload, device_at(one.torch_device))] for site in sites)
-    return [options[0] for options in taken if options]
+def _advice(rows: Sequence[CoveredOperator]) -> str:
+    """What to change in a model of which nothing can be tuned."""
+    if not rows:
+        return "it runs no matmul, convolution, attention, softmax or norm; tune your own kernels with tuner.tunable"
+    largest = f"{rows[0].workload or rows[0].operator}: {rows[0].reason}"
+    if rows[0].workload:
+        return f"{largest}. Convert the model to a type that `tuner ops` lists, such as with model.float()"
+    return f"{largest}. Call model.eval(), and use the operators that `tuner ops` lists"
 
 
-def _tune(options: Sequence[Option], model: Model, settings: Settings) -> list[Record]:
-    kinds = {option.torch_device.type for option in options}
-    if not kinds:
-        warnings.warn("no template takes any operator of this model; see `tuner ops`", TunerWarning, stacklevel=3)
+def _main_device(trace: Trace) -> Device:
+    """A model that uses an accelerator is tuned for it, and not for the operators that it leaves on the host."""
+    return device_at(min(trace.torch_devices, key=lambda each: (each.type == "cpu", each.index or 0)))
+
+
+def _tunable(trace: Trace) -> list[Request]:
+    if not trace.torch_devices:
         return []
-    kind = "cuda" if "cuda" in kinds else "cpu"
-    requests = counted((option.workload for option in options if option.torch_device.type == kind), model)
-    threads = device_at(options[0].torch_device).cores if kind == "cpu" else None  # those that the model will run with
-    budget: dict[str, Any] = {"trials": settings.trials, "time": settings.time_s}
-    return tune(requests, **budget, seed=settings.seed, device=kind, threads=threads, db=settings.db)
+    device = _main_device(trace)
+    return [request for request in requests_of(trace, device) if usable_templates(request.workload, device)]
 
 
-def _least_promising_first(plans: Iterable[Plan]) -> list[Race]:
-    served = [found.race for plan in plans for swap in plan.swaps for found in swap.served if found.race]
-    uses, races = Counter(race.id for race in served), {race.id: race for race in served}
-    return sorted(races.values(), key=lambda race: uses[race.id] * (race.baseline_us - race.own_us))
+def _tune(requests: Sequence[Request], device: Device, settings: Settings) -> list[Record]:
+    say(f"Tuning {len(requests)} workloads" + (f" for up to {settings.time_s:.0f} s..." if settings.time_s else "..."))
+    budget: dict[str, Any] = {"trials": settings.trials, "time": settings.time_s, "seed": settings.seed}
+    return tune(requests, **budget, device=device.kind, threads=torch.get_num_threads(), db=settings.db)
 
 
-def _store_verdicts(db: Path, plans: Iterable[Plan], reasons: Mapping[str, str]) -> None:
-    """Acquittals too, so that they lift earlier vetoes."""
-    verdicts = [
-        Verdict(
-            graph=plan.graph,
-            race=race.id,
-            workload=race.workload,
-            device=race.device,
-            vetoed=race.id in reasons,
-            reason=reasons.get(race.id, ""),
-        )
-        for plan in plans
-        for race in _least_promising_first([plan])
-    ]
-    with Database.write(db) as database:
-        database.add(verdicts)
+def _stored_operator(row: CoveredOperator, device: Device, policy: Policy, vetoes: Sequence[Verdict]) -> ModelOperator:
+    outcome, reason = "left to torch", row.reason
+    if row.workload and not reason:
+        found = policy.resolve(parse_workload(row.workload), device)
+        outcome = found.outcome.value
+        if found.outcome == Outcome.VETOED:
+            reason = next(veto.reason for veto in vetoes if found.race and veto.race == found.race.id)
+    return ModelOperator(
+        operator=row.operator, workload=row.workload, count=row.count, share=row.share, outcome=outcome, reason=reason
+    )
 
 
-def verify(
-    example: Example, timer: ModelTimer, db: Path, mode: str | None, allowance_s: float
-) -> tuple[dict[str, float], dict[str, str]]:
-    """Stores a verdict on each record that the model uses. Returns the times, and the vetoes by workload."""
-    config = inductor_settings(mode)
-    plans: dict[Vetoes, list[Plan]] = {}
-
-    @cache
-    def without(vetoes: Vetoes) -> Sampler:
-        compiler = Compiler(Planner(db, vetoed=vetoes), config, plans.setdefault(vetoes, []).append)
-        return timer.sampler(example.compiled(compiler))
-
-    without(frozenset())
-    races = _least_promising_first(plans[frozenset()])
-    reasons = find_vetoes(races, lambda more, fewer: timer.compare(without(more), without(fewer)), allowance_s)
-    _store_verdicts(db, plans[frozenset()], reasons)
-    everything = frozenset(race.id for race in races)
-    inductor, tuned = without(everything), without(frozenset(reasons))
-    if any(plan.swaps for plan in plans[everything]):  # with no schedule to borrow, a site took a less fused record
-        inductor = timer.sampler(example.compiled(partial(compile_fx, config_patches=config)))
-    samplers = {"inductor": inductor, "eager": timer.sampler(example.model)}
-    times = timer.medians_us(samplers if tuned is inductor else {**samplers, "tuned": tuned})
-    times.setdefault("tuned", times["inductor"])
-    return times, {race.workload: reasons[race.id] for race in races if race.id in reasons}
+def _store(
+    trace: Trace,
+    planner: Planner,
+    options: dict[str, Any],
+    rows: Sequence[CoveredOperator],
+    found: verification.Verification,
+) -> None:
+    device, vetoes = _main_device(trace), [verdict for verdict in found.verdicts if verdict.vetoed]
+    policy = Policy.open(planner.db, [veto.race for veto in vetoes], planner.borrow)
+    result = ModelResult(
+        name=trace.example.name,
+        device=device.key,
+        inputs=str(trace.example),
+        options={name: value for name, value in options.items() if isinstance(value, str | int) and name != "db"},
+        eager_us=found.times_us.get("eager"),
+        inductor_us=found.times_us.get("inductor"),
+        tuned_us=found.times_us.get("tuned"),
+        operators=[_stored_operator(row, device, policy, vetoes) for row in rows],
+    )
+    with Database.write(policy.database) as database:
+        database.add([*found.verdicts, result])
 
 
 def tune_model(
@@ -134,27 +128,42 @@ def tune_model(
     example_inputs: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    examples: Sequence[Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    verify: bool = True,
     time: str | float | None = None,
     trials: int | None = None,
     seed: int = 0,
     mode: str | None = None,
     db: PathLike | None = None,
 ) -> TunedModel:
-    """Tune the model's workloads, then veto for this model each record that slows it. Prints the times to stderr.
+    """Tunes the model's workloads, then times the model and vetoes the records that slow it. Prints to stderr.
 
-    `time` bounds the tuning, and is two minutes unless `trials` is given; compiling and timing the model come on top.
-    `mode` is the one that torch.compile will be given.
+    The inputs, `examples` and `options` are as for `extract`, and `mode` is the one that torch.compile will be given.
+    `time` bounds the tuning, and is two minutes unless `trials` is given. Tracing comes on top, and so do compiling and
+    timing the model, which `verify=False` skips.
     """
+    config, options = compile_settings(mode, options), {"mode": mode, **(options or {})}
     time = _DEFAULT_TIME_S if time is None and trials is None else time
-    settings = read_settings(db=served_database(db), time=time, trials=trials, seed=seed)
-    if is_on_meta(model, split_inputs(example_inputs, kwargs)):
+    settings = read_settings(db=served_database(db or options.get("db")), time=time, trials=trials, seed=seed)
+    Database.read(settings.db, missing_ok=True).close()  # refuses a file that is not ours before the slow steps
+    if is_on_meta(model, example_inputs, kwargs, examples):
         raise BadInputError("a model on the meta device cannot be timed: use tuner.tune(tuner.extract(model, inputs))")
-    with running(model, example_inputs, kwargs) as example:
-        sites = sites_run(example, mode)
-        records = _tune(_tunable(sites), model, settings)
-        timer = ModelTimer(example, {site[0].torch_device for site in sites})
-        allowance_s = _SHARE_FOR_SINGLE_RECORDS * (settings.time_s or _DEFAULT_TIME_S)
-        times, vetoes = verify(example, timer, settings.db, mode, allowance_s)
-    result = TunedModel(times["eager"], times["inductor"], times["tuned"], records, vetoes)
-    print(result, file=sys.stderr)
+    with ExitStack() as stack:
+        with phase("Tracing the model"):
+            example = stack.enter_context(running(model, example_inputs, kwargs, examples))
+            trace = stack.enter_context(traced(example, config))
+            rows, requests = coverage_of(trace), _tunable(trace)
+        say(describe_coverage(rows))
+        if not requests:
+            warnings.warn(f"no template takes any operator of this model: {_advice(rows)}", TunerWarning, stacklevel=2)
+            return TunedModel(math.nan, math.nan, math.nan, [], {})
+        records = _tune(requests, _main_device(trace), settings)
+        planner = Planner(settings.db, options.get("borrow", True))
+        found = verification.verify(trace, planner) if verify else verification.Verification({}, [])
+        _store(trace, planner, options, rows, found)
+    eager_us, inductor_us, tuned_us = (found.times_us.get(name, math.nan) for name in ("eager", "inductor", "tuned"))
+    vetoes = {verdict.workload: verdict.reason for verdict in found.verdicts if verdict.vetoed}
+    result = TunedModel(eager_us, inductor_us, tuned_us, records, vetoes)
+    say(str(result))
     return result

@@ -1,4 +1,4 @@
-"""Running a caller's model, and leaving its tensors, attributes and random state as they were."""
+"""Runs a caller's model, and leaves its tensors, attributes and random state as they were."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ def _copy_into(copies: _Copies, storage: torch.UntypedStorage) -> None:
 
 
 def _restore(copies: _Copies) -> None:
-    """What has not changed is not written: it may be mapped read-only."""
+    """Writes only to storages that changed, since the others may be mapped read-only."""
     with _disable_current_modes():
         for pair in copies.values():
             now, before = (torch.empty(0, dtype=torch.uint8, device=part.device).set_(part) for part in pair)
@@ -85,24 +85,24 @@ class Journal(TorchDispatchMode):
                     _copy_into(self._buffers, storage)
             self._gradients += [(weight, weight.grad) for weight in module.parameters(recurse=False) if weight.is_leaf]
 
-    def _watch(self, run: Callable[[], object]) -> None:
-        """The hook finds the modules that a plain function calls."""
+    def watch(self, run: Callable[[], object]) -> None:
+        """Notes what the run changes. The hook finds the modules that a plain function calls."""
         self._born.clear()
         with nn.modules.module.register_module_forward_pre_hook(self._note_modules), self:
             run()
 
-    def settle(self, prepare: Callable[[], Callable[[], object]], model: object) -> None:
+    def learn(self, prepare: Callable[[], Callable[[], object]], model: object) -> None:
         """Runs the model to tell what it sets up once, which `rewind` keeps, from the state that each call advances."""
         if isinstance(model, nn.Module):
             self._note_modules(model, None)
         self._start = self._before
-        self._watch(prepare())
+        self.watch(prepare())
         self._start = after_one_call = containers.snapshot(map(vars, self._modules))
         try:
-            self._watch(prepare())
+            self.watch(prepare())
             if containers.changed(after_one_call):
                 self._start = containers.rewound(self._before, after_one_call)
-                self._watch(prepare())
+                self.watch(prepare())
         except Exception:  # it takes these inputs only as its first call, such as those that fill its cache
             self._start = self._before
 

@@ -103,13 +103,13 @@ class Policy:
         return [resolution for resolution in found.values() if resolution.outcome != Outcome.MISS]
 
     def _wins(self, race: Race) -> bool:
-        return race.won and (race.wins_eagerly or not self.eager)
+        return race.served and (race.wins_eagerly or not self.eager)
 
     def _judge(self, workload: Workload, device: Device, race: Race) -> Resolution:
         """A pinned schedule is served even where it lost its race or was vetoed."""
         unserved = Resolution(workload, device, Outcome.STALE, race)
         if _source_is_current(workload, race):
-            if not (race.pinned and race.won):
+            if not (race.pinned and race.served):
                 if not self._wins(race):
                     return replace(unserved, outcome=Outcome.TORCH_WON)
                 if race.id in self.vetoed:

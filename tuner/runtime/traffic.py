@@ -9,7 +9,8 @@ import threading
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing import util
 from pathlib import Path
@@ -53,6 +54,7 @@ class Usage:
 Source = Callable[[], Iterable[Calls]]
 _sources: dict[Source, weakref.ref[object]] = {}  # each with the object that increments its counter
 _totals: Counter[tuple[Workload, Device, Outcome | Judge]] = Counter()
+_uncounted: list[object] = []  # an entry for each `uncounted` block that is running
 _lock = threading.RLock()
 _starting = threading.Lock()  # taken for good by whoever starts the thread
 
@@ -70,6 +72,8 @@ def collect() -> None:
     logs: defaultdict[Path, Counter[Shape]] = defaultdict(Counter)
     with _lock:
         for workload, device, calls, outcome, log_to, varying in _drained():
+            if _uncounted:
+                continue
             if outcome:
                 _totals[workload, device, outcome] += calls
             if log_to:
@@ -78,6 +82,18 @@ def collect() -> None:
                 _totals = thinned(_totals, MOST_ROWS // 2)
         for database, shapes in logs.items():
             log_calls(database, shapes)
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """Discards the calls made meanwhile, which are measurements rather than traffic."""
+    collect()
+    _uncounted.append(None)
+    try:
+        yield
+    finally:
+        collect()
+        _uncounted.pop()
 
 
 def _collect_regularly() -> None:
