@@ -157,11 +157,12 @@ def test_the_best_limit_is_kept_for_each_device_and_type(db):
         ({"own_best_us": 9.0, "baseline_best_us": 5.0}, "torch", 1),
         ({"own_best_us": 9.0, "baseline_best_us": 18.0}, "tiled", 2),
         ({"pinned": True}, "tiled", 2),
+        ({"workload": race(8).workload, "source_hash": "stale"}, "tiled", 2),
         ({"baseline": "none", "baseline_us": 10.0, "speedup_low": 1.0, "speedup_high": 1.0}, "tiled", 1),
     ],
 )
 def test_a_disturbed_win_counts_only_if_the_best_times_agree(changes, template, speedup):
-    record = record_of(race(8, disturbed=True, **changes))
+    record = record_of(race(8, **{"workload": "own:n=8", "disturbed": True} | changes))
     assert (record.template, record.speedup, record.provisional) == (template, speedup, "pinned" not in changes)
 
 

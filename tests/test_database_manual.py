@@ -13,7 +13,7 @@ MANUAL = (Path(__file__).parents[1] / "docs" / "database.md").read_text()
 
 
 def test_every_column_is_documented_under_its_table(db):
-    sections = [section.split("\n", 1) for section in MANUAL.split("\n### ")[1:]]
+    sections = [section.partition("\n## ")[0].split("\n", 1) for section in MANUAL.split("\n### ")[1:]]
     with Database.write(db) as database:
         names = [row["name"] for row in database.query("SELECT name FROM sqlite_master WHERE type = 'table'")]
         for name in names:

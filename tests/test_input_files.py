@@ -77,6 +77,12 @@ def test_operators_share_a_table(read):
     ]
 
 
+def test_the_columns_imply_the_operator_that_has_most_of_them(read):
+    assert counts(read("a.csv", "groups,m,n,k\n2,8,4,4\n")) == [
+        ("grouped_matmul:groups=2,m=8,n=4,k=4,dtype=float32", 1)
+    ]
+
+
 def test_a_foreign_column_is_reported_and_left_out(read):
     found = read("a.csv", "m,n,k,TFLOPS\n8,16,1024,3.5\n")
     assert counts(found) == [(SMALL, 1)]

@@ -50,9 +50,12 @@ def state_of(race: Race) -> str:
 
 
 def record_of(race: Race) -> Record:
-    time_us = race.own_us if race.served else race.baseline_us
+    state = state_of(race)
+    # A stale record is not served in any case, so it shows the winner that was stored.
+    is_doubted = race.won and not race.served and state != "stale"
+    time_us = race.own_us if race.won and not is_doubted else race.baseline_us
     template, schedule = race.winner, race.winner_schedule
-    if race.won and not race.served:
+    if is_doubted:
         template, schedule = "torch" if race.baseline in ("eager", "inductor") else race.baseline, {}
     return Record(
         workload=race.workload,
@@ -68,7 +71,7 @@ def record_of(race: Race) -> Record:
         speedup_low=race.speedup_low,
         speedup_high=race.speedup_high,
         tflops=race.flops / time_us / 1e6,
-        state=state_of(race),
+        state=state,
         count=race.count,
         label=race.label,
         notes=race.remarks,

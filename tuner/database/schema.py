@@ -112,7 +112,7 @@ def added_in_version_2(workload: str, notes: str) -> dict[str, Any]:
     dtype = re.search(r"[:,]dtype=(b?float\d+)\b", workload)
     withdrawal = re.search(r"withdrawn: a later check of the schedule ended as (wrong|crashed)", notes)
     return {
-        "arithmetic": dtype[1] if dtype else "float32",
+        "arithmetic": "tf32" if ",tf32=true" in workload else dtype[1] if dtype else "float32",
         "baseline_best_us": 0.0,
         "disturbed": "the device was disturbed in every attempt" in notes,
         "interrupted": "the race was cut short by an interruption" in notes,

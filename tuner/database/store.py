@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
+import msgspec
 import sqlite_utils
 
 from tuner.backends.device import Device
@@ -175,5 +176,6 @@ class Database:
 
     def limits(self) -> dict[tuple[str, str], Limit]:
         """The best measured limits, by device key and `Race.arithmetic`."""
-        rows = self.query("SELECT device, arithmetic, flops_per_s, bytes_per_s FROM limits")
-        return {(row["device"], row["arithmetic"]): Limit(row["flops_per_s"], row["bytes_per_s"]) for row in rows}
+        with _unusable_on_error(self.path):
+            rows = self.sql.execute("SELECT device, arithmetic, flops_per_s, bytes_per_s FROM limits")
+            return {(device, arithmetic): msgspec.convert(rates, Limit) for device, arithmetic, *rates in rows}

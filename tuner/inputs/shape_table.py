@@ -37,11 +37,13 @@ def has_header(start: str) -> bool:
 
 
 def _implied_operator(columns: list[str]) -> str:
-    fitting = [
-        operator.name
+    """The one operator that has all of its required fields in the table, and the most of the table's columns."""
+    shared = {
+        operator.name: sum(field.name in columns for field in operator.fields)
         for operator in registry.operators().values()
         if all(field.name in columns for field in operator.fields if field.default is None and field.name != "dtype")
-    ]
+    }
+    fitting = [name for name, count in shared.items() if count == max(shared.values())]
     if len(fitting) != 1:
         raise BadInputError(f"add an op column: these columns fit {' and '.join(fitting) or 'no operator'}")
     return fitting[0]

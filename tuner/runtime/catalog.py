@@ -59,13 +59,20 @@ class Catalog:
         with _connection_lock:
             states = signature_of(self.path)
             if states.keys() != {""} or abs(time.time_ns() - states[""][2]) < _CLOCK_TICK_NS:
-                self._kept_open = None
+                self.close()
                 with Database.read(self.path, missing_ok, with_trials=False) as database:
                     yield database
                 return
             if not self._kept_open or self._kept_open[0] != states[""]:
+                self.close()
                 self._kept_open = states[""], Database.read(self.path, immutable=True, with_trials=False)
             yield self._kept_open[1]
+
+    def close(self) -> None:
+        with _connection_lock:
+            if self._kept_open:
+                self._kept_open[1].close()
+            self._kept_open = None
 
     def read(self, query: Callable[[Database], list[Found]]) -> list[Found]:
         if self._failure is None:  # a locked file is waited for only once
@@ -142,7 +149,8 @@ def remember(key: tuple[Any, ...], choice: Any) -> None:
 def refresh() -> None:
     """Forget what was read and chosen. Kernels stay loaded, because a captured CUDA graph may hold them."""
     with lock:
-        _catalogs.clear()
+        while _catalogs:
+            _catalogs.popitem()[1].close()
         choices.clear()
 
 
