@@ -1,15 +1,22 @@
 """Runs the matcher and the rewriting on Inductor's post-grad graphs, without the cost of generating code."""
 
+from collections import Counter
+from contextlib import contextmanager
+
 import torch
 from functorch.compile import make_boxed_func
+from torch._inductor.utils import run_and_get_code
 from torch.fx import Interpreter
 
 from tuner.compiler.backend import compile_through
+from tuner.compiler.lowering import PLANNED
 from tuner.compiler.sites import prepared_graphs
+from tuner.runtime.site import site
+from tuner.runtime.traffic import stats
 
 
 class AsInductorWould(Interpreter):
-    """Gives our ops the strides that they ask for, and notes each call."""
+    """Gives our sites the strides that they ask for, and notes each call."""
 
     def __init__(self, module, calls):
         super().__init__(module)
@@ -18,9 +25,9 @@ class AsInductorWould(Interpreter):
     def run_node(self, node):
         if getattr(node.target, "namespace", None) != "tuner":
             return super().run_node(node)
-        given, _ = self.fetch_args_kwargs_from_env(node)
-        self.calls.append(node.target._opname)
-        return node.target(*map(_with_strides_of, given, node.meta["eager_input_vals"][0]))
+        (text, given, sizes), _ = self.fetch_args_kwargs_from_env(node)
+        self.calls.append(site(text).operator.name)
+        return node.target(text, list(map(_with_strides_of, given, node.meta[PLANNED].tensors)), sizes)
 
 
 def _with_strides_of(value, wanted):
@@ -34,13 +41,13 @@ def _with_strides_of(value, wanted):
 
 
 class Interpreted:
-    """A backend that applies a pass and interprets the result. `calls` names our ops as they run."""
+    """A backend that applies a pass and interprets the result. `calls` names our operators as they run."""
 
-    def __init__(self, graph_pass):
-        self.graph_pass, self.calls, self.graphs = graph_pass, [], 0
+    def __init__(self, graph_pass, freezing=False):
+        self.graph_pass, self.calls, self.graphs, self.freezing = graph_pass, [], 0, freezing
 
     def __call__(self, module, inputs):
-        return compile_through(self._compile_graph, module, inputs, {})
+        return compile_through(self._compile_graph, module, inputs, {"freezing": self.freezing})
 
     def _compile_graph(self, module, inputs, **_):
         self.graphs += 1
@@ -70,3 +77,24 @@ def small_model(name):
         return transformers.LlamaModel(config).eval()
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32], depths=[1])
     return transformers.ResNetModel(config).eval()
+
+
+@contextmanager
+def calls_counted():
+    """Yields a counter that, afterwards, holds the calls that ran meanwhile by workload and outcome."""
+
+    def totals():
+        return Counter({(row.workload.removesuffix(",dtype=float32"), row.outcome): row.calls for row in stats()})
+
+    before, counted = totals(), Counter()
+    yield counted
+    counted.update(totals() - before)
+
+
+def compiled_with_code(function, *inputs, **options):
+    """The function compiled afresh by the real backend, and the code that Inductor generated for these inputs."""
+    torch.compiler.reset()
+    fast = torch.compile(function, backend="tuner", options=options)
+    result, code = run_and_get_code(fast, *inputs)
+    torch.testing.assert_close(result, function(*inputs), rtol=1e-4, atol=1e-4, check_stride=True)
+    return fast, "".join(code)

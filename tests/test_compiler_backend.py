@@ -5,19 +5,20 @@ import sys
 
 import pytest
 import torch
-from graph_support import small_model, tensors
+from graph_support import calls_counted, small_model, tensors
 from support import plant
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import tuner
 from tuner.backends.discovery import device_at
-from tuner.runtime.catalog import choices, refresh
 from tuner.workloads.applicability import usable_templates
 
+pytestmark = pytest.mark.slow
 LINEAR = "matmul:m=16,n=512,k=256,bias=true,dtype=float32"
 INPUTS = tensors((2, 8, 256), (512, 256), (512,))
 
@@ -44,11 +45,11 @@ def test_an_empty_database_gives_inductors_graph_and_a_new_record_replaces_it(db
         counters.clear()
         result, code = run(linear, INPUTS, backend="tuner", options={"db": db})
         torch.testing.assert_close(result, plain, rtol=1e-4, atol=1e-4)
-        assert "torch.ops.tuner.matmul" in code
+        assert "# tuner: matmul" in code
         assert counters["inductor"]["fxgraph_cache_hit"] == cache_hits
         assert [(site.workload, site.outcome) for site in tuner.explain_compile()] == [(LINEAR, "hit")]
     plant(db, LINEAR, won=False)
-    assert "torch.ops.tuner" not in run(linear, INPUTS, backend="tuner", options={"db": db})[1]
+    assert "# tuner" not in run(linear, INPUTS, backend="tuner", options={"db": db})[1]
 
 
 def test_a_new_process_finds_the_backend_and_its_records_and_imports_no_ray(db):
@@ -58,7 +59,7 @@ layer, x = torch.nn.Linear(256, 512).requires_grad_(False), torch.randn(2, 8, 25
 fast = torch.compile(layer, backend="tuner", options={{"db": {str(db)!r}}})
 torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
 import tuner
-assert tuner.runtime.catalog.choices, "our op never ran"
+assert [row.outcome for row in tuner.runtime.traffic.stats()] == ["hit"]
 print(*tuner.explain_compile(), [name for name in ("ray", "optuna") if name in sys.modules])
 """
     plant(db)
@@ -91,22 +92,40 @@ def test_the_public_pass_works_with_the_default_backend(db):
     plant(db, LINEAR)
     result, code = run(linear, INPUTS, options={"post_grad_custom_pre_pass": tuner.InductorPass(db)})
     torch.testing.assert_close(result, linear(*INPUTS), rtol=1e-4, atol=1e-4)
-    assert "torch.ops.tuner.matmul" in code
+    assert "# tuner: matmul" in code
 
 
-def test_dynamic_sizes_keep_their_two_graphs_through_inductors_cache(db):
+def test_a_dynamic_graph_serves_its_tuned_sizes_through_inductors_cache(db):
     plant(db, LINEAR, LINEAR.replace("m=16", "m=32"))
-    for _ in ("compiled", "from the cache"):
+    for cache_hits in (0, 1):
         torch.compiler.reset()
         counters.clear()
         fast, ours = torch.compile(linear, backend="tuner", options={"db": db}), []
         for length in (8, 4, 12, 100, 16):
             (x,) = tensors((2, length, 256))
             torch._dynamo.mark_dynamic(x, 1)
-            refresh()
-            torch.testing.assert_close(fast(x, *INPUTS[1:]), linear(x, *INPUTS[1:]), rtol=1e-4, atol=1e-4)
-            ours.append(any(choices.values()))
-        assert (ours, counters["stats"]["unique_graphs"]) == ([True, False, True, False, True], 2)
+            with calls_counted() as calls:
+                torch.testing.assert_close(fast(x, *INPUTS[1:]), linear(x, *INPUTS[1:]), rtol=1e-4, atol=1e-4)
+            ours += [outcome for _, outcome in calls]
+        assert ours == ["hit", "miss", "borrowed", "miss", "hit"]
+        assert (counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]) == (1, cache_hits)
+
+
+def test_padding_comes_after_the_matcher_and_only_for_what_stays_with_torch(db, monkeypatch):
+    """Inductor pads only on a GPU, so the test has it pad here."""
+
+    def function(x, ours, theirs):
+        return x @ ours, x @ theirs
+
+    monkeypatch.setattr(pad_mm, "check_device", lambda *_: True)
+    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    plant(db, text := "matmul:m=16,n=13,k=8,layout=nn,dtype=float32")
+    inputs = tensors((16, 8), (8, 13), (8, 21))
+    result, code = run(function, inputs, backend="tuner", options={"db": db, "force_shape_pad": True})
+    torch.testing.assert_close(result, function(*inputs), rtol=1e-4, atol=1e-4)
+    sites = [(site.workload, site.outcome) for site in tuner.explain_compile()]
+    assert sites == [(text, "hit"), (text.replace("n=13", "n=21"), "miss")]
+    assert "(8, 24)" in code
 
 
 class Mixed(nn.Module):
@@ -131,10 +150,10 @@ def test_inductor_gives_each_op_its_layout_and_the_caller_eagers_strides(db, mon
     torch.manual_seed(0)
     model, inputs = Mixed().eval(), tensors((2, 3, 10, 10))
     plant(db, *(request.workload.text for request in tuner.extract(model, inputs)))
-    monkeypatch.setattr("tuner.runtime.library.as_declared", lambda *_: pytest.fail("an op fell back to torch"))
+    monkeypatch.setattr("tuner.runtime.dispatch.as_declared", lambda *_: pytest.fail("an op fell back to torch"))
     result, code = run(model, inputs, backend="tuner", options={"db": db})
     torch.testing.assert_close(result, model(*inputs), rtol=1e-4, atol=1e-4, check_stride=True)
-    assert code.count("= torch.ops.tuner.") == 6
+    assert code.count("# tuner: ") == 6
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from graph_support import Interpreted, small_model, tensors
+from graph_support import Interpreted, calls_counted, small_model, tensors
 from support import plant
 from torch.nn import functional as F
 
@@ -17,6 +17,7 @@ from tuner.database.store import Database
 from tuner.errors import BuildError
 from tuner.runtime import kernels
 
+pytestmark = pytest.mark.slow
 PLAIN, BIASED = "matmul:m=16,n=24,k=32,dtype=float32", "matmul:m=16,n=24,k=32,bias=true,dtype=float32"
 FUSED = BIASED.replace("dtype", "activation=gelu,dtype")
 INPUTS = tensors((2, 8, 32), (24, 32), (24,))
@@ -65,7 +66,7 @@ def test_a_model_hits_at_every_workload_that_was_extracted_and_matches_eager(db,
     assert set(backend.calls) == ({"conv2d"} if name == "resnet" else {"matmul", "attention", norm})
 
 
-def test_a_site_takes_its_most_fused_record_and_logs_what_it_lacks(db):
+def test_a_site_takes_its_most_fused_winner_and_logs_what_it_lacks(db):
     for text in (PLAIN, BIASED):
         plant(db, text)
         assert outcomes(layer, db) == [(text, "hit", True)]
@@ -74,6 +75,8 @@ def test_a_site_takes_its_most_fused_record_and_logs_what_it_lacks(db):
     assert outcomes(layer, db) == [(FUSED, "hit", True)]
     assert misses(db) == {}
     plant(db, FUSED, won=False)
+    assert outcomes(layer, db) == [(BIASED, "hit", True)]
+    plant(db, PLAIN, BIASED, won=False)
     assert outcomes(layer, db) == [(FUSED, "torch won", False)]
 
 
@@ -116,7 +119,8 @@ def test_an_unusable_database_or_record_warns_once_or_raises_if_strict(db, fault
     elif fault != "missing":
         plant(db, FUSED, **{"source_hash": "old"} if fault == "stale" else {})
     if fault == "locked":
-        monkeypatch.setattr("tuner.database.store._READER_PATIENCE_S", 0)
+        monkeypatch.setattr("tuner.database.opening._READER_PATIENCE_S", 0)
+        monkeypatch.setattr("tuner.runtime.catalog._CLOCK_TICK_NS", 10**12)  # a file long unmodified needs no lock
         holder = sqlite3.connect(db)
         holder.executescript("PRAGMA journal_mode = DELETE; BEGIN EXCLUSIVE")
     with warnings.catch_warnings(record=True) as caught:
@@ -148,19 +152,18 @@ def test_a_size_between_two_winners_borrows_unless_borrowing_is_off(db):
     assert outcomes(layer, db, borrow=False) == [(FUSED, "miss", False)]
 
 
-def test_any_number_of_sizes_takes_two_graphs_and_builds_nothing_at_run_time(db, monkeypatch):
+def test_any_number_of_sizes_takes_one_graph_and_builds_nothing_at_run_time(db, monkeypatch):
     plant(db, *with_rows(FUSED, 16, 32, 2000))
     _, weight, bias = INPUTS
     fast, backend = compiled(layer, db)
-    ours = []
-    for rows in (20, *range(2, 50), 1000, 2000):
-        (x,) = tensors((rows, 32))
-        torch._dynamo.mark_dynamic(x, 0)
-        backend.calls.clear()
-        torch.testing.assert_close(fast(x, weight, bias), layer(x, weight, bias), rtol=1e-4, atol=1e-4)
-        ours += [rows] * len(backend.calls)
-        monkeypatch.setattr(kernels, "build", lambda source: pytest.fail("built during a call"))
-    assert (backend.graphs, ours) == (2, [20, *range(16, 33), 2000])
+    with calls_counted() as calls:
+        for rows in (*range(2, 50), 1000, 2000):
+            (x,) = tensors((rows, 32))
+            torch._dynamo.mark_dynamic(x, 0)
+            torch.testing.assert_close(fast(x, weight, bias), layer(x, weight, bias), rtol=1e-4, atol=1e-4)
+            monkeypatch.setattr(kernels, "build", lambda source: pytest.fail("built during a call"))
+    ours = {f"{workload},dtype=float32" for workload, outcome in calls if outcome in ("hit", "borrowed")}
+    assert (backend.graphs, ours) == (1, set(with_rows(FUSED, *range(16, 33), 2000)))
 
 
 @pytest.mark.parametrize("limits", [{}, {"min": 2, "max": 64}])
@@ -171,7 +174,7 @@ def test_a_single_tuned_size_keeps_a_marked_dimension_dynamic(db, limits):
         (x,) = tensors((rows, 32))
         torch._dynamo.mark_dynamic(x, 0, **limits)
         torch.testing.assert_close(fast(x, *INPUTS[1:]), layer(x, *INPUTS[1:]), rtol=1e-4, atol=1e-4)
-    assert (backend.graphs, len(backend.calls)) == ((1, 2) if limits else (2, 1))
+    assert (backend.graphs, len(backend.calls)) == (1, 2)
 
 
 def test_a_dynamic_stride_beside_static_sizes_takes_one_graph(db):
@@ -191,12 +194,13 @@ def test_decoding_256_tokens_with_a_varying_batch_compiles_few_graphs(db):
     sizes = ((2, 16), (4, 16), (2, 128), (4, 128))
     plant(db, *(f"attention:batch={batch},heads=2,queries=1,keys={keys},dim=16" for batch, keys in sizes))
     fast, backend = compiled(attend, db)
-    for keys in range(2, 258):
-        batch = 2 + keys % 3
-        inputs = tensors((batch, 2, 1, 16), (batch, 2, keys, 16), (batch, 2, keys, 16))
-        torch.testing.assert_close(fast(*inputs), attend(*inputs), rtol=1e-4, atol=1e-4)
-    assert backend.graphs <= 3  # the first is static
-    assert len(backend.calls) == 128 - 15
+    with calls_counted() as calls:
+        for keys in range(2, 258):
+            batch = 2 + keys % 3
+            inputs = tensors((batch, 2, 1, 16), (batch, 2, keys, 16), (batch, 2, keys, 16))
+            torch.testing.assert_close(fast(*inputs), attend(*inputs), rtol=1e-4, atol=1e-4)
+    assert backend.graphs == 2  # the first is static
+    assert sum(count for (_, outcome), count in calls.items() if outcome != "miss") == 128 - 15
 
 
 def test_the_key_of_the_public_pass_follows_records_and_switches(db, monkeypatch):

@@ -1,6 +1,7 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,10 +18,9 @@ from tuner.cli.common import (
     json_option,
     print_json,
 )
-from tuner.database.exchange import stored_rows
 from tuner.database.records import state_of
 from tuner.database.rows import DeviceModel, Race
-from tuner.database.store import Database
+from tuner.database.store import DamagedRowError, Database
 from tuner.errors import BadInputError, BuildError
 from tuner.source import Source
 from tuner.support.paths import cache_folder
@@ -43,11 +43,18 @@ class _Plan:
         return names | {"status": self.status, "reason": self.reason}
 
 
-def _plan(race: Race, devices: Sequence[Device]) -> _Plan:
+def _descriptions(database: Database) -> list[Device]:
     """Machines that share a device key may still differ, say in cache size, so each description gets its binaries."""
+    devices = list(database.devices().values())
+    with suppress(DamagedRowError, ValueError):  # `devices()` has warned of it
+        devices += [row.described for row in database.rows(DeviceModel)]
+    return list(dict.fromkeys(devices))
+
+
+def _plan(race: Race, devices: Sequence[Device]) -> _Plan:
     if race.workload.partition(":")[0] not in registry.operators():
         return _Plan(race, "skipped", "its operator is not installed; an own kernel is built when first called")
-    if not race.won:
+    if not race.served:
         return _Plan(race, "skipped")
     if state_of(race) == "stale":
         return _Plan(race, "failed", "the record is stale; run `tuner revalidate`")
@@ -58,6 +65,10 @@ def _plan(race: Race, devices: Sequence[Device]) -> _Plan:
     if not allowed:
         return _Plan(race, "failed", "its schedule is not in the template's space")
     groups = [template.implementation().sources(workload, race.schedule, device) for template, device in allowed]
+    if backend(devices[0].kind).USES_HOST_CORES:
+        from tuner.runtime.direct import table_source  # it imports torch, which `tuner --help` must not
+
+        groups.append([table_source()])  # compiled graphs call kernels through it
     return _Plan(race, sources=[source for group in groups for source in group])
 
 
@@ -97,17 +108,16 @@ def _build_all(plans: Sequence[_Plan], folder: Path) -> int:
 def command(filter_text: str | None, output: Path | None, device: str | None, as_json: bool, db: Path) -> int:
     """Compile the records' winners, for devices that this machine lacks too.
 
-    The folder can be moved. A machine with TUNER_CACHE set to it needs no compiler.
+    The folder can be moved. With TUNER_CACHE set to it, tuner.ops needs no compiler. torch.compile still needs one.
     """
     with Database.read(db) as database:
-        rows = list(stored_rows(database, records_only=True))
         workload_matches = parse_filter(filter_text, database.workloads() if filter_text else ())
         device_matches = device_filter(database.devices(), device)
-        devices = [Device(**row.description) for row in rows if isinstance(row, DeviceModel)]
+        devices = _descriptions(database)
         plans = [
-            _plan(row, [each for each in devices if each.key == row.device])
-            for row in rows
-            if isinstance(row, Race) and workload_matches(row.workload) and device_matches(row.device)
+            _plan(race, [each for each in devices if each.key == race.device])
+            for race in database.newest_races()
+            if workload_matches(race.workload) and device_matches(race.device)
         ]
         if not plans:
             raise BadInputError(f"no record in {database.path} matches, so there is nothing to build")

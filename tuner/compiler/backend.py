@@ -1,31 +1,68 @@
-"""`torch.compile(model, backend="tuner")`: Inductor, with our ops wherever a record wins."""
+"""`torch.compile(model, backend="tuner")`: Inductor, with our kernels wherever a record wins."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch._functorch import config as aot_config
+from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes import joint_graph, pad_mm
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 
-from tuner.compiler import explain
-from tuner.compiler.inductor_pass import cache_key
+from tuner.compiler import counting, explain, freezing
+from tuner.compiler.inductor_pass import apply_plan, passes_in
+from tuner.compiler.matching import value_of
 from tuner.compiler.planning import Plan, Planner
-from tuner.compiler.rewriting import swap_in
-from tuner.compiler.sites import prepared_graphs
+from tuner.compiler.sites import aten, patterns, prepared_graphs
 from tuner.errors import BadInputError
+
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+
+
+def _setting(config: Mapping[str, Any], name: str) -> Any:
+    return config.get(name, getattr(inductor_config, name))
+
+
+def _freezes(config: Mapping[str, Any]) -> bool:
+    return _setting(config, "freezing") and not torch.is_grad_enabled()
+
+
+def _run_inductor(
+    compile_graph: Callable[..., Any], config: Mapping[str, Any], module: GraphModule, inputs: Sequence[Any]
+) -> Any:
+    """AOTAutograd's cache is off, as a hit there would skip `compile_graph`. Padding waits until after the matcher."""
+    added = {op: rule for _, pattern in patterns() for op, rule in getattr(pattern, "decompositions", {}).items()}
+    with inductor_config.patch(dict(config)):
+        decompositions = {**select_decomp_table(), **added}
+    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        return compile_fx(module, inputs, compile_graph, {**config, "shape_padding": False}, decompositions)
 
 
 def compile_through(
     compile_graph: Callable[..., Any], module: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]
 ) -> Any:
-    """Hands each forward and backward graph to `compile_graph`, which a hit in AOTAutograd's cache would skip."""
-    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=dict(config))
+    """Hands each forward and backward graph to `compile_graph`, as the backend's matcher would see it.
+
+    Under freezing its constants are marked, but nothing is folded or packed, and the weights are still arguments.
+    """
+    if not _freezes(config):
+        return _run_inductor(compile_graph, config, module, inputs)
+
+    def mark_and_compile(graph_module: GraphModule, *arguments: Any, **keywords: Any) -> Any:
+        for part in [part for part in graph_module.modules() if isinstance(part, GraphModule)]:
+            freezing.mark_constants(part)
+        return compile_graph(graph_module, *arguments, **keywords)
+
+    run = partial(_run_inductor, mark_and_compile, {**config, "freezing": False})
+    return freezing.with_weights_attached(run, module, inputs)
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -33,60 +70,71 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any] | None = None
     return torch._TorchCompileInductorWrapper(mode, dict(options or {}), None).config
 
 
-@dataclass(frozen=True)
-class _PlannedPass(CustomGraphPass):
-    """Ours, and then the user's own. Its key holds just the records that the graph uses."""
+def _pad_matmuls(graph: Graph) -> None:
+    """Gives the matmuls that stay with torch the padding that Inductor would have given them before the matcher ran."""
+    outputs = [value_of(node) for node in graph.nodes if node.target in _MATMULS]
+    if inductor_config.pattern_matcher and any(pad_mm.check_device(output, output) for output in outputs):
+        with inductor_config.patch(shape_padding=True), V.set_fake_mode(detect_fake_mode(outputs)):
+            joint_graph.patterns.apply(graph)
+        stable_topological_sort(graph)
 
-    planner: Planner
-    key: str
+
+@dataclass(frozen=True, eq=False)
+class _BeforeFreezing(CustomGraphPass):
+    """The last of Inductor's joint-graph passes, after which it freezes the graph."""
+
+    rewrite: Callable[[Graph], Plan]
     users_passes: Sequence[Callable[..., None]]
-    is_inference: bool
+    plans: list[Plan] = field(default_factory=list)
 
     def __call__(self, graph: Graph) -> None:
-        plan = self.planner.plan(graph)
-        swap_in(graph, [decision.option for decision in plan.swaps], plan.policy)
+        module = vars(graph)["_owning_module"]
         for run in self.users_passes:
-            if "is_inference" in inspect.signature(run).parameters:
-                run(graph, is_inference=self.is_inference)
-            else:
-                run(graph)
+            run(graph)
+        with freezing.marked_constants(module):
+            self.plans.append(self.rewrite(module.graph))
 
-    def uuid(self) -> tuple[Any, ...] | None:
-        """None turns Inductor's cache off, as a pass with no key of its own must."""
-        theirs = [run.uuid() if hasattr(run, "uuid") else None for run in self.users_passes]
-        return (self.key, *theirs) if all(theirs) else None
-
-
-def _evidence(plan: Plan) -> object:
-    used = [[found.race.id for found in decision.served if found.race] for decision in plan.decisions]
-    return plan.policy.text, used
+    def uuid(self) -> str:
+        """Inductor's cache key holds the graph that these passes have already made."""
+        return "tuner"
 
 
 @dataclass(frozen=True, eq=False)
 class Compiler:
+    """It plans ahead of Inductor's cache: a hit there must still load kernels, log misses and be explained."""
+
     planner: Planner
     config: Mapping[str, Any]
     on_plan: Callable[[Plan], None] = explain.report
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        return compile_through(self._compile_graph, module, inputs, self.config)
+        rewrite = partial(self._rewrite, pads=_setting(self.config, "shape_padding"))
+        if not _freezes(self.config):
+            return _run_inductor(partial(_rewrite_and_compile, rewrite), self.config, module, inputs)
+        ours = _BeforeFreezing(rewrite, passes_in(_setting(self.config, "joint_custom_post_pass")))
+        config = {**self.config, "joint_custom_post_pass": ours}
+        run = partial(_run_inductor, partial(_compile_planned, ours.plans), config)
+        return freezing.with_weights_attached(run, module, inputs)
 
-    def _compile_graph(self, module: GraphModule, inputs: Sequence[Any], **arguments: Any) -> Any:
-        """Plans ahead of Inductor's cache: a hit there must still load kernels, log misses and be explained."""
-        plans = [self.planner.plan(graph) for graph in prepared_graphs(module, inputs)]
-        for plan in plans:
-            self.on_plan(plan)
-        if not any(plan.swaps for plan in plans):
-            return compile_fx_inner(module, inputs, **arguments)
-        theirs = inductor_config.post_grad_custom_pre_pass or []
-        ours = _PlannedPass(
-            self.planner,
-            cache_key(*map(_evidence, plans)),
-            theirs if isinstance(theirs, list | tuple) else [theirs],
-            arguments.get("is_inference", False),
-        )
-        with inductor_config.patch(post_grad_custom_pre_pass=ours):
-            return compile_fx_inner(module, inputs, **arguments)
+    def _rewrite(self, graph: Graph, pads: bool) -> Plan:
+        plan = self.planner.plan(graph)
+        self.on_plan(plan)
+        apply_plan(graph, plan)
+        if pads:
+            _pad_matmuls(graph)
+        vars(graph)["_owning_module"].recompile()
+        return plan
+
+
+def _compile_planned(plans: Sequence[Plan], module: GraphModule, inputs: Sequence[Any], **arguments: Any) -> Any:
+    arguments.pop("get_decomp_fn", None)  # our decompositions are done, and their table cannot be part of a cache key
+    return counting.counted(compile_fx_inner(module, inputs, **arguments), module, plans)
+
+
+def _rewrite_and_compile(
+    rewrite: Callable[[Graph], Plan], module: GraphModule, inputs: Sequence[Any], **arguments: Any
+) -> Any:
+    return _compile_planned(list(map(rewrite, prepared_graphs(module, inputs))), module, inputs, **arguments)
 
 
 class _Backend:

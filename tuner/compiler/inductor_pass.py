@@ -1,32 +1,38 @@
-"""The post-grad pass, for use with a backend of one's own."""
+"""The graph pass, for use with AOTInductor or with a backend of one's own."""
 
 import hashlib
 import inspect
 import sys
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import torch
+from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 from tuner.backends.cpu.hardware import cpu_device
-from tuner.compiler import explain
-from tuner.compiler.planning import Planner
+from tuner.compiler import explain, freezing
+from tuner.compiler.planning import Plan, Planner
 from tuner.compiler.rewriting import swap_in
-from tuner.runtime import settings
+from tuner.errors import TunerError
+from tuner.runtime import direct, settings
 from tuner.runtime.catalog import catalog
 from tuner.runtime.policy import Policy
 from tuner.support.paths import PathLike
 from tuner.workloads import registry
 
-_EVERY_ROW = "SELECT (SELECT group_concat(id) FROM races), (SELECT group_concat(id) FROM verdicts)"
+_EVERY_ROW = "SELECT " + ", ".join(
+    f"(SELECT group_concat(id) FROM {name})" for name in ("races", "verdicts", "forgets")
+)
 
 
 @cache
 def _code_digest() -> str:
     """Of the packages that decide what a graph becomes: this one, and those of the operators."""
     patterns = [operator.pattern() for operator in registry.operators().values() if operator.pattern]
-    files = set(Path(__file__).parent.glob("*.py"))
+    files = {*Path(__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.h"), Path(direct.__file__)}
     for module in filter(None, map(inspect.getmodule, patterns)):
         package = sys.modules[module.__name__.partition(".")[0]]
         files.add(Path(inspect.getfile(module)))
@@ -34,21 +40,40 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
-def cache_key(*evidence: object) -> str:
-    return hashlib.sha256(repr((_code_digest(), evidence)).encode()).hexdigest()
+def passes_in(setting: Any) -> list[Any]:
+    """Inductor's settings for custom passes take one pass, several or none."""
+    return list(setting) if isinstance(setting, list | tuple) else [setting] if setting else []
+
+
+def apply_plan(graph: Graph, plan: Plan) -> None:
+    if plan.swaps:
+        swap_in(graph, [decision.option for decision in plan.swaps], plan.policy, plan.swaps)
 
 
 class InductorPass(CustomGraphPass):
-    """Swaps in the operators that have a winning record. Set it as Inductor's `post_grad_custom_pre_pass`."""
+    """Swaps in the operators that have a winning record. Set it as Inductor's `post_grad_custom_pre_pass`.
+
+    Under Inductor's `freezing`, set it as `joint_custom_post_pass` instead: later, the weights are already packed.
+    """
 
     def __init__(self, db: PathLike | None = None, *, borrow: bool = True) -> None:
         self._planner = Planner(db, borrow)
 
     def __call__(self, graph: Graph) -> None:
+        if self not in passes_in(inductor_config.joint_custom_post_pass):
+            self._rewrite(graph)
+        elif inductor_config.freezing and not torch.is_grad_enabled():
+            module = vars(graph)["_owning_module"]
+            with freezing.marked_constants(module):
+                self._rewrite(module.graph)
+        else:
+            cause = "InductorPass is set as joint_custom_post_pass, which needs freezing and torch.no_grad()"
+            settings.fall_back("joint pass", TunerError(cause))
+
+    def _rewrite(self, graph: Graph) -> None:
         plan = self._planner.plan(graph)
         explain.report(plan)
-        if plan.swaps:
-            swap_in(graph, [decision.option for decision in plan.swaps], plan.policy)
+        apply_plan(graph, plan)
 
     def uuid(self) -> str:
         """Inductor asks before it shows the graph, so every record counts as used."""
@@ -56,4 +81,5 @@ class InductorPass(CustomGraphPass):
         rows = catalog(policy.database).read(lambda database: list(database.query(_EVERY_ROW)))
         templates = [t for operator in registry.operators().values() for t in registry.templates(operator).values()]
         sources = [template.source_hash for template in templates]
-        return cache_key(policy.text, rows, sources, settings.fingerprint(), cpu_device().key)
+        evidence = _code_digest(), policy.text, rows, sources, settings.fingerprint(), cpu_device().key
+        return hashlib.sha256(repr(evidence).encode()).hexdigest()

@@ -1,53 +1,222 @@
-"""Puts our ops into a graph."""
+"""Puts sites into a graph, in place of the nodes that they compute."""
 
-from collections.abc import Callable, Iterable
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
 from operator import getitem
+from pathlib import Path
 from typing import Any
 
+import torch
+from torch import SymInt, Tensor
+from torch._guards import detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
+from tuner.compiler.freezing import Recipe, is_weight_as_wanted, real_tensors, recipes_of, with_values
+from tuner.compiler.lowering import PLANNED, Planned
 from tuner.compiler.matching import Computed, InFormat, Output, Term, value_of
-from tuner.compiler.sites import Option, without_guards
-from tuner.runtime.library import OPS
+from tuner.compiler.planning import Decision
+from tuner.compiler.sites import Option, at_example, without_guards
+from tuner.definitions import preparations_of
+from tuner.errors import TunerError
+from tuner.problem import dtype_name
+from tuner.runtime import direct, weights
+from tuner.runtime.library import SITE
 from tuner.runtime.policy import Policy
+from tuner.runtime.site import Description, is_frozen, reads_unprepared
+
+aten = torch.ops.aten
 
 
-def _add_call(graph: Graph, target: Callable[..., Any], *operands: Any) -> Node:
-    node = graph.call_function(target, operands)
-    node.meta["val"] = target(*value_of(operands))
+@cache
+def _lowering_digest() -> str:
+    """Inductor's cache holds code that these files wrote, or that calls them."""
+    compiler = Path(__file__).parent
+    files = [*sorted(compiler.glob("lowering*.*")), *sorted(compiler.glob("wrapper*.*")), Path(direct.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+def _add_call(graph: Graph, target: Callable[..., Any], *operands: Any, **keywords: Any) -> Node:
+    node = graph.call_function(target, operands, keywords)
+    node.meta["val"] = target(*value_of(operands), **keywords)
     return node
 
 
-def _add_term(graph: Graph, term: Term, op: Node | None = None) -> Any:
+def _add_term(graph: Graph, term: Term, site: Node | None = None) -> Any:
     match term:
         case Computed():
-            return _add_call(graph, term.target, *(_add_term(graph, operand, op) for operand in term.operands))
+            return _add_call(graph, term.target, *(_add_term(graph, operand, site) for operand in term.operands))
         case InFormat():
-            return _add_term(graph, term.source, op)
+            return _add_term(graph, term.source, site)
         case Output():
-            return _add_call(graph, getitem, op, term.position)
+            return _add_call(graph, getitem, site, term.position)
         case list() | tuple():
-            return [_add_term(graph, item, op) for item in term]
+            return [_add_term(graph, item, site) for item in term]
     return term
 
 
-def _add_op(graph: Graph, option: Option, policy: Policy) -> dict[Node, Node]:
-    """Returns the nodes that can take the place of the matched ones."""
-    operator, match = option.workload.operator, option.match
-    with graph.inserting_before(max(match.replacements)):
-        op = graph.call_function(OPS[operator.name], (*_add_term(graph, match.arguments), policy.text))
-        op.meta["val"] = list(operator.problem().allocate(*option.arguments))
-        op.meta["eager_input_vals"] = (*option.arguments, policy.text), {}  # Inductor supplies exactly these strides
-        return {old: _add_term(graph, new, op) for old, new in match.replacements.items()}
+class _Constants:
+    """Adds the frozen tensors of sites to a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._names: dict[int, str] = {}
+
+    def node(self, tensor: Tensor, like: Tensor) -> Node:
+        """A tensor that two sites share gets one name, so that Inductor's cache key shows the sharing."""
+        name = self._names.setdefault(id(tensor), f"_tuner_constant{len(self._names)}")
+        with enter_freezing():
+            maybe_set_is_frozen_param(tensor)  # keeps its values out of Inductor's cache
+        vars(self._graph)["_owning_module"].register_buffer(name, tensor)
+        node = self._graph.get_attr(name)
+        node.meta["val"] = like.new_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        return node
 
 
-def swap_in(graph: Graph, options: Iterable[Option], policy: Policy) -> None:
+def _identity(recipe: Recipe, value: Tensor) -> Hashable:
+    return recipe.weight_addresses, weights.digest(value)
+
+
+def _shared_copy(recipe: Recipe, value: Tensor) -> Tensor:
+    """A view of a weight costs nothing. Anything else, such as joined weights, is held once for all graphs."""
+    if value.untyped_storage().data_ptr() in recipe.weight_addresses:
+        return value
+    with real_tensors():
+        return weights.shared(_identity(recipe, value), lambda: value)
+
+
+def _prepare(
+    decision: Decision, recipes: Mapping[int, Recipe], values: Mapping[int, Tensor]
+) -> dict[tuple[int, str], Tensor]:
+    """Each form of the weights that a served record takes, by its position and layout."""
+    wanted = {(p.position, p.layout): p for call in decision.calls for p in preparations_of(call)}
+    if not wanted:
+        return {}
+    option = decision.option
+    arguments = with_values(option, values)
+    positions = [position for position in option.workload.operator.problem().constants() if position in values]
+    with real_tensors():
+        identity = option.workload.operator.name, *(_identity(recipes[at], values[at]) for at in positions)
+        return {form: weights.shared((form, identity), partial(wanted[form].pack, *arguments)) for form in wanted}
+
+
+def _scalar(term: Any, value: Any, sizes: list[Any]) -> Any:
+    """Writes an argument that is no tensor as a `Description` holds it."""
+    if isinstance(value, list | tuple):
+        return [_scalar(item, each, sizes) for item, each in zip(term, value, strict=True)]
+    if isinstance(value, SymInt):
+        sizes.append(term)
+        return {"size": len(sizes) - 1}
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtype_name(value)}
+    if not isinstance(value, str | int | float | None):
+        raise TunerError(f"a compiled graph cannot pass a {type(value).__name__} to an operator")
+    return value
+
+
+def _add_site(graph: Graph, option: Option, decision: Decision | None, policy: Policy, constants: _Constants) -> Node:
+    operator, fakes = option.workload.operator, option.arguments
+    terms = _add_term(graph, option.match.arguments)
+    recipes = recipes_of(option)
+    values = {position: recipe() for position, recipe in recipes.items()}
+    prepared = _prepare(decision, recipes, values) if decision else {}
+    omitted = [
+        position
+        for position in (operator.problem().constants() if decision and prepared else ())
+        if position in values and decision and not any(reads_unprepared(call, position) for call in decision.calls)
+    ]
+    final = bool(omitted) and inductor_config.freezing_discard_parameters and option.is_static
+    if omitted and not final:
+        weights.keep_recipes(next(iter(prepared.values())), {position: recipes[position] for position in omitted})
+
+    tensors: list[Node] = []
+    wanted: list[Tensor] = []
+    sizes: list[Node] = []
+    arguments: list[Any] = []
+    for position, (term, fake) in enumerate(zip(terms, fakes, strict=True)):
+        if position in omitted:
+            arguments.append({"omitted": [dtype_name(fake.dtype), *at_example([fake.shape, fake.stride()])]})
+        elif isinstance(fake, Tensor):
+            if position in values and not is_weight_as_wanted(term, fake):
+                term = constants.node(_shared_copy(recipes[position], values[position]), fake)
+            arguments.append({"tensor": len(tensors)})
+            tensors.append(term)
+            wanted.append(fake)
+        else:
+            arguments.append(_scalar(term, fake, sizes))
+    forms = [[*form, index] for index, form in enumerate(prepared, len(tensors))]
+    tensors += [constants.node(tensor, fakes[0]) for tensor in prepared.values()]
+    wanted += map(value_of, tensors[len(wanted) :])
+
+    policy = decision.policy if decision and decision.policy else policy
+    description = Description(
+        operator.name,
+        policy.text,
+        arguments,
+        forms,
+        is_frozen(option.workload),
+        policy.eager,
+        final,
+        _lowering_digest(),
+    )
+    site = graph.call_function(SITE, (description.text, tensors, sizes))
+    site.meta["val"] = list(operator.problem().allocate(*fakes))
+    site.meta[PLANNED] = Planned(wanted, decision)
+    return site
+
+
+def _strides(value: Any) -> list[str]:
+    return [str(leaf.stride()) for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _update_strides(graph: Graph, changed: set[Node]) -> None:
+    """A site's output may have other strides than the node that it replaced, and so may what is computed from it."""
+    for node in graph.nodes:
+        can_rerun = isinstance(node.target, torch._ops.OpOverload) or node.target is getitem
+        if can_rerun and not node.meta.get("unbacked_bindings") and not changed.isdisjoint(node.all_input_nodes):
+            arguments, keywords = map_arg((node.args, node.kwargs), value_of)
+            before, node.meta["val"] = value_of(node), node.target(*arguments, **keywords)
+            changed.update([node] if _strides(before) != _strides(value_of(node)) else ())
+
+
+def _with_strides_of(graph: Graph, node: Node, before: Tensor) -> Node:
+    """A dense copy of the node whose dimensions are in the order that they were."""
+    order = sorted(range(before.ndim), key=lambda axis: -at_example(before.stride(axis)))
+    permuted = _add_call(graph, aten.permute.default, node, order)
+    dense = _add_call(graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return _add_call(graph, aten.permute.default, dense, [order.index(axis) for axis in range(before.ndim)])
+
+
+def _keep_output_strides(graph: Graph, before: Sequence[Any]) -> None:
+    """The caller gets the strides that eager torch gives."""
+    output, copies = graph.output_node(), dict[Node, Node]()
+    with graph.inserting_before(output):
+        for node, value in zip(tree_leaves(output.args), before, strict=True):
+            if isinstance(value, Tensor) and node not in copies and _strides(value) != _strides(value_of(node)):
+                copies[node] = _with_strides_of(graph, node, value)
+    output.args = map_arg(output.args, lambda node: copies.get(node, node))
+
+
+def swap_in(graph: Graph, options: Iterable[Option], policy: Policy, decisions: Iterable[Decision] = ()) -> None:
+    """An option with no decision gets a site that looks its workload up at run time, with no prepared weights."""
+    decided, constants = {decision.option: decision for decision in decisions}, _Constants(graph)
+    outputs = [value_of(node) for node in tree_leaves(graph.output_node().args)]
     replacements: dict[Node, Node] = {}
-    with without_guards(graph):
+    with detect_fake_mode([value_of(node) for node in graph.nodes]) or nullcontext(), without_guards(graph):
         for option in options:  # all before any replacement, because one site's output may be another's argument
-            replacements |= _add_op(graph, option, policy)
-    for old, new in replacements.items():
-        old.replace_all_uses_with(new)
-    stable_topological_sort(graph)  # an op with several outputs stands where the last of them stood
-    graph.eliminate_dead_code()
+            with graph.inserting_before(max(option.match.replacements)):
+                site = _add_site(graph, option, decided.get(option), policy, constants)
+                replacements |= {old: _add_term(graph, new, site) for old, new in option.match.replacements.items()}
+        for old, new in replacements.items():
+            old.replace_all_uses_with(new)
+        stable_topological_sort(graph)  # a site with several outputs stands where the last of them stood
+        graph.eliminate_dead_code()
+        changed = {new for old, new in replacements.items() if _strides(value_of(old)) != _strides(value_of(new))}
+        _update_strides(graph, changed)
+        _keep_output_strides(graph, outputs)

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -14,31 +15,52 @@ from torch._guards import detect_fake_mode
 from torch._inductor.compile_fx import fake_tensor_prop
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import (
+    ShapeEnv,
+    has_free_symbols,
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
+from torch.utils._pytree import tree_leaves
 
-from tuner.compiler.matching import Match, Pattern, nodes_in, value_of
+from tuner.backends import DEVICE_KINDS
+from tuner.backends.discovery import device_at
+from tuner.compiler.matching import Match, Pattern, is_constant, nodes_in, value_of
 from tuner.definitions import Arguments, Operator
 from tuner.errors import BadInputError, TunerError
 from tuner.runtime import settings
 from tuner.workloads import registry
+from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Workload, make_workload
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter, aten.resize)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Option:
-    """One way to run a site."""
+    """One way to compute some nodes of a graph with an operator."""
 
     match: Match
     workload: Workload  # at the sizes of the example inputs
     arguments: Arguments  # with fake tensors
     varying: Mapping[str, SymInt]  # the fields that differ from call to call
+    anchor: Node  # where the pattern found it
+    nodes: frozenset[Node]  # those that it replaces
+    seen_through: frozenset[Node]  # views, conversions and constants inside the match, which others may go on using
 
     @property
     def torch_device(self) -> torch.device:
         return self.arguments[0].device
+
+    @property
+    def is_static(self) -> bool:
+        """Strides may be dynamic where no field of the workload is."""
+        return not has_free_symbols([leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Tensor | SymInt)])
+
+    def overlaps(self, other: "Option") -> bool:
+        return bool(self.nodes & (other.nodes | other.seen_through) or self.seen_through & other.nodes)
 
 
 Site = Sequence[Option]  # the most fused first
@@ -48,11 +70,15 @@ def prepared_graphs(module: GraphModule, inputs: Sequence[Any]) -> list[Graph]:
     """The module's graph and those nested in it, as Inductor hands them to a post-grad pass."""
     view_to_reshape(module)
     with torch.no_grad():
-        fake_tensor_prop(module, inputs)
+        fake_tensor_prop(module, inputs, True)
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     for graph in graphs:
         graph.eliminate_dead_code()
     return graphs
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _moves_data_only(node: Node) -> bool:
@@ -81,7 +107,7 @@ def without_guards(graph: Graph) -> AbstractContextManager[Any]:
     return shape_env.suppress_guards() if shape_env else nullcontext()
 
 
-def _with_ancestors(nodes: Iterable[Node], boundary: Iterable[Node] = ()) -> set[Node]:
+def with_ancestors(nodes: Iterable[Node], boundary: Iterable[Node] = ()) -> set[Node]:
     found, excluded, waiting = set(), set(boundary), list(nodes)
     for node in waiting:
         if node not in found and node not in excluded:
@@ -100,38 +126,41 @@ def _has_known_sizes(node: Node) -> bool:
     return not any(has_free_unbacked_symbols(tensor) or 0 in tensor.shape for tensor in tensors)
 
 
+def patterns() -> list[tuple[Operator, Pattern]]:
+    return [(operator, operator.pattern()) for operator in registry.operators().values() if operator.pattern]
+
+
+def at_example(value: Any) -> Any:
+    """A size or a fake tensor, as it is for the example inputs."""
+    if isinstance(value, Tensor):
+        return value.new_empty_strided(at_example(value.shape), at_example(value.stride()))
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(at_example, value))
+    return value.node.hint if isinstance(value, SymInt) else value
+
+
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         nodes = list(graph.nodes)
-        writes = (isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in nodes)
-        self._writes_so_far = dict(zip(nodes, accumulate(writes), strict=True))
+        self._writes_so_far = dict(zip(nodes, accumulate(map(mutates, nodes)), strict=True))
         readers = [node for node in nodes if getattr(node.target, "overloadpacket", None) in _READS_STRIDES]
-        self._strides_matter = _with_ancestors(readers)
-        self._taken: set[Node] = set()
-        self._patterns: list[tuple[Operator, Pattern]] = [
-            (operator, operator.pattern()) for operator in registry.operators().values() if operator.pattern
-        ]
+        self._strides_matter = with_ancestors(readers)
+        self._patterns = patterns()
 
-    def site_at(self, node: Node) -> Site:
-        for operator, pattern in self._patterns if _has_known_sizes(node) else ():
+    def options_at(self, node: Node) -> Iterator[Option]:
+        for operator, pattern in self._patterns if _has_known_sizes(node) and not is_constant(node) else ():
             try:
-                matches = filter(self._stands_alone, pattern.matches(node))
-                site = [option for match in matches if (option := self._option(operator, match))]
+                yield from filter(None, [self._option(operator, match, node) for match in pattern.matches(node)])
             except Exception as error:  # a graph of a newer torch, or another package's pattern: the model must run
                 cause = f"the {operator.name} pattern failed at {node.target}: {error!r}"
                 settings.fall_back(("pattern", operator.name), TunerError(cause))
-                continue
-            if site:
-                self._taken.update(site[0].match.replacements)
-                return site
-        return []
 
-    def _stands_alone(self, match: Match) -> bool:
-        """Whether the matched nodes would all go, with no write to memory among them."""
+    def _region(self, match: Match) -> tuple[frozenset[Node], frozenset[Node]] | None:
+        """The nodes that would go, and those that may stay. None if others need the former, or a write splits them."""
         inputs = set(nodes_in([match.arguments, list(match.replacements.values())]))
-        region = _with_ancestors(match.replacements, inputs)
-        if self._taken & region or len({self._writes_so_far[node] for node in region}) > 1:
-            return False
+        region = with_ancestors(match.replacements, inputs)
+        if len({self._writes_so_far[node] for node in region if not is_constant(node)}) > 1:
+            return None
 
         def is_input_recast(node: Node) -> bool:
             recasts = _moves_data_only(node) or node.target is prims.convert_element_type.default
@@ -139,22 +168,32 @@ class _Finder:
                 node in inputs or node in match.replacements or (recasts and is_input_recast(node.all_input_nodes[0]))
             )
 
-        return all(region.issuperset(node.users) or is_input_recast(node) for node in region)
-
-    def _option(self, operator: Operator, match: Match) -> Option | None:
-        arguments = tuple(value_of(match.arguments))
-        described = operator.problem().describe(*arguments)
-        if described is None or arguments[0].device.type not in ("cpu", "cuda"):
+        may_stay = {node for node in region if is_constant(node) or is_input_recast(node)}
+        if not all(region.issuperset(node.users) for node in region - may_stay):
             return None
-        outputs = operator.problem().allocate(*arguments)
+        seen_through = frozenset(may_stay - match.replacements.keys())
+        return frozenset(region - seen_through), seen_through
+
+    def _option(self, operator: Operator, match: Match, anchor: Node) -> Option | None:
+        if not (region := self._region(match)):
+            return None
+        problem, arguments = operator.problem(), tuple(value_of(match.arguments))
+        described = problem.describe(*arguments)
+        if described is None or arguments[0].device.type not in DEVICE_KINDS:
+            return None
+        outputs = problem.allocate(*arguments)
         if not all(self._can_replace(old, value_of(new, outputs)) for old, new in match.replacements.items()):
             return None
-        varying = {name: size for name, size in described.items() if isinstance(size, SymInt)}
+        weights = [term for position, term in enumerate(match.arguments) if position in problem.constants()]
+        fields = {name: at_example(value) for name, value in described.items()}
+        if any(nodes_in(weights)) and is_constant(weights):
+            fields["frozen"] = True
         try:
-            workload = make_workload(operator, torch.fx.node.map_aggregate(dict(described), _at_example))
+            workload = make_workload(operator, fields)
         except BadInputError:  # such as a type that no workload has
             return None
-        return Option(match, workload, arguments, {n: size for n, size in varying.items() if size.node.is_symbolic()})
+        varying = {n: size for n, size in described.items() if isinstance(size, SymInt) and size.node.is_symbolic()}
+        return Option(match, workload, arguments, varying, anchor, *region)
 
     def _can_replace(self, node: Node, new: Tensor) -> bool:
         old = value_of(node)
@@ -162,12 +201,48 @@ class _Finder:
         return old.dtype == new.dtype and _same(old.shape, new.shape) and same_strides
 
 
-def _at_example(value: Any) -> Any:
-    return value.node.hint if isinstance(value, SymInt) else value
+def find_options(graph: Graph) -> list[Option]:
+    """Every option, the largest first: by arithmetic, and then by nodes. Many of them overlap.
+
+    So a residual sum goes to the matmul before it, where it is nearly free, rather than to the norm after it.
+    """
+    finder = _Finder(graph)
+    with without_guards(graph):
+        options = [option for node in graph.nodes if node.op == "call_function" for option in finder.options_at(node)]
+    return sorted(options, key=lambda option: (-option.workload.operator.flops(option.workload), -len(option.nodes)))
+
+
+def cover(options: Sequence[Option], *preferences: Callable[[Option], object]) -> list[Option]:
+    """Options that do not overlap, in the graph's order. Each preference in turn takes all that it can of the rest."""
+    chosen: list[Option] = []
+    replaced: set[Node] = set()
+    touched: set[Node] = set()
+    for is_preferred in preferences:
+        for option in options:
+            if touched.isdisjoint(option.nodes) and replaced.isdisjoint(option.seen_through) and is_preferred(option):
+                chosen.append(option)
+                replaced |= option.nodes
+                touched |= option.nodes | option.seen_through
+    return sorted(chosen, key=lambda option: option.anchor)
+
+
+def wanted_among(options: Sequence[Option]) -> list[Option]:
+    """What the backend would use if every workload that a template takes had a winning record, and then the rest."""
+    has_template = cache(lambda workload, torch_device: usable_templates(workload, device_at(torch_device)))
+    return cover(options, lambda option: has_template(option.workload, option.torch_device), bool)
+
+
+def wanted_options(module: GraphModule, inputs: Sequence[Any]) -> list[Option]:
+    """The wanted options of a graph that `compile_through` hands over, and of the graphs nested in it."""
+    options = [option for graph in prepared_graphs(module, inputs) for option in wanted_among(find_options(graph))]
+    module.recompile()
+    return options
 
 
 def find_sites(graph: Graph) -> Iterator[Site]:
-    finder = _Finder(graph)
-    with without_guards(graph):
-        sites = [finder.site_at(node) for node in graph.nodes if node.op == "call_function"]
-    return filter(None, sites)
+    """The largest options that do not overlap, each with the smaller ones that could take its place."""
+    options = find_options(graph)
+    largest = cover(options, bool)
+    for head in largest:
+        rivals = [option for option in options if option.anchor is head.anchor]
+        yield [option for option in rivals if not any(option.overlaps(o) for o in largest if o is not head)]

@@ -59,7 +59,7 @@ class EagerEntry:
             return None
         policy = Policy(settings.served_database(), eager=True)
         kernel = choose_kernel(operator, policy, arguments)
-        return kernel and kernel._replace(call=self._routed(kernel.call, route))
+        return kernel._replace(call=self._routed(kernel.call, route)) if kernel and kernel.call else kernel
 
     def _routed(self, call: Call, route: Route) -> Callable[..., Any]:
         (arrange, shape), with_gradients = route, self.with_gradients

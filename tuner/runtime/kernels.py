@@ -1,11 +1,12 @@
 """Turns a resolution into a call. Loaded kernels are shared, and stay for the life of the process."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from tuner.backends import DEVICE_KINDS, hardware
 from tuner.backends.cache import build
 from tuner.backends.cache import load as load_binary
 from tuner.definitions import Arguments, Call
@@ -14,6 +15,7 @@ from tuner.runtime import settings
 from tuner.runtime.catalog import lock
 from tuner.runtime.policy import Resolution
 from tuner.source import Source
+from tuner.workloads.workload import Workload
 
 _modules: dict[tuple[str, int], Any] = {}  # by source and device index; a failure is kept too, and not tried again
 
@@ -22,13 +24,8 @@ class NotLoadedError(Exception):
     """The kernel would have to be built or loaded, and a CUDA graph is being captured."""
 
 
-def _current(torch_device: torch.device) -> AbstractContextManager[Any]:
-    return torch.cuda.device(torch_device) if torch_device.type == "cuda" else nullcontext()
-
-
 def capturing(torch_device: torch.device) -> bool:
-    with _current(torch_device):
-        return torch_device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return torch_device.type in DEVICE_KINDS and hardware(torch_device.type).capturing(torch_device)
 
 
 def _key(source: Source, torch_device: torch.device) -> tuple[str, int]:
@@ -40,7 +37,7 @@ def load_source(source: Source, torch_device: torch.device) -> Any:
     with lock:
         if key not in _modules:
             try:
-                with _current(torch_device):
+                with hardware(torch_device.type).selected(torch_device):
                     _modules[key] = load_binary(build(source), key[1])
             except Exception as error:
                 _modules[key] = error
@@ -49,7 +46,7 @@ def load_source(source: Source, torch_device: torch.device) -> Any:
     return _modules[key]
 
 
-def _or_torch(resolution: Resolution, step: Callable[[], Any]) -> Any:
+def or_torch(resolution: Resolution, step: Callable[[], Any]) -> Any:
     """Whatever goes wrong in a compiler, a driver or another package's template, the model must still run."""
     try:
         return step()
@@ -74,7 +71,7 @@ def load(resolution: Resolution, torch_device: torch.device) -> Sequence[Any] | 
             raise NotLoadedError
         return [load_source(source, torch_device) for source in sources]
 
-    return _or_torch(resolution, modules)
+    return or_torch(resolution, modules)
 
 
 def bind(resolution: Resolution, torch_device: torch.device, arguments: Arguments) -> Call | None:
@@ -83,5 +80,17 @@ def bind(resolution: Resolution, torch_device: torch.device, arguments: Argument
     if not (template and race) or modules is None:
         return None
     request = modules, resolution.workload, race.schedule, resolution.device, arguments
-    with _current(torch_device):
-        return _or_torch(resolution, lambda: template.implementation().bind(*request))
+    with hardware(torch_device.type).selected(torch_device):
+        return or_torch(resolution, lambda: template.implementation().bind(*request))
+
+
+def bind_to_inspect(resolution: Resolution, workload: Workload, arguments: Arguments) -> Call | None:
+    """A record's schedule, bound to another size. The call must never run, as the schedule may be illegal there.
+
+    It tells the compiler, before a call of the record's own size exists, how such calls take their arguments.
+    """
+    template, race, torch_device = resolution.template, resolution.race, arguments[0].device
+    if template and race and (modules := load(resolution, torch_device)) is not None:
+        with suppress(Exception), hardware(torch_device.type).selected(torch_device):
+            return template.implementation().bind(modules, workload, race.schedule, resolution.device, arguments)
+    return None

@@ -1,41 +1,53 @@
 """Defines `torch.ops.tuner.NAME` for each registered operator, on import.
 
-An op takes the arguments of the operator's schema, and then `Policy.text`. Without it, the served database is used.
+An op takes the arguments of the operator's schema and `Policy.text`, without which the served database is used. The
+policy stands before the arguments that have defaults, so that it keeps its place as a schema gains more of those.
 """
 
+import re
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import detect_fake_mode
 
 from tuner.definitions import Arguments, Operator
 from tuner.runtime.dispatch import PLAIN_TENSORS, Kernel, as_declared, choose_kernel, find, intercepted
 from tuner.runtime.policy import Policy
+from tuner.runtime.site import site
 from tuner.workloads import registry
 
 _LIBRARY = torch.library.Library("tuner", "FRAGMENT")
-_TRANSPARENT = PLAIN_TENSORS | {str, int, float, bool, list, type(None)}  # types that no dispatch key waits for
+_TRANSPARENT = PLAIN_TENSORS | {str, int, float, bool, list, type(None), torch.dtype}  # no dispatch key waits for these
 
 
 def _define(operator: Operator) -> torch._ops.OpOverload:
     problem = operator.problem()
-    parameters, _, returns = problem.schema.rpartition(") ->")
-    schema = f'{operator.name}{parameters}, str policy="") ->{returns}'
+    declared = torch._C.parse_schema(operator.name + problem.schema).arguments
+    count = sum(not argument.has_default_value() for argument in declared)
+    parameters, _, returns = problem.schema.removeprefix("(").rpartition(") ->")
+    first_default = re.search(rf",[^,]*\b{declared[count].name}\s*=", parameters) if declared[count:] else None
+    cut = first_default.start() if first_default else len(parameters)
+    schema = f'{operator.name}({parameters[:cut]}, str policy=""{parameters[cut:]}) ->{returns}'
     _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     overload = getattr(torch.ops.tuner, operator.name).default
-    count = len(overload._schema.arguments) - 1
+
+    def without_policy(given: Arguments) -> Arguments:
+        """Torch's dispatcher has already left off the last arguments, if they are at their defaults."""
+        return given[:count] + given[count + 1 :]
 
     def choose(owner: tuple[Operator, str], arguments: Arguments) -> Kernel | None:
         return choose_kernel(operator, Policy.from_text(owner[1]), arguments)
 
     def run(*given: Any) -> list[Tensor]:
-        arguments, policy = given[:count], given[count] if len(given) > count else ""
+        arguments, policy = without_policy(given), given[count] if len(given) > count else ""
         call = find((operator, policy), arguments, choose)
         return list(call(*arguments)) if call else as_declared(operator, arguments)
 
     def run_under_autograd(*given: Any) -> list[Tensor]:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*given):
-            return as_declared(operator, given[:count])
+            return as_declared(operator, without_policy(given))
         if not intercepted() and _TRANSPARENT.issuperset(map(type, given)):
             return run(*given)  # saves a second trip through torch's dispatcher
         with torch._C._AutoDispatchBelowAutograd():
@@ -43,8 +55,23 @@ def _define(operator: Operator) -> torch._ops.OpOverload:
 
     _LIBRARY.impl(operator.name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(operator.name, run_under_autograd, "Autograd")
-    torch.library.register_fake(overload, lambda *given: list(problem.allocate(*given[:count])), lib=_LIBRARY)
+    torch.library.register_fake(overload, lambda *given: list(problem.allocate(*without_policy(given))), lib=_LIBRARY)
     return overload
 
 
+def _allocate_outputs(text: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    mode = detect_fake_mode(tensors)
+    with mode.shape_env.suppress_guards() if mode and mode.shape_env else nullcontext():
+        return list(site(text).operator.problem().allocate(*site(text).arguments(tensors, sizes)))
+
+
+def _define_site() -> torch._ops.OpOverload:
+    """The op that the compiler puts into graphs. Inductor lowers it to a direct call, and any interpreter runs it."""
+    _LIBRARY.define("_site(str site, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+    _LIBRARY.impl("_site", lambda text, *given: list(site(text)(*given)), "CompositeExplicitAutograd")
+    torch.library.register_fake(torch.ops.tuner._site.default, _allocate_outputs, lib=_LIBRARY)
+    return torch.ops.tuner._site.default
+
+
 OPS = {name: _define(operator) for name, operator in registry.operators().items()}
+SITE = _define_site()

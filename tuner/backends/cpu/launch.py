@@ -8,7 +8,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,10 @@ from tuner.definitions import Preparation
 
 
 class Plan(ctypes.Structure):
-    """A subclass mirrors the C structure of the same name, and tests compare the two. Give every member by name."""
+    """A subclass mirrors the C structure of the same name, and tests compare the two. Give every member by name.
+
+    A plan holds no pointers, since AOTInductor packages carry a copy of its bytes.
+    """
 
     def __init__(self, **members: Any) -> None:
         if odd := members.keys() ^ {member[0] for member in self._fields_}:
@@ -51,6 +54,10 @@ class NativeCall:
     def _entry(self) -> tuple[Callable[..., None], int, Any]:
         run = self.module.function("run", ctypes.c_void_p, ctypes.c_void_p)
         return run, ctypes.addressof(self.plan), ctypes.c_void_p * (len(self.inputs) + len(self.outputs) + 1)
+
+    @property
+    def entry_address(self) -> int | None:
+        return ctypes.cast(cast(Any, self._entry[0]), ctypes.c_void_p).value
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         run, plan, address_list = self._entry

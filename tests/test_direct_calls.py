@@ -1,0 +1,146 @@
+"""Inductor's generated code calls kernels itself. The graphs hold only sites, so that few need a C++ compiler."""
+
+import sys
+import threading
+
+import panels
+import pytest
+import torch
+from graph_support import calls_counted, compiled_with_code, tensors
+from support import plant
+from torch._dynamo.utils import counters
+from torch.nn import functional as F
+
+import tuner
+from tuner.runtime import direct, kernels
+
+pytestmark = pytest.mark.slow
+plant_panels = panels.plant_panels
+WEIGHT, BIAS = tensors((24, 32), (24,))
+
+
+def linear_of(rows):
+    return f"matmul:m={rows},n=24,k=32,bias=true"
+
+
+def close(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def rows_of(count):
+    (x,) = tensors((count, 32))
+    torch._dynamo.mark_dynamic(x, 0)
+    return x
+
+
+def linear(x):
+    return F.linear(x, WEIGHT, BIAS)
+
+
+def our_functions_run_by(call):
+    names = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("tuner.runtime"):
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+def test_a_warm_graph_runs_no_python_of_ours_for_a_site_and_follows_the_switches(db, plant_panels, monkeypatch):
+    def function(x, residual, weight, scale):
+        normed, total = tuner.ops.rms_norm(linear(x[2:, 8:]), (24,), scale, residual=residual)
+        return F.linear(normed, weight), total
+
+    inputs = tensors((18, 40), (16, 24), (8, 24), (24,))
+    plant_panels(linear_of(16), "matmul:m=16,n=8,k=24")
+    plant(db, "rms_norm:rows=16,cols=24,residual=true")
+    fast, code = compiled_with_code(function, *inputs, db=db)
+    assert (code.count("# tuner: "), "torch.ops.tuner" in code) == (3, False)
+    with calls_counted() as calls:
+        assert our_functions_run_by(lambda: fast(*inputs)) == ["follow_switches", "fingerprint"]
+    assert (calls.total(), {outcome for _, outcome in calls}) == (3, {"hit"})
+    inputs[2].mul_(2)  # without freezing, weights may change
+    for name, value, outcome in [("TUNER_DISABLE", "1", "disabled"), ("TUNER_VERIFY", "1", "hit")]:
+        with monkeypatch.context() as patch, calls_counted() as calls:
+            expected = function(*inputs)
+            patch.setenv(name, value)
+            got = []
+            ran = our_functions_run_by(lambda got=got: got.append(fast(*inputs)))
+        close(got[0], expected)
+        assert calls[linear_of(16), outcome] == 1
+        assert ("run_kernel" if outcome == "hit" else "run_torch") in ran
+
+
+@pytest.mark.parametrize("cpp_wrapper", [False, True])
+def test_one_compile_serves_every_size_from_a_table_or_from_torch(db, plant_panels, monkeypatch, cpp_wrapper):
+    def function(x):
+        return linear(x[1:])
+
+    plant_panels(linear_of(16), linear_of(32))
+    counters.clear()
+    fast, _ = compiled_with_code(function, rows_of(100), db=db, cpp_wrapper=cpp_wrapper)
+    monkeypatch.setattr(kernels, "build", lambda source: pytest.fail("built during a call"))
+    monkeypatch.setattr(direct, "MOST_SIZES", 3)
+    with calls_counted() as calls:
+        for rows in (16, 16, 20, 4, 4, 32, 500, 16):
+            close(fast(rows_of(rows + 1)), function(rows_of(rows + 1)))
+    expected = {(16, "hit"): 3, (20, "borrowed"): 1, (4, "miss"): 2, (32, "hit"): 1, (500, "miss"): 1}
+    assert calls == {(linear_of(rows), outcome): count for (rows, outcome), count in expected.items()}
+    assert counters["stats"]["unique_graphs"] == 1
+    monkeypatch.setenv("TUNER_BORROW", "maybe")
+    with pytest.raises(Exception, match="TUNER_BORROW must be 1 or 0"):
+        fast(rows_of(21))
+
+
+def test_threads_share_a_table_that_keeps_starting_afresh(db, plant_panels, monkeypatch):
+    plant_panels(linear_of(4), linear_of(16))
+    fast, _ = compiled_with_code(linear, rows_of(8), db=db)
+    monkeypatch.setattr(direct, "MOST_SIZES", 4)
+    inputs, right = [rows_of(rows) for rows in range(2, 20)], []
+
+    def serve():
+        right.extend(torch.allclose(fast(x), linear(x), atol=1e-4) for x in inputs * 3)
+
+    threads = [threading.Thread(target=serve) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert right == [True] * (4 * 3 * len(inputs))
+
+
+def test_any_other_callable_is_called_bound_if_its_win_pays_for_python(db, plant_panels, monkeypatch):
+    bind, bound = kernels.bind, []
+
+    def bind_in_python(*request):
+        call = bind(*request)
+        return call and (lambda *arguments: bound.append(1) or call(*arguments))
+
+    monkeypatch.setattr(kernels, "bind", bind_in_python)
+    (x,) = tensors((16, 32))
+    plant_panels(linear_of(16))
+    fast, code = compiled_with_code(linear, x, db=db)
+    assert ("bound_function" in code, len(bound)) == (True, 1)
+    assert "call_key" not in our_functions_run_by(lambda: fast(x))
+    plant_panels(linear_of(16), wins_eagerly=False)
+    assert "tuner_site" not in compiled_with_code(linear, x, db=db)[1]
+    assert [site.outcome for site in tuner.explain_compile()] == ["torch won"]
+    monkeypatch.setattr(kernels, "bind", bind)
+    assert "native_function" in compiled_with_code(linear, x, db=db)[1]
+
+
+def test_a_site_in_a_branch_is_called_directly(db, plant_panels):
+    def function(x, flag):
+        return torch.cond(flag, linear, lambda x: F.linear(x, WEIGHT), (x,))
+
+    plant_panels(linear_of(16), "matmul:m=16,n=24,k=32")
+    (x,) = tensors((16, 32))
+    fast, code = compiled_with_code(function, x, torch.tensor(True), db=db)
+    close(fast(x, torch.tensor(False)), F.linear(x, WEIGHT))
+    assert code.count("# tuner: ") == 2

@@ -1,0 +1,131 @@
+"""Frozen weights: they are folded and packed once, shared, and never mixed up."""
+
+import gc
+from contextlib import nullcontext
+
+import panels
+import pytest
+import torch
+from graph_support import Interpreted, calls_counted, compiled_with_code, tensors
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
+
+import tuner
+from tuner.runtime import weights
+
+pytestmark = pytest.mark.slow
+plant_panels = panels.plant_panels
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def linear_of(rows, frozen=True):
+    return f"matmul:m={rows},n=24,k=32,bias=true" + ",frozen=true" * frozen
+
+
+def close(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def outcomes():
+    return [(site.workload.removesuffix(",dtype=float32"), site.outcome) for site in tuner.explain_compile()]
+
+
+@pytest.mark.parametrize("by_option", [True, False])
+def test_we_pack_what_we_take_and_inductor_packs_the_rest(db, plant_panels, by_option):
+    plant_panels(linear_of(16))
+    model, (x,) = nn.Sequential(nn.Linear(32, 24), nn.Linear(24, 8)).eval(), tensors((16, 32))
+    with nullcontext() if by_option else inductor_config.patch(freezing=True):
+        _, code = compiled_with_code(model, x, db=db, **{"freezing": True} if by_option else {})
+    assert outcomes() == [(linear_of(16), "hit"), ("matmul:m=16,n=8,k=24,bias=true,frozen=true", "miss")]
+    assert (panels.packs, "native_function" in code) == ([1], True)
+    assert "_mkl_linear" in code or not torch.backends.mkl.is_available()
+
+
+def test_each_instance_and_each_new_compile_gets_its_own_weights_through_inductors_cache(db, plant_panels):
+    plant_panels(linear_of(16))
+    (x,), models = tensors((16, 32)), [nn.Sequential(nn.Linear(32, 24)).eval() for _ in range(2)]
+    torch.compiler.reset()
+    counters.clear()
+    compiled = [torch.compile(model, backend="tuner", options={"db": db, "freezing": True}) for model in models]
+    for fast, model in [*zip(compiled, models, strict=True)] * 2:
+        close(fast(x), model(x))
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+    models[0][0].weight.data.mul_(2)  # this leaves no trace in the tensor's version
+    compiled_with_code(models[0], x, db=db, freezing=True)
+
+
+def test_sizes_and_graphs_share_each_layout_and_torch_still_gets_the_plain_weights(db, plant_panels, monkeypatch):
+    plant_panels(linear_of(4), linear_of(8))
+    plant_panels(linear_of(64), padding=2)
+    model = nn.Sequential(nn.Linear(32, 24)).eval()
+    torch.compiler.reset()
+    gc.collect()
+    held = len(weights._shared)
+    fast = torch.compile(model, backend="tuner", options={"db": db, "freezing": True})
+    with calls_counted() as calls:
+        for rows in (4, 300, 8, 64):  # a static graph, and then a dynamic one
+            (x,) = tensors((rows, 32))
+            close(fast(x), model(x))
+    assert calls == {(linear_of(rows), "miss" if rows == 300 else "hit"): 1 for rows in (4, 300, 8, 64)}
+    assert (sorted(panels.packs), len(weights._shared) - held) == ([1, 2], 2)
+    monkeypatch.setenv("TUNER_STRICT", "1")
+    for switch in ("TUNER_VERIFY", "TUNER_DISABLE"):
+        monkeypatch.setenv(switch, "1")
+        close(fast(x), model(x))
+
+
+def test_discarded_parameters_are_freed_and_the_kernel_then_stays(db, plant_panels, monkeypatch):
+    plant_panels(linear_of(16))
+    model, (x,) = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((16, 32))
+    expected = model(x)
+    torch.compiler.reset()
+    with inductor_config.patch(freezing=True, freezing_discard_parameters=True):
+        fast, recipes = torch.compile(model, backend="tuner", options={"db": db}), set(weights._recipes)
+        close(fast(x), expected)
+        assert set(weights._recipes) <= recipes
+        monkeypatch.setenv("TUNER_DISABLE", "1")
+        close(fast(x), expected)
+
+
+def interpreted(model, x, db):
+    torch.compiler.reset()
+    backend = Interpreted(tuner.InductorPass(db), freezing=True)
+    torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+    return outcomes()
+
+
+def test_a_frozen_workload_uses_the_unfrozen_record_until_it_has_its_own(db, plant_panels):
+    model, (x,) = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((16, 32))
+    plant_panels(linear_of(16, frozen=False))
+    assert (interpreted(model, x, db), panels.packs) == ([(linear_of(16, frozen=False), "hit")], [])
+    plant_panels(linear_of(16), won=False)
+    assert interpreted(model, x, db) == [(linear_of(16), "torch won")]
+
+
+def test_a_template_may_refuse_the_values_of_one_layer(db, plant_panels):
+    plant_panels("matmul:m=16,n=32,k=32,bias=true,frozen=true")
+    model, (x,) = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).eval(), tensors((16, 32))
+    model[1].weight[0, 0] = torch.inf
+    assert [outcome for _, outcome in interpreted(model, x, db)] == ["hit", "vetoed"]
+
+
+def test_a_buffer_that_the_graph_writes_is_not_frozen(db, plant_panels):
+    class Drifting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("weight", torch.randn(24, 32))
+
+        def forward(self, x):
+            product = x @ self.weight.T
+            self.weight.mul_(1.0)
+            return product
+
+    plant_panels("matmul:m=16,n=24,k=32", "matmul:m=16,n=24,k=32,frozen=true")
+    assert interpreted(Drifting(), *tensors((16, 32)), db) == [("matmul:m=16,n=24,k=32", "hit")]
