@@ -2,9 +2,17 @@
 
 from search_spaces import hopper, portable
 from search_spaces.common import built_in_template
+from tuner.backends.cuda.triton_source import ALIGNMENT_BYTES
 from tuner.definitions import Template
 
 _16_BIT = ("bfloat16", "float16")
+_MATMUL_EXTENSIONS = ("residual", "gated", "weights", "inputs", "relu6")
+
+
+def _triton_template(name: str, operator: str, module: str, summary: str, extensions: tuple[str, ...] = ()) -> Template:
+    options = {"alignment_bytes": ALIGNMENT_BYTES, "extensions": extensions}
+    return built_in_template(name, operator, "cuda", (*_16_BIT, "float32"), module, summary, **options)
+
 
 TEMPLATES = (
     built_in_template(
@@ -58,6 +66,32 @@ TEMPLATES = (
         "attention.portable",
         "flash attention with mma.sync, and split-KV decoding; sm_80 and newer",
         alignment_bytes=portable.VECTOR_BYTES,
+    ),
+    _triton_template(
+        "triton_matmul",
+        "matmul",
+        "matmul.triton_tiled",
+        "Triton; any size, every epilogue, split-k, plain float32, float8, int8 and int4; sm_80 and newer",
+        extensions=_MATMUL_EXTENSIONS,
+    ),
+    _triton_template(
+        "triton_persistent_matmul",
+        "matmul",
+        "matmul.triton_persistent",
+        "Triton, persistent with TMA; every epilogue, TF32, float8 and int8; 16-byte rows; sm_90 and sm_100",
+        extensions=_MATMUL_EXTENSIONS,
+    ),
+    _triton_template(
+        "triton_grouped_matmul",
+        "grouped_matmul",
+        "grouped_matmul.triton_grouped",
+        "Triton; the offsets stay on the device, so a graph can capture it; sm_80 and newer",
+    ),
+    _triton_template(
+        "triton_attention",
+        "attention",
+        "attention.triton_flash",
+        "Triton flash attention, with split-KV decoding; head sizes 16 to 256 in eights; sm_80 and newer",
     ),
     *(
         built_in_template(

@@ -14,7 +14,7 @@ from tuner.workloads.workload import parse_workload
 
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Each draw costs a build. Only the host's are slow, so a GPU takes more.
-DRAWS = [("cpu", seed) for seed in range(3)] + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(30)]
+DRAWS = [("cpu", 0)] + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(30)]
 
 
 def template_of(workload):

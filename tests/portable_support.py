@@ -1,6 +1,5 @@
 """Runs one test of a portable CUDA template both on the host model and, where there is one, on a GPU."""
 
-import random
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -39,11 +38,6 @@ def relaid(tensor, strides=None, offset=0):
     memory = torch.zeros(length, dtype=tensor.dtype, device=tensor.device)
     span(memory).fill_(0xFF)
     return memory.as_strided(tensor.shape, strides, offset).copy_(tensor)
-
-
-def seeded_choice(template, workload, device):
-    legal = list(template.implementation().space(workload, device).legal())
-    return random.Random(f"{workload} {device.target}").choice(legal)
 
 
 @dataclass

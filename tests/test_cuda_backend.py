@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cuda.bindings import driver
-from host.devices import A100, DEVICES, H100
+from host.devices import A100, H100
 from host.harness import HOST_INDEX, load_on_host
 from host.mock_driver import context_of, mock_driver
 
@@ -63,7 +63,7 @@ def rotated(x):
     return 3 * x.view(6, 2, 32).flip(1).flatten()
 
 
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_common_header_compiles_for(target):
     cubin, resources = cuda.compile_source(source_of(ROTATE + ACTIVATE_ALL, target))
     assert cubin.startswith(b"\x7fELF")

@@ -21,6 +21,9 @@ WORKLOADS = [
     for text in (
         "matmul:m=3000,n=2056,k=328,bias=true,activation=gelu",
         "matmul:m=3,n=1000,k=4104",
+        "matmul:m=16,n=1000,k=4096,weights=int4,group=128",
+        "matmul:m=300,n=1008,k=4112,weights=float8,inputs=float8",
+        "grouped_matmul:groups=8,m=700,n=520,k=328",
         "conv2d:batch=9,channels=72,height=57,width=55,filters=136,window=3,stride=2,padding=1,bias=true",
         "attention:batch=3,heads=16,queries=517,keys=517,dim=128,kv_heads=4,causal=true",
         "attention:batch=2,heads=8,queries=1,keys=3001,dim=64,mask=keys",

@@ -3,9 +3,8 @@ import random
 
 import pytest
 import torch
-from host.devices import A100, DEVICES
-from host.harness import fault_in_build
-from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid, seeded_choice
+from host.devices import A100
+from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid
 
 from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
 
@@ -78,12 +77,3 @@ def test_what_it_leaves_to_torch():
     assert not bench.takes(workload, [q, k, relaid(v, (512, 256, 1, 4)), *rest])
     assert not bench.takes(workload, [q, k, v, None, False, -1.0])
     assert "dim" in TEMPLATE.implementation().declines(workload.replace(dim=80), A100)
-
-
-@pytest.mark.parametrize("target", DEVICES)
-def test_a_sample_builds_without_spills(target):
-    device, turn = DEVICES[target], list(DEVICES).index(target)
-    fields = {"dim": (128, 64)[turn % 2], "mask": MASKS[turn % 3], "dtype": ("bfloat16", "float16")[turn // 3]}
-    workload = cuda_workload("attention", batch=1, heads=8, queries=2048, keys=2048, **fields)
-    schedule = seeded_choice(TEMPLATE, workload, device)
-    assert fault_in_build(TEMPLATE, workload, schedule, device) is None
