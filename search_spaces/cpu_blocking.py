@@ -1,91 +1,83 @@
-"""The register tiles of kernels/cpu/tile.h, and the cache blocks of kernels/cpu/blocked.h."""
+"""The cache blocks of kernels/cpu/blocked.h."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+from torch import Tensor
+
 from search_spaces.common import ceil_div
-from search_spaces.cpu_product import (
-    FLOAT_BYTES,
-    LINE_FLOATS,
-    activation_number,
-    divisors,
-    even_cuts,
-    lanes,
-    odd_lines,
-    round_up,
-    useful_threads,
-)
+from search_spaces.cpu import FLOAT_BYTES, LINE_FLOATS, divisors, even_cuts, lanes, odd_lines, round_up, useful_threads
+from search_spaces.cpu_arithmetic import words
+from search_spaces.cpu_tiles import Constraints, as_panels, is_prepacked
+from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
+from tuner.definitions import Preparation
 from tuner.space import Schedule, Value
 from tuner.workloads.workload import Workload
 
-Constraints = Mapping[str, Callable[[Any], object]]
+WORK_IN_EACH_PART = "there is work for a thread in each part"
 _BLOCK_STEPS = (1024, 512, 256, 2048, 4096)
 _ROWS_OVER_KEPT_PANELS = 144  # where the panels outlast a block, short blocks keep the sums in cache at no cost
 _LEAST_ROWS_A_PACKING = 256
 
 
+class MatrixStrides(Plan):
+    _fields_ = longs("batch k line")
+
+
+class Blocking(Plan):
+    _fields_ = (
+        *longs("batch rows columns k steps matrices group"),
+        ("packed_strides", MatrixStrides),
+        *longs(
+            "strip_prefetch_every threads row_parts row_blocks column_blocks depth_blocks block_columns block_steps"
+        ),
+        *longs("panel_floats sums_offset sums_floats strip_offset thread_floats"),
+    )
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.threads * self.thread_floats * FLOAT_BYTES
+
+
 @dataclass(frozen=True)
-class Product:
-    """Sizes as blocked.h sees them, and the packed operand's strides."""
+class Matmul:
+    """Sizes as blocked.h sees them: rows of the broadcast operand, and columns of the packed one."""
 
     batch: int
     rows: int
     columns: int
-    depth: int
-    packed_strides: tuple[int, int, int]  # batch, step, column
+    k: int
+    packed_strides: MatrixStrides
     transposed: bool = False
 
 
-def tile_parameters(device: Device) -> dict[str, Sequence[Value]]:
-    return {
-        "tile_rows": (6, 4, 8, 12),
-        "tile_vectors": (4, 3, 2, 1) if device.vector_registers > 16 else (2, 3, 1),
-        "prefetch_steps": (0, 16),
-    }
-
-
-def tile_constraints(device: Device, columns: Callable[[Any], int]) -> Constraints:
-    registers = device.vector_registers
-
-    def vectors(schedule: Any) -> int:
-        return ceil_div(columns(schedule), lanes(device))
-
-    return {
-        "the tile, a step of the panel and a broadcast fit in registers": lambda s: (
-            (s.tile_rows + 1) * s.tile_vectors + 1 <= registers
-        ),
-        "the tile is no wider than the packed operand": lambda s: s.tile_vectors <= vectors(s),
-        "a broadcast feeds several vectors": lambda s: s.tile_vectors >= min(2, vectors(s)),
-        "the tile fills most registers, unless it spans the packed operand": lambda s: (
-            s.tile_rows * s.tile_vectors >= (8 if s.tile_vectors == vectors(s) else 0.7 * registers)
-        ),
-    }
-
-
-def tile_defines(schedule: Schedule) -> dict[str, int]:
-    return {name.upper(): schedule[name] for name in ("tile_rows", "tile_vectors", "prefetch_steps")}
-
-
-def block_parameters(device: Device) -> dict[str, Sequence[Value]]:
+def block_parameters(workload: Workload, device: Device, splits_rows: bool) -> dict[str, Sequence[Value]]:
+    """`splits_rows` says whether threads should by default divide the rows, rather than the columns."""
     l2_kib = device.l2_bytes >> 10
     return {
-        "block_steps": _BLOCK_STEPS,
-        "panels_kib": (l2_kib // 2, l2_kib * 3 // 8, l2_kib // 4, l2_kib // 8),
-        "strip_prefetch_every": (64, 0, 16),
-        "row_parts": divisors(device.cores),
+        # Prepacked weights are laid out by these blocks, and all schedules share them.
+        "block_steps": _BLOCK_STEPS[:1] if is_prepacked(workload) else _BLOCK_STEPS,
+        "panels_kib": (l2_kib // 4, l2_kib // 2, l2_kib * 3 // 8, l2_kib // 8),
+        "strip_prefetch_every": (0, 64, 16),
+        "row_parts": sorted(divisors(device.cores), reverse=splits_rows),
     }
 
 
-def block_constraints(workload: Workload, device: Device, depth: int) -> Constraints:
+def block_constraints(workload: Workload, device: Device, k: int) -> Constraints:
+    def steps(schedule: Any) -> int:
+        return words(k, schedule.instruction)
+
+    least = _BLOCK_STEPS[0] if is_prepacked(workload) else min(_BLOCK_STEPS)
     return {
-        "no shorter block holds the whole depth": lambda s: s.block_steps < 2 * max(depth, min(_BLOCK_STEPS)),
+        "no shorter block holds all of k": lambda s: s.block_steps < 2 * max(steps(s), least),
         "a panel fits in the panels' share of L2, or is the shortest possible": lambda s: (
-            min(s.block_steps, depth) * s.tile_vectors * device.vector_bytes <= s.panels_kib << 10
-            or s.block_steps == min(_BLOCK_STEPS)
+            min(s.block_steps, steps(s)) * s.tile_vectors * device.vector_bytes <= s.panels_kib << 10
+            or s.block_steps == least
         ),
-        "there is work for a thread in each part": lambda s: s.row_parts <= useful_threads(workload, device),
+        WORK_IN_EACH_PART: lambda s: s.row_parts <= useful_threads(workload, device),
     }
 
 
@@ -94,17 +86,17 @@ def _at_least(blocks: int, parts: int, units: int) -> int:
     return min(round_up(blocks, parts), units)
 
 
-def blocking(product: Product, workload: Workload, schedule: Schedule, device: Device) -> dict[str, int]:
-    """The fields of Blocking. Blocks are equal, so each may be smaller than the schedule allows."""
-    threads = useful_threads(workload, device)
-    panel = schedule["tile_vectors"] * lanes(device)
-    depth_blocks = ceil_div(product.depth, schedule["block_steps"])
-    block_steps = round_up(ceil_div(product.depth, depth_blocks), LINE_FLOATS)
+def blocking(matmul: Matmul, workload: Workload, schedule: Schedule, device: Device) -> Blocking:
+    """Blocks are equal, so each may be smaller than the schedule allows."""
+    threads, matrices = useful_threads(workload, device), 2 if workload.values.get("gated") else 1
+    panel, steps = schedule["tile_vectors"] * lanes(device), words(matmul.k, schedule["instruction"])
+    depth_blocks = ceil_div(steps, schedule["block_steps"])
+    block_steps = round_up(ceil_div(steps, depth_blocks), LINE_FLOATS)
 
     # Batches are shared out first, then parts of the rows, and then the columns.
-    sharing = even_cuts(threads, product.batch)
-    row_unit = LINE_FLOATS if product.transposed else 1
-    row_units, panels = ceil_div(product.rows, row_unit), ceil_div(product.columns, panel)
+    sharing = even_cuts(threads, matmul.batch)
+    row_unit = LINE_FLOATS if matmul.transposed else 1
+    row_units, panels = ceil_div(matmul.rows, row_unit), ceil_div(matmul.columns, panel)
     row_parts = min(schedule["row_parts"], sharing, row_units)
     panels_floats = (schedule["panels_kib"] << 10) // FLOAT_BYTES
     most_panels = max(1, panels_floats // (block_steps * panel))
@@ -112,34 +104,54 @@ def blocking(product: Product, workload: Workload, schedule: Schedule, device: D
     block_columns = ceil_div(panels, column_blocks) * panel
 
     most_rows = max(_LEAST_ROWS_A_PACKING, 2 * panels_floats // block_columns)  # the sums take twice the panels' room
+    keeps_panels = depth_blocks == 1 and (matrices == 1 or matmul.transposed)
     row_blocks = _at_least(
-        ceil_div(product.rows, row_parts * (_ROWS_OVER_KEPT_PANELS if depth_blocks == 1 else most_rows)),
+        ceil_div(matmul.rows, row_parts * (_ROWS_OVER_KEPT_PANELS if keeps_panels else most_rows)),
         even_cuts(sharing, row_parts * column_blocks),
         row_units // row_parts,
     )
     block_rows = ceil_div(row_units, row_parts * row_blocks) * row_unit
 
-    panel_floats = odd_lines(block_steps * panel)
-    sums_offset = block_columns // panel * panel_floats
-    strip_offset = round_up(sums_offset + block_rows * block_columns, LINE_FLOATS)
-    return {
-        "batch": product.batch,
-        "rows": product.rows,
-        "columns": product.columns,
-        "depth": product.depth,
-        **dict(zip(("packed_batch", "packed_step", "packed_column"), product.packed_strides, strict=True)),
-        "transposed": product.transposed,
-        "activation": activation_number(workload),
-        "strip_prefetch_every": schedule["strip_prefetch_every"],
-        "threads": threads,
-        "row_parts": row_parts,
-        "row_blocks": row_blocks,
-        "column_blocks": column_blocks,
-        "depth_blocks": depth_blocks,
-        "block_columns": block_columns,
-        "block_steps": block_steps,
-        "panel_floats": panel_floats,
-        "sums_offset": sums_offset,
-        "strip_offset": strip_offset,
-        "thread_floats": strip_offset + LINE_FLOATS * (block_steps + LINE_FLOATS),
-    }
+    panel_floats = odd_lines((block_steps + 1) * panel)  # one instruction appends a step
+    sums_offset = 0 if is_prepacked(workload) else block_columns // panel * panel_floats
+    sums_floats = round_up(block_rows * block_columns, LINE_FLOATS)
+    strip_offset = sums_offset + matrices * sums_floats
+    return Blocking(
+        batch=matmul.batch,
+        rows=matmul.rows,
+        columns=matmul.columns,
+        k=matmul.k,
+        steps=steps,
+        matrices=matrices,
+        group=workload.values.get("group", 0),
+        packed_strides=matmul.packed_strides,
+        strip_prefetch_every=schedule["strip_prefetch_every"],
+        threads=threads,
+        row_parts=row_parts,
+        row_blocks=row_blocks,
+        column_blocks=column_blocks,
+        depth_blocks=depth_blocks,
+        block_columns=block_columns,
+        block_steps=block_steps,
+        panel_floats=panel_floats,
+        sums_offset=sums_offset,
+        sums_floats=sums_floats,
+        strip_offset=strip_offset,
+        thread_floats=strip_offset + LINE_FLOATS * (block_steps + LINE_FLOATS),
+    )
+
+
+def prepacking(position: int, as_matrix: Callable[[Tensor], Tensor], plan: Blocking, width: int) -> Preparation:
+    """Packs the weights at `position`, which `as_matrix` gives as [k, columns], into the panels of each block of k."""
+    lines, blocks = ceil_div(plan.k, LINE_FLOATS), plan.depth_blocks
+    cuts = [ceil_div(lines * block, blocks) * LINE_FLOATS for block in range(blocks + 1)]
+
+    def pack(*arguments: Any) -> Tensor:
+        matrix = as_matrix(arguments[position])
+        packed = matrix.new_empty(matrix.shape[0], round_up(matrix.shape[1], width))
+        for first, end in pairwise(cuts):
+            panels = as_panels(matrix[first:end], width)
+            packed[first:end].view(panels.shape).copy_(panels)
+        return packed
+
+    return Preparation(position, f"panels of {width} columns in {blocks} blocks", pack)

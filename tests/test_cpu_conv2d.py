@@ -2,10 +2,11 @@ import random
 
 import pytest
 import torch
-from cpu_products import (
+from cpu_kernels import (
     arguments_of,
     assert_right,
     bound,
+    default_schedule,
     draw_epilogue,
     draw_schedule,
     drawn_arguments,
@@ -18,6 +19,7 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import parse_workload
 
+pytestmark = pytest.mark.slow
 TEMPLATES = ("cpu_direct", "cpu_winograd")
 SMALL = parse_workload("conv2d:batch=1,channels=16,height=9,width=8,filters=21,window=3,padding=1", "cpu")
 
@@ -42,30 +44,98 @@ def draw_workload(generator, template):
         width=width,
         filters=filters,
         padding=pair(0, 2),
+        end_padding=generator.choice(((0, 0), pair(0, 1))),
         **draw_epilogue(generator, filters),
     )
 
 
 def default_call(workload, template, arguments):
     device = cpu_device(2)
-    schedule = implementation_of(workload, template).space(workload, device).default()
+    schedule = default_schedule(workload, template, device)
     return bound(workload, template, schedule, device, arguments)
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
-@pytest.mark.parametrize(("target", "rows", "vectors"), [("avx2", 6, 2), ("avx512", 4, 2), ("neon", 8, 3)])
-def test_drawn_convolutions_agree_with_float64(template, target, rows, vectors):
-    generator = random.Random(template + target)
-    for seed in range(15):
-        workload = draw_workload(generator, template)
+def check_drawn_cases(template, target, compiled, draw, features=()):
+    generator = random.Random(f"{template}{compiled}")
+    for seed in range(10):
+        workload = draw(generator)
         x, *others = drawn_arguments(workload, workload["filters"], seed)
+        x = x * 0.3 if compiled.get("square") == 4 else x  # as in the probes
         if generator.random() < 0.4:
             x = padded(x, generator)
-        device = imagined_device(target, threads=generator.randint(1, 4), l2_kib=generator.choice((64, 1024)))
-        schedule = draw_schedule(
-            generator, workload, template, device, tile_rows=rows, tile_vectors=vectors, prefetch_steps=0
+        device = imagined_device(target, generator.randint(1, 4), generator.choice((64, 1024)), features)
+        assert_right(
+            workload, template, draw_schedule(generator, workload, template, device, **compiled), device, (x, *others)
         )
-        assert_right(workload, template, schedule, device, (x, *others))
+
+
+@pytest.mark.parametrize(
+    ("template", "target", "fields", "compiled"),
+    [
+        ("cpu_direct", "avx2", {}, {}),
+        ("cpu_direct", "avx2", {"frozen": True}, {}),
+        ("cpu_direct", "avx512", {"dtype": "float16"}, {"tile_rows": 4}),
+        ("cpu_direct", "avx512", {"dtype": "bfloat16", "channels": 34}, {"instruction": "vdpbf16ps"}),
+        ("cpu_direct", "neon", {"dtype": "bfloat16"}, {"tile_rows": 8, "tile_vectors": 3}),
+        ("cpu_winograd", "avx2", {}, {}),
+        ("cpu_winograd", "avx2", {"frozen": True}, {"square": 4}),
+        ("cpu_winograd", "avx512", {"frozen": True}, {"square": 2, "tile_rows": 4}),
+        ("cpu_winograd", "avx512", {"dtype": "bfloat16"}, {"tile_rows": 4}),
+        ("cpu_winograd", "neon", {"dtype": "float16"}, {"tile_rows": 8, "tile_vectors": 3}),
+    ],
+)
+def test_drawn_convolutions_agree_with_float64(template, target, fields, compiled):
+    features = ("avx512_bf16",) if "instruction" in compiled else ()
+    compiled = {"tile_rows": 6, "tile_vectors": 2, "prefetch_steps": 0} | compiled
+    check_drawn_cases(template, target, compiled, lambda g: draw_workload(g, template).replace(**fields), features)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "window", "stride", "dilation", "pixels"),
+    [
+        ("avx2", "float32", 3, 1, 1, 7),
+        ("avx2", "bfloat16", 3, 2, 1, 4),
+        ("avx512", "float16", 4, 3, 2, 2),
+        ("neon", "float32", 7, 1, 1, 4),
+    ],
+)
+def test_drawn_depthwise_convolutions_agree_with_float64(target, dtype, window, stride, dilation, pixels):
+    def draw(generator):
+        channels = generator.randint(2, 70)
+        return SMALL.replace(
+            **dict.fromkeys(("channels", "filters", "groups"), channels),
+            batch=generator.randint(1, 2),
+            height=generator.randint(9, 14),
+            width=generator.randint(7, 30),
+            window=(generator.randint(1, 5), window),
+            stride=(generator.randint(1, 2), stride),
+            dilation=(generator.randint(1, 2), dilation),
+            padding=(generator.randint(0, 2), generator.randint(0, 3)),
+            end_padding=generator.randint(0, 1),
+            dtype=dtype,
+            **draw_epilogue(generator, channels),
+        )
+
+    check_drawn_cases("cpu_depthwise", target, {"tile_pixels": pixels}, draw)
+
+
+def test_frozen_winograd_spreads_infinities_as_the_direct_sum_does():
+    workload, device = SMALL.replace(frozen=True, filters=32), cpu_device(1)
+    x, *_ = arguments = arguments_of(workload)
+    x[0, 3, 2, 2], x[0, 15, 8, 7], x[0, 0, 6, 0] = torch.inf, -torch.inf, torch.nan
+    schedule = default_schedule(workload, "cpu_winograd", device) | {"square": 4}
+    [ours] = bound(workload, "cpu_winograd", schedule, device, arguments)(*arguments)
+    torch.testing.assert_close(ours, workload.operator.problem().reference(*arguments)[0].float(), equal_nan=True)
+
+
+def test_winograd_does_not_suit_masked_or_infinite_filters():
+    def suits(index, value):
+        arguments = arguments_of(SMALL)
+        arguments[1][index] = value
+        return implementation_of(SMALL, "cpu_winograd").suits_constants(SMALL, arguments)
+
+    assert suits((3,), 0) and suits((3, 2, 1, 1), 0)  # a dead filter, and one pruned weight
+    assert not suits((..., 2, slice(None)), 0) and not suits((3, 2, 1, 1), torch.inf)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -104,6 +174,7 @@ def test_tensors_that_are_not_channels_last_are_refused(template):
         ({"stride": (2, 2)}, {"cpu_direct"}),
         ({"channels": 3}, {"cpu_direct"}),
         ({"groups": 2, "filters": 4}, set()),
+        ({"groups": 16, "filters": 16}, {"cpu_depthwise"}),
     ],
 )
 def test_which_templates_take_a_convolution(changes, expected):

@@ -1,180 +1,150 @@
-// A product in cache blocks, shared by matmul and convolution: output[row, column] is the sum over the depth of
-// broadcast[row, step] * packed[step, column]. A block of the packed operand is copied into panels that stay in L2, and
-// strips of the broadcast operand pass over them. Meanwhile the next strip and the next block are prefetched.
+// A matmul in cache blocks, which convolution shares: output[row, column] is the sum over the steps of
+// broadcast[row, step] * packed[step, column]. A block of the packed operand becomes panels that stay in L2, and strips
+// of the broadcast operand pass over them. Meanwhile the next strip and the next block are prefetched.
 // Each thread packs what it uses, so none waits for another.
 #pragma once
+#include "panels.h"
 #include "tasks.h"
-#include "tile.h"
-
-// Strides count floats. cpu_blocking.py fills this in.
-typedef struct {
-  long batch, rows, columns, depth;
-  long packed_batch_stride, packed_step_stride, packed_column_stride;  // one of the last two is 1
-  long transposed;                                                     // the output lies as [column, row]
-  long activation, strip_prefetch_every;
-  long threads, row_parts;  // threads divide the rows into parts, and then the columns
-  long row_blocks;          // of each part
-  long column_blocks, depth_blocks;
-  long block_columns, block_steps;  // the most in any block, rounded up
-  // A thread's scratch holds panels, sums and a gathered strip.
-  long panel_floats, sums_offset, strip_offset, thread_floats;
-} Blocking;
-
-typedef struct {
-  const Blocking* plan;
-  const float *broadcast, *packed, *bias;
-  float *output, *scratch;
-} Product;
-
-typedef struct {
-  long batch;
-  Range rows, columns, steps;
-} Block;
 
 // The kernel that includes this file says how the broadcast operand is read.
-INLINE Region strip_memory(const Product* product, const Block* block, long row);
-INLINE void find_strip(const Product* product, const Block* block, long row, Strip* strip, float* buffer);
+INLINE Region strip_memory(const Matmul* matmul, const Block* block, long row);
+INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip* strip, float* buffer);
 
-// Depth varies fastest, so sums are finished before their scratch is reused; then rows, which share panels.
+// Steps vary fastest and matrices next, so sums are finished before their scratch is reused. Then come the rows, which
+// share panels.
 OUTLINED Block block_at(const Blocking* plan, long index) {
   const long depth_block = index % plan->depth_blocks;
-  const long row_block = (index /= plan->depth_blocks) % plan->row_blocks;
+  const long matrix = (index /= plan->depth_blocks) % plan->matrices;
+  const long row_block = (index /= plan->matrices) % plan->row_blocks;
   const long column_block = (index /= plan->row_blocks) % plan->column_blocks;
   const long row_part = (index /= plan->column_blocks) % plan->row_parts;
   return (Block){
       index / plan->row_parts,
-      part_of(plan->rows, plan->transposed ? LINE_FLOATS : 1, row_part * plan->row_blocks + row_block,
+      matrix,
+      part_of(plan->rows, TRANSPOSED ? LINE_FLOATS : 1, row_part * plan->row_blocks + row_block,
               plan->row_parts * plan->row_blocks),
       part_of(plan->columns, PANEL, column_block, plan->column_blocks),
-      part_of(plan->depth, LINE_FLOATS, depth_block, plan->depth_blocks),
+      part_of(plan->steps, LINE_FLOATS, depth_block, plan->depth_blocks),
   };
 }
 
-INLINE Region packed_memory(const Product* product, const Block* block) {
-  const Blocking* plan = product->plan;
-  const float* start = product->packed + block->batch * plan->packed_batch_stride +
-                       block->steps.first * plan->packed_step_stride +
-                       block->columns.first * plan->packed_column_stride;
-  const long steps = length_of(block->steps), columns = length_of(block->columns);
-  return plan->packed_column_stride == 1 ? (Region){start, steps, columns, plan->packed_step_stride}
-                                         : (Region){start, columns, steps, plan->packed_column_stride};
-}
-
-// A panel holds PANEL columns, step after step.
-OUTLINED void pack(const Blocking* plan, Region from, float* panels) {
-  const long panel_floats = plan->panel_floats, whole = from.length / PANEL * PANEL;
-  if (plan->packed_column_stride != 1) {
-    for (long column = 0; column < from.rows; column += PANEL, panels += panel_floats) {
-      const Region part = {from.start + column * from.stride, MIN(PANEL, from.rows - column), from.length, from.stride};
-      copy_transposed(part, panels, PANEL);
-    }
-    return;
-  }
-  for (long step = 0; step < from.rows; ++step, from.start += from.stride) {
-    float* to = panels + step * PANEL;
-    for (long column = 0; column < whole; column += PANEL, to += panel_floats)
-      UNROLL for (int i = 0; i < PANEL; i += LANES) {
-        if (i % LINE_FLOATS == 0) __builtin_prefetch(from.start + 4 * from.stride + column + i);
-        store(to + i, load(from.start + column + i));
-      }
-    for (long column = whole; column < from.length; column += LANES, to += LANES)
-      store(to, load_up_to(from.start + column, from.length - column));
-  }
-}
-
-INLINE float* output_at(const Product* product, const Block* block, long row, long column) {
-  const Blocking* plan = product->plan;
-  const long offset = plan->transposed ? column * plan->rows + row : row * plan->columns + column;
-  return product->output + block->batch * plan->rows * plan->columns + offset;
-}
-
-// A transposed output's lines span several strips, and are fetched by the first.
-INLINE void prefetch_output(const Product* product, const Block* block, long row, long height, long column) {
-  const Blocking* plan = product->plan;
-  const float* output = output_at(product, block, row, block->columns.first + column);
-  if (!plan->transposed) prefetch_all((Region){output, height, PANEL, plan->columns});
-  else if (round_up(row, LINE_FLOATS) < row + height) prefetch_all((Region){output + height - 1, PANEL, 1, plan->rows});
-}
-
 // Writes what it can of the finished rows, and returns the first that is left. Transposed rows wait to fill a line.
-OUTLINED long finish_rows(const Product* product, const Block* block, Range rows, const float* sums) {
-  const Blocking* plan = product->plan;
-  const long stride = plan->block_columns, first_column = block->columns.first, columns = length_of(block->columns);
-  const float* bias = product->bias;
-  if (!plan->transposed) {
-    write_output((Region){sums, length_of(rows), columns, stride}, bias ? bias + first_column : 0, plan->activation,
-                 output_at(product, block, rows.first, first_column), plan->columns);
+OUTLINED long finish_rows(const Matmul* matmul, const Block* block, Range rows, const float* sums) {
+  const Blocking* plan = matmul->plan;
+  const long stride = plan->block_columns, gated = plan->matrices - 1;
+  if (!TRANSPOSED) {
+    const Range in_batch = {block->batch * plan->rows + rows.first, block->batch * plan->rows + rows.end};
+    write_output(&matmul->epilogue, in_batch, block->columns, (Sums){sums, stride, gated * plan->sums_floats});
     return rows.end;
   }
   for (; length_of(rows) >= (rows.end == block->rows.end ? 1 : LINE_FLOATS); rows.first += LINE_FLOATS) {
-    const long height = MIN(LINE_FLOATS, length_of(rows));
-    for (long column = 0; column < columns; column += LANES) {
-      _Alignas(VECTOR_BYTES) float turned[LANES * LINE_FLOATS];
-      copy_transposed((Region){sums + column, height, LANES, stride}, turned, LINE_FLOATS);
-      write_output((Region){turned, MIN(LANES, columns - column), height, LINE_FLOATS}, bias ? bias + rows.first : 0,
-                   plan->activation, output_at(product, block, rows.first, first_column + column), plan->rows);
+    const Range line = {rows.first, MIN(rows.first + LINE_FLOATS, rows.end)};
+    for (long done = 0; done < length_of(block->columns); done += LANES) {
+      _Alignas(VECTOR_BYTES) float turned[2][LANES * LINE_FLOATS];
+      for (long matrix = 0; matrix < plan->matrices; ++matrix) {
+        const Region part = region_of(FLOAT32, sums + matrix * plan->sums_floats + done, length_of(line), LANES, stride);
+        copy_transposed(FLOAT32, part, turned[matrix], LINE_FLOATS);
+      }
+      const long first = block->batch * plan->columns + block->columns.first + done;
+      write_output(&matmul->epilogue, (Range){first, first + MIN(LANES, length_of(block->columns) - done)}, line,
+                   (Sums){turned[0], LINE_FLOATS, gated * LANES * LINE_FLOATS});
     }
     sums += LINE_FLOATS * stride;
   }
   return rows.first;
 }
 
-INLINE void multiply_block(const Product* product, const Block* block, const Block* next, float* scratch) {
-  const Blocking* plan = product->plan;
+// Whether tiles can finish their outputs in registers, which saves a pass over them.
+INLINE int tiles_write_output(const Matmul* matmul, const Block* block) {
+  return ELEMENT == FLOAT32 && WEIGHTS != INT8 && !TRANSPOSED && matmul->plan->matrices == 1 &&
+         only_clamps(matmul->epilogue.plan->activation) && length_of(block->columns) % LANES == 0;
+}
+
+INLINE void aim_at_output(Destination* to, const Matmul* matmul, const Block* block, long row) {
+  const Epilogue* e = &matmul->epilogue;
+  const long column = block->columns.first;
+  row += block->batch * matmul->plan->rows;
+  to->stride = e->plan->output_stride, to->residual_stride = e->plan->residual_stride;
+  to->start = (float*)e->output + row * to->stride + column;
+  to->bias = e->bias ? (const float*)e->bias + column : 0;
+  to->residual = e->residual ? (const float*)e->residual + row * to->residual_stride + column : 0;
+  to->activation = e->plan->activation;
+}
+
+// Fetches the outputs that will be written when a strip is done. Transposed, a line spans several strips.
+INLINE void prefetch_output(const Matmul* matmul, const Block* block, long row, long height) {
+  const Blocking* plan = matmul->plan;
+  const Element* output = matmul->epilogue.output + block->batch * plan->rows * plan->columns;
+  const long first = block->columns.first, columns = length_of(block->columns);
+  if (!TRANSPOSED) prefetch_all(region_of(ELEMENT, output + row * plan->columns + first, height, columns, plan->columns));
+  else if (round_up(row, LINE_FLOATS) < row + height)
+    prefetch_all(region_of(ELEMENT, output + first * plan->rows + row + height - 1, columns, 1, plan->rows));
+}
+
+INLINE void multiply_block(const Matmul* matmul, const Block* block, const Block* next, float* scratch) {
+  const Blocking* plan = matmul->plan;
   const long columns = length_of(block->columns), strips = ceil_div(length_of(block->rows), TILE_ROWS);
-  const int finishes = block->steps.end == plan->depth;
+  const int finishes = block->steps.end == plan->steps && block->matrix == plan->matrices - 1;
+  const int in_registers = finishes && tiles_write_output(matmul, block);
+  const float* panels = PREPACKED ? prepacked_panels(matmul, block) : scratch;
+  const long panel_floats = PREPACKED ? length_of(block->steps) * PANEL : plan->panel_floats;
   float* block_sums = scratch + plan->sums_offset;
 
-  Strip strip = {.steps = length_of(block->steps), .sums_stride = plan->block_columns, .adds = block->steps.first > 0};
-  strip.turn_steps = plan->strip_prefetch_every ?: USUAL_TURN_STEPS;
+  Strip strip = {.steps = length_of(block->steps), .turn_steps = plan->strip_prefetch_every ?: USUAL_TURN_STEPS};
   const long strip_turns = turns_of(&strip, columns);
-  if (packed_memory(product, next).start != packed_memory(product, block).start)
-    strip.ahead[strip.prefetchers++] = prefetcher(packed_memory(product, next), strips * strip_turns);
+  if (PREPACKED) stream_panels(&strip, prepacked_panels(matmul, next), strips);
+  else if (packed_memory(matmul, next).start != packed_memory(matmul, block).start)
+    strip.ahead[strip.prefetchers++] = prefetcher(packed_memory(matmul, next), strips * strip_turns);
   Prefetcher* next_strip = plan->strip_prefetch_every ? &strip.ahead[strip.prefetchers++] : 0;
 
   long unwritten = block->rows.first, top = block->rows.first;  // `top` is the row at the start of the sums
   for (long row = block->rows.first; row < block->rows.end; row += strip.height) {
     strip.height = strip_height(block->rows.end - row);
-    find_strip(product, block, row, &strip, scratch + plan->strip_offset);
+    find_strip(matmul, block, row, &strip, scratch + plan->strip_offset);
     if (next_strip) {
       const int last = row + strip.height == block->rows.end;
-      const Region upcoming = strip_memory(product, last ? next : block, last ? next->rows.first : row + strip.height);
+      const Region upcoming = strip_memory(matmul, last ? next : block, last ? next->rows.first : row + strip.height);
       *next_strip = prefetcher(upcoming, strip_turns);
     }
 
-    float* sums = block_sums + (row - top) * plan->block_columns;
-    for (long column = 0; column < columns; column += PANEL) {
-      if (finishes) prefetch_output(product, block, row, strip.height, column);
-      multiply_tile(&strip, scratch + column / PANEL * plan->panel_floats, sums + column, columns - column);
-    }
-    if (!finishes) continue;
+    float* sums = block_sums + block->matrix * plan->sums_floats + (row - top) * plan->block_columns;
+    Destination to = {sums, block->steps.first ? sums : 0, 0, 0, plan->block_columns, plan->block_columns};
+    if (in_registers) aim_at_output(&to, matmul, block, row);
+    else if (finishes) prefetch_output(matmul, block, row, strip.height);
+    multiply_strip(&strip, panels, panel_floats, &to, columns);
+    if (!finishes || in_registers) continue;
     const Range finished = {unwritten, row + strip.height};
-    unwritten = finish_rows(product, block, finished, block_sums + (unwritten - top) * plan->block_columns);
-    if (!strip.adds && unwritten == finished.end) top = unwritten;  // reuses what is in L1
+    unwritten = finish_rows(matmul, block, finished, block_sums + (unwritten - top) * plan->block_columns);
+    if (plan->depth_blocks * plan->matrices == 1 && unwritten == finished.end) top = unwritten;  // reuses what is in L1
   }
 }
 
-// A task is all the depth of some rows and columns.
+INLINE int share_panels(const Matmul* matmul, const Block* first, const Block* second) {
+  return packed_memory(matmul, first).start == packed_memory(matmul, second).start &&
+         first->columns.first == second->columns.first && first->steps.first == second->steps.first &&
+         (PACKED_TYPE != INT4 || first->matrix == second->matrix);
+}
+
+// A task is all the steps of some rows and columns.
 static void multiply_tasks(const void* tasks, Thread thread) {
   Worker worker = {tasks, thread.index};
-  const Product* product = worker.tasks->job;
-  const Blocking* plan = product->plan;
-  const long last = worker.tasks->count * plan->depth_blocks - 1;
-  float* scratch = product->scratch + thread.index * plan->thread_floats;
+  const Matmul* matmul = worker.tasks->job;
+  const Blocking* plan = matmul->plan;
+  const long passes = plan->depth_blocks * plan->matrices, last = worker.tasks->count * passes - 1;
+  float* scratch = matmul->scratch + thread.index * plan->thread_floats;
 
-  Region in_panels = {0};
+  Block in_panels = {.steps = {-1}};
   for (long task; (task = take_task(&worker)) >= 0;)
-    for (long index = task * plan->depth_blocks; index < (task + 1) * plan->depth_blocks; ++index) {
+    for (long index = task * passes; index < (task + 1) * passes; ++index) {
       const Block block = block_at(plan, index), next = block_at(plan, MIN(index + 1, last));
-      const Region needed = packed_memory(product, &block);
-      if (needed.start != in_panels.start || needed.rows != in_panels.rows || needed.length != in_panels.length)
-        pack(plan, in_panels = needed, scratch);
-      multiply_block(product, &block, &next, scratch);
+      if (!PREPACKED && !share_panels(matmul, &block, &in_panels)) pack(matmul, &block, scratch);
+      in_panels = block;
+      multiply_block(matmul, &block, &next, scratch);
     }
 }
 
-INLINE void multiply(Product product) {
-  const Blocking* plan = product.plan;
+INLINE void multiply(Matmul matmul) {
+  const Blocking* plan = matmul.plan;
   const long tasks = plan->batch * plan->row_parts * plan->column_blocks * plan->row_blocks;
-  run_tasks(multiply_tasks, &product, tasks, plan->threads);
+  run_tasks(multiply_tasks, &matmul, tasks, plan->threads);
 }

@@ -1,29 +1,31 @@
-// A 3x3 convolution of stride 1 by Winograd's F(2x2, 3x3): 16 multiplications for a square of 4 outputs, not 36.
-// Input patches of 4x4 and the filters are each transformed into 16 terms. Each term is a matrix product over the
-// channels, and the 16 sums are transformed into the square. The factors are 1 and 1/2, so little accuracy is lost;
-// larger squares would lose a digit.
+// A 3x3 convolution of stride 1 by Winograd's method. Patches of the input and the filters are each transformed into
+// terms, each term is a matmul over the channels, and the terms' sums are transformed into a square of outputs.
+// A square of 2x2 takes 16 multiplications in place of 36, and one of 4x4 takes 36 in place of 144.
+// Prepacked filters are already transformed, and lie as [term][panel][channel][PANEL]. Others are transformed a block at
+// a time, which repays only the smaller square.
 #include "image.h"
 #include "tasks.h"
 #include "tile.h"
+#include "winograd.h"
 
-enum { TERMS = 16, TAPS = 9, CHUNK_CHANNELS = 32 };
+enum { CHUNK_CHANNELS = 32 };
 
 // cpu_winograd.py fills this in. The channels are a multiple of LANES.
 typedef struct {
   Image image;
+  EpiloguePlan epilogue;
   long filters, squares, squares_high, squares_wide;
-  long activation, threads;
+  long threads;
   long square_blocks, filter_blocks, channel_blocks;
   long block_filters, block_channels;  // the most in any block, rounded up
   // A thread's scratch holds patches[term][square][channel], panels[term] and sums[term][square][filter]; then a pixel
   // of zeros, and one square of outputs.
   long patch_stride, patches_term, panels_term, sums_term, thread_floats;
-} Plan;
+} WinogradPlan;
 
 typedef struct {
-  const Plan* plan;
-  const float *input, *weights, *bias;
-  float *output, *scratch;
+  const WinogradPlan* plan;
+  const ConvTensors* tensors;
 } Job;
 
 typedef struct {
@@ -31,7 +33,7 @@ typedef struct {
 } Block;
 
 // Channels vary fastest, and then filters, which share the transformed patches.
-OUTLINED Block block_at(const Plan* plan, long index) {
+OUTLINED Block block_at(const WinogradPlan* plan, long index) {
   const long task = index / plan->channel_blocks;
   return (Block){
       part_of(plan->squares, 1, task / plan->filter_blocks, plan->square_blocks),
@@ -40,130 +42,161 @@ OUTLINED Block block_at(const Plan* plan, long index) {
   };
 }
 
-// The three transforms along one axis, in place, on vectors that lie `gap` apart.
-INLINE void spread_pixels(Vector* line, int gap) {
-  const Vector a = line[0], b = line[gap], c = line[2 * gap], d = line[3 * gap];
-  line[0] = a - c, line[gap] = b + c, line[2 * gap] = c - b, line[3 * gap] = b - d;
+OUTLINED void find_patch(const Job* job, Position square, const Element* zeros, const Element* pixels[TERMS]) {
+  for (int y = 0; y < PATCH; ++y)
+    for (int x = 0; x < PATCH; ++x)
+      *pixels++ = pixel_at(&job->plan->image, job->tensors->input, square.batch, SQUARE * square.y + y,
+                           SQUARE * square.x + x) ?: zeros;
 }
 
-INLINE void spread_taps(Vector* line, int gap) {
-  const Vector ends = 0.5f * (line[0] + line[2 * gap]), middle = line[gap];
-  line[3 * gap] = line[2 * gap], line[gap] = ends + 0.5f * middle, line[2 * gap] = ends - 0.5f * middle;
-}
-
-INLINE void collect_sums(Vector* line, int gap) {
-  line[0] += line[gap] + line[2 * gap];
-  line[gap] -= line[2 * gap] + line[3 * gap];
-}
-
-OUTLINED void transform_patches(const Job* job, Range squares, const float* zeros, float* patches) {
-  const Plan* plan = job->plan;
+OUTLINED void transform_patches(const Job* job, Range squares, const Element* zeros, float* patches) {
+  const WinogradPlan* plan = job->plan;
   const long term_stride = plan->patches_term, channels = plan->image.channels;
-  Place square = place_at(squares.first, plan->squares_high, plan->squares_wide);
+  Position square = position_at(squares.first, plan->squares_high, plan->squares_wide);
   for (long done = 0; done < length_of(squares); ++done, advance(&square, plan->squares_high, plan->squares_wide)) {
-    const float* pixels[TERMS];
-    for (int i = 0; i < TERMS; ++i)
-      pixels[i] = pixel_at(&plan->image, job->input, square.batch, 2 * square.y + i / 4, 2 * square.x + i % 4) ?: zeros;
+    const Element* pixels[TERMS];
+    find_patch(job, square, zeros, pixels);
     for (long channel = 0; channel < channels; channel += LANES) {
       Vector terms[TERMS];
       float* to = patches + done * plan->patch_stride + channel;
-      UNROLL for (int i = 0; i < TERMS; ++i) terms[i] = load(pixels[i] + channel);
-      UNROLL for (int i = 0; i < 4; ++i) spread_pixels(terms + i, 4);
-      UNROLL for (int i = 0; i < 4; ++i) spread_pixels(terms + 4 * i, 1);
-      UNROLL for (int i = 0; i < TERMS; ++i, to += term_stride) store(to, terms[i]);
+      UNROLL for (int x = 0; x < PATCH; ++x) {
+        UNROLL for (int i = x; i < TERMS; i += PATCH) terms[i] = load_elements(pixels[i] + channel);
+        spread_pixels(terms + x, PATCH);
+      }
+      UNROLL for (Vector* line = terms; line < terms + TERMS; line += PATCH) {
+        spread_pixels(line, 1);
+        UNROLL for (int x = 0; x < PATCH; ++x, to += term_stride) store(to, line[x]);
+      }
     }
   }
 }
 
+INLINE const float* prepacked_panels(const Job* job, long term, long filter) {
+  const long padded_filters = round_up(job->plan->filters, PANEL);
+  return (const float*)job->tensors->weights + (term * padded_filters + filter) * job->plan->image.channels;
+}
+
 INLINE Region weights_of(const Job* job, const Block* block) {
   const long channels = job->plan->image.channels;
-  return (Region){job->weights + block->filters.first * TAPS * channels + block->channels.first,
-                  length_of(block->filters) * TAPS, length_of(block->channels), channels};
+  const Element* first = (const Element*)job->tensors->weights + block->filters.first * TAPS * channels;
+  return region_of(ELEMENT, first + block->channels.first, length_of(block->filters) * TAPS, length_of(block->channels),
+                   channels);
 }
 
 // Each term's panels are laid out as tile.h reads them.
-OUTLINED void transform_filters(const Plan* plan, Region weights, float* panels) {
-  const long filters = weights.rows / TAPS, term_stride = plan->panels_term;
+OUTLINED void transform_filters(const WinogradPlan* plan, Region weights, float* panels) {
+#if !PREPACKED
+  const long filters = weights.rows / TAPS, all_channels = weights.length / sizeof(Element);
   for (long filter = 0; filter < filters; filter += LANES)
-    for (long first = 0; first < weights.length; first += CHUNK_CHANNELS) {
-      const long channels = MIN(CHUNK_CHANNELS, weights.length - first);
+    for (long first = 0; first < all_channels; first += CHUNK_CHANNELS) {
+      const long channels = MIN(CHUNK_CHANNELS, all_channels - first), term_stride = plan->panels_term;
       Vector taps[TAPS][CHUNK_CHANNELS];
       for (long tap = 0; tap < TAPS; ++tap) {
-        const float* start = weights.start + (filter * TAPS + tap) * weights.stride + first;
-        copy_transposed((Region){start, MIN(LANES, filters - filter), channels, TAPS * weights.stride},
-                        (float*)taps[tap], LANES);
+        const char* start = weights.start + (filter * TAPS + tap) * weights.stride + first * sizeof(Element);
+        const Region part = {start, MIN(LANES, filters - filter), channels * sizeof(Element), TAPS * weights.stride};
+        copy_transposed(ELEMENT, part, (float*)taps[tap], LANES);
       }
       for (long channel = 0; channel < channels; ++channel) {
         Vector terms[TERMS];
         float* to = panels + (filter / PANEL * plan->block_channels + first + channel) * PANEL + filter % PANEL;
-        UNROLL for (int tap = 0; tap < TAPS; ++tap) terms[tap / 3 * 4 + tap % 3] = taps[tap][channel];
-        UNROLL for (int i = 0; i < 3; ++i) spread_taps(terms + i, 4);
-        UNROLL for (int i = 0; i < 4; ++i) spread_taps(terms + 4 * i, 1);
+        UNROLL for (int tap = 0; tap < TAPS; ++tap) terms[tap / 3 * PATCH + tap % 3] = taps[tap][channel];
+        UNROLL for (int i = 0; i < 3; ++i) spread_taps(terms + i, PATCH);
+        UNROLL for (int i = 0; i < PATCH; ++i) spread_taps(terms + PATCH * i, 1);
         UNROLL for (int i = 0; i < TERMS; ++i, to += term_stride) store(to, terms[i]);
       }
     }
+#endif
 }
 
-OUTLINED void multiply_terms(const Plan* plan, const Block* block, Region next_weights, const float* patches,
+OUTLINED void multiply_terms(const Job* job, const Block* block, const Block* next, const float* patches,
                              const float* panels, float* sums) {
+  const WinogradPlan* plan = job->plan;
   const long squares = length_of(block->squares), filters = length_of(block->filters);
-  const long steps = length_of(block->channels);
-  Strip strip = {.steps = steps, .sums_stride = plan->block_filters, .adds = block->channels.first > 0};
-  strip.turn_steps = USUAL_TURN_STEPS;
-  const long turns = TERMS * ceil_div(squares, TILE_ROWS) * turns_of(&strip, filters);
-  if (next_weights.rows) strip.ahead[strip.prefetchers++] = prefetcher(next_weights, turns);
-  for (long term = 0; term < TERMS; ++term)
+  const long strips = ceil_div(squares, TILE_ROWS);
+  Strip strip = {.steps = length_of(block->channels), .turn_steps = USUAL_TURN_STEPS};
+  if (!PREPACKED && plan->filter_blocks * plan->channel_blocks > 1)
+    strip.ahead[strip.prefetchers++] = prefetcher(weights_of(job, next), TERMS * strips * turns_of(&strip, filters));
+  for (long term = 0; term < TERMS; ++term) {
+    const float* term_panels = panels + term * plan->panels_term;
+    if (PREPACKED) {
+      term_panels = prepacked_panels(job, term, block->filters.first);
+      const Block* upcoming = term + 1 < TERMS ? block : next;
+      stream_panels(&strip, prepacked_panels(job, (term + 1) % TERMS, upcoming->filters.first), strips);
+    }
     for (long square = 0; square < squares; square += strip.height) {
       strip.height = strip_height(squares - square);
       point_at_rows(&strip, patches + term * plan->patches_term + square * plan->patch_stride + block->channels.first,
                     plan->patch_stride);
-      for (long filter = 0; filter < filters; filter += PANEL)
-        multiply_tile(&strip, panels + term * plan->panels_term + filter * plan->block_channels,
-                      sums + term * plan->sums_term + square * plan->block_filters + filter, filters - filter);
+      float* start = sums + term * plan->sums_term + square * plan->block_filters;
+      const Destination to = {start, block->channels.first ? start : 0, 0, 0, plan->block_filters, plan->block_filters};
+      multiply_strip(&strip, term_panels, PANEL * plan->block_channels, &to, filters);
     }
+  }
+}
+
+// The taps of a vector of filters for one channel, as taps[y * PATCH + x].
+INLINE void load_taps(const Job* job, long filter, long channel, Vector taps[TERMS]) {
+  const long channels = job->plan->image.channels, filters = MIN(LANES, job->plan->filters - filter);
+  if (PREPACKED) {
+    for (int term = 0; term < TERMS; ++term)
+      taps[term] = load(prepacked_panels(job, term, filter / PANEL * PANEL) + channel * PANEL + filter % PANEL);
+    for (int i = 0; i < PATCH; ++i) recover_taps(taps + i, PATCH);
+    for (int i = 0; i < 3; ++i) recover_taps(taps + PATCH * i, 1);
+    return;
+  }
+  const Element* weights = (const Element*)job->tensors->weights + filter * TAPS * channels + channel;
+  for (int tap = 0; tap < TAPS; ++tap)
+    for (long lane = 0; lane < LANES; ++lane)
+      taps[tap / 3 * PATCH + tap % 3][lane] = lane < filters ? load_element(weights + (lane * TAPS + tap) * channels) : 0;
 }
 
 // The transforms subtract infinities from each other, so a square that is not finite is summed again the plain way.
-OUTLINED void sum_directly(const Job* job, Place square, Range filters, const float* zeros, float* outputs) {
-  const Image* image = &job->plan->image;
-  for (long corner = 0; corner < 4; ++corner)
-    for (long filter = filters.first; filter < filters.end; ++filter) {
-      Vector sum = splat(0);
-      for (long tap = 0; tap < TAPS; ++tap) {
-        const long y = 2 * square.y + corner / 2 + tap / 3, x = 2 * square.x + corner % 2 + tap % 3;
-        const float* pixel = pixel_at(image, job->input, square.batch, y, x) ?: zeros;
-        const float* weights = job->weights + (filter * TAPS + tap) * image->channels;
-        for (long channel = 0; channel < image->channels; channel += LANES)
-          sum += load(pixel + channel) * load(weights + channel);
-      }
-      outputs[corner * job->plan->block_filters + filter - filters.first] = sum_lanes(sum);
+OUTLINED void sum_directly(const Job* job, Position square, Range filters, const Element* zeros, float* outputs) {
+  const Element* pixels[TERMS];
+  find_patch(job, square, zeros, pixels);
+  for (long filter = filters.first; filter < filters.end; filter += LANES, outputs += LANES) {
+    Vector sums[SQUARE * SQUARE] = {0}, taps[TERMS];
+    for (long channel = 0; channel < job->plan->image.channels; ++channel) {
+      load_taps(job, filter, channel, taps);
+      for (int i = 0; i < SQUARE * SQUARE; ++i)
+        for (int tap = 0; tap < TAPS; ++tap) {
+          const int offset = tap / 3 * PATCH + tap % 3;
+          sums[i] += taps[offset] * load_element(pixels[i / SQUARE * PATCH + i % SQUARE + offset] + channel);
+        }
     }
+    for (int i = 0; i < SQUARE * SQUARE; ++i) store(outputs + i * job->plan->block_filters, sums[i]);
+  }
 }
 
-OUTLINED void finish_squares(const Job* job, const Block* block, const float* sums, const float* zeros,
+OUTLINED void finish_squares(const Job* job, const Block* block, const float* sums, const Element* zeros,
                              float* outputs) {
-  const Plan* plan = job->plan;
+  const WinogradPlan* plan = job->plan;
+  const Epilogue epilogue = epilogue_of(&plan->epilogue, job->tensors);
   const long filters = length_of(block->filters), stride = plan->block_filters, term_stride = plan->sums_term;
   const long height = plan->image.output_height, width = plan->image.output_width;
-  Place square = place_at(block->squares.first, plan->squares_high, plan->squares_wide);
+  Position square = position_at(block->squares.first, plan->squares_high, plan->squares_wide);
   for (long done = 0; done < length_of(block->squares); ++done) {
     Vector total = splat(0);
     for (long filter = 0; filter < filters; filter += LANES) {
       Vector terms[TERMS];
       const float* from = sums + done * stride + filter;
-      UNROLL for (int i = 0; i < TERMS; ++i, from += term_stride) terms[i] = load(from);
-      UNROLL for (int i = 0; i < 4; ++i) collect_sums(terms + i, 4);
-      UNROLL for (int i = 0; i < 2; ++i) collect_sums(terms + 4 * i, 1);
-      UNROLL for (int i = 0; i < 4; ++i) store(outputs + i * stride + filter, terms[i / 2 * 4 + i % 2]);
-      total += (terms[0] + terms[1]) + (terms[4] + terms[5]);
+      float* to = outputs + filter;
+      UNROLL for (Vector* line = terms; line < terms + TERMS; line += PATCH) {
+        UNROLL for (int x = 0; x < PATCH; ++x, from += term_stride) line[x] = load(from);
+        collect_sums(line, 1);
+      }
+      UNROLL for (int x = 0; x < SQUARE; ++x) {
+        collect_sums(terms + x, PATCH);
+        UNROLL for (int y = 0; y < SQUARE; ++y) store(to + (y * SQUARE + x) * stride, terms[y * PATCH + x]);
+        total += terms[x] + terms[(SQUARE - 1) * PATCH + x];  // between them, these two depend on every term
+      }
     }
     if (!__builtin_isfinite(sum_lanes(total))) sum_directly(job, square, block->filters, zeros, outputs);
 
-    for (long y = 2 * square.y; y < MIN(2 * square.y + 2, height); ++y) {
-      const long pixel = (square.batch * height + y) * width + 2 * square.x;
-      write_output((Region){outputs + y % 2 * 2 * stride, MIN(2, width - 2 * square.x), filters, stride},
-                   job->bias ? job->bias + block->filters.first : 0, plan->activation,
-                   job->output + pixel * plan->filters + block->filters.first, plan->filters);
+    for (long y = SQUARE * square.y; y < MIN(SQUARE * (square.y + 1), height); ++y) {
+      const long pixel = (square.batch * height + y) * width + SQUARE * square.x;
+      const Range pixels = {pixel, pixel + MIN(SQUARE, width - SQUARE * square.x)};
+      write_output(&epilogue, pixels, block->filters, (Sums){outputs + y % SQUARE * SQUARE * stride, stride});
     }
     advance(&square, plan->squares_high, plan->squares_wide);
   }
@@ -173,13 +206,13 @@ OUTLINED void finish_squares(const Job* job, const Block* block, const float* su
 static void convolve_tasks(const void* tasks, Thread thread) {
   Worker worker = {tasks, thread.index};
   const Job* job = worker.tasks->job;
-  const Plan* plan = job->plan;
-  float* patches = job->scratch + thread.index * plan->thread_floats;
+  const WinogradPlan* plan = job->plan;
+  float* patches = job->tensors->scratch + thread.index * plan->thread_floats;
   float* panels = patches + TERMS * plan->patches_term;
   float* sums = panels + TERMS * plan->panels_term;
-  float* zeros = sums + TERMS * plan->sums_term;
-  float* outputs = zeros + plan->patch_stride;
-  __builtin_memset(zeros, 0, plan->image.channels * sizeof(float));
+  Element* zeros = (Element*)(sums + TERMS * plan->sums_term);
+  float* outputs = (float*)zeros + plan->patch_stride;
+  __builtin_memset(zeros, 0, plan->image.channels * sizeof(Element));
 
   const int one_block_of_filters = plan->filter_blocks * plan->channel_blocks == 1;
   long in_patches = -1;
@@ -189,12 +222,11 @@ static void convolve_tasks(const void* tasks, Thread thread) {
       if (block.squares.first != in_patches) transform_patches(job, block.squares, zeros, patches);
       if (in_patches < 0 || !one_block_of_filters) transform_filters(plan, weights_of(job, &block), panels);
       in_patches = block.squares.first;
-      multiply_terms(plan, &block, one_block_of_filters ? (Region){0} : weights_of(job, &next), patches, panels, sums);
+      multiply_terms(job, &block, &next, patches, panels, sums);
       if (block.channels.end == plan->image.channels) finish_squares(job, &block, sums, zeros, outputs);
     }
 }
 
-void run(const Plan* plan, const float* input, const float* weights, const float* bias, float* output, float* scratch) {
-  const Job job = {plan, input, weights, bias, output, scratch};
-  run_tasks(convolve_tasks, &job, plan->square_blocks * plan->filter_blocks, plan->threads);
+void run(const WinogradPlan* plan, const ConvTensors* tensors) {
+  run_tasks(convolve_tasks, &(Job){plan, tensors}, plan->square_blocks * plan->filter_blocks, plan->threads);
 }

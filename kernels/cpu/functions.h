@@ -7,7 +7,7 @@
 // Adding this rounds to a whole number, and leaves that number plus a float's exponent bias in the low bits.
 #define ROUNDER (0x1.8p23f + 127)
 
-enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };  // the order of common.ACTIVATIONS
+enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU, RELU6 };  // as in common.ALL_ACTIVATIONS
 
 // 2^n for n + ROUNDER. It is 0 for n = -127 and infinite for n = 128.
 INLINE Vector power_of_two(Vector rounded) {
@@ -59,6 +59,7 @@ INLINE Vector activate(Vector x, enum Activation activation) {
     case GELU: return gelu_of(x);
     case GELU_TANH: return gelu_tanh_of(x);
     case SILU: return x * sigmoid_of(x);
+    case RELU6: return minimum(splat(6), maximum(splat(0), x));
     default: return x;
   }
 }

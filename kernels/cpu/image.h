@@ -1,8 +1,8 @@
-// A convolution's input, channels last, and where the output lies over it.
+// A convolution's tensors. Its input is channels last, and the output lies over it.
 #pragma once
-#include "vector.h"
+#include "epilogue.h"
 
-// Strides count floats. cpu_image.py fills this in.
+// Strides count values. cpu_image.py fills this in.
 typedef struct {
   long channels, height, width;
   long batch_stride, row_stride, pixel_stride;
@@ -10,22 +10,34 @@ typedef struct {
   long padding_y, padding_x;
 } Image;
 
-// A place in a grid of `height` by `width` for each image.
 typedef struct {
-  long batch, y, x;
-} Place;
+  const Element* input;
+  const void* weights;
+  const Element *bias, *residual;
+  Element* output;
+  float* scratch;
+} ConvTensors;
 
-INLINE Place place_at(long index, long height, long width) {
-  return (Place){index / width / height, index / width % height, index % width};
+INLINE Epilogue epilogue_of(const EpiloguePlan* plan, const ConvTensors* t) {
+  return (Epilogue){plan, t->output, t->bias, t->residual};
 }
 
-INLINE void advance(Place* place, long height, long width) {
-  if (++place->x == width) place->x = 0, ++place->y;
-  if (place->y == height) place->y = 0, ++place->batch;
+// A position in a grid of `height` by `width` for each image.
+typedef struct {
+  long batch, y, x;
+} Position;
+
+INLINE Position position_at(long index, long height, long width) {
+  return (Position){index / width / height, index / width % height, index % width};
+}
+
+INLINE void advance(Position* position, long height, long width) {
+  if (++position->x == width) position->x = 0, ++position->y;
+  if (position->y == height) position->y = 0, ++position->batch;
 }
 
 // The channels of a pixel of the padded image, or null in the padding.
-INLINE const float* pixel_at(const Image* image, const float* input, long batch, long padded_y, long padded_x) {
+INLINE const Element* pixel_at(const Image* image, const Element* input, long batch, long padded_y, long padded_x) {
   const long y = padded_y - image->padding_y, x = padded_x - image->padding_x;
   if (y < 0 || y >= image->height || x < 0 || x >= image->width) return 0;
   return input + batch * image->batch_stride + y * image->row_stride + x * image->pixel_stride;

@@ -1,20 +1,33 @@
-// The register tile: a strip of rows, broadcast from where they lie, times a packed panel of vectors.
+// The register tile: a strip of rows, whose words are broadcast, times a packed panel of vectors.
 //   TILE_ROWS, TILE_VECTORS   its size
 //   PREFETCH_STEPS            how far ahead the panel is brought into L1; 0 leaves it to the hardware
+//   PREPACKED                 whether the panels were packed once for all calls, and so come straight from memory
 #pragma once
+#include "epilogue.h"
 #include "regions.h"
 
 enum { PANEL = TILE_VECTORS * LANES, UNROLLED_STEPS = 4, USUAL_TURN_STEPS = 64 };
+// The prefetches in an unrolled loop that keep up with the panels, where two strips pass over each.
+enum { STREAM_LINES = (UNROLLED_STEPS * PANEL / LINE_FLOATS + 1) / 2 };
 
 typedef struct {
   const float* rows[TILE_ROWS];  // all readable, even beyond `height`
   long height, steps;
-  long sums_stride;
-  int adds;         // to the sums, in place of overwriting them
   int prefetchers;  // in use
   long turn_steps;  // between their turns; a multiple of UNROLLED_STEPS
   Prefetcher ahead[2];
+  // Prepacked panels are contiguous, so the next ones are prefetched evenly, by a pointer that moves with the steps.
+  const char* stream;
+  long stream_bytes;  // from one prefetch to the next
 } Strip;
+
+// Where a strip's accumulators go, and what is added to them on the way. An addend may be null.
+typedef struct {
+  float* start;
+  const float *earlier, *bias, *residual;
+  long stride, earlier_stride, residual_stride;
+  long activation;  // one that only clamps
+} Destination;
 
 // A strip of TILE_ROWS or one less, so that rows seldom end in a tile that is nearly empty.
 INLINE long strip_height(long rows_left) { return MIN(rows_left, TILE_ROWS - (rows_left % TILE_ROWS != 0)); }
@@ -27,53 +40,82 @@ INLINE void point_at_rows(Strip* strip, const float* first, long stride) {
   UNROLL for (int row = 0; row < TILE_ROWS; ++row) strip->rows[row] = first + MIN(row, strip->height - 1) * stride;
 }
 
+// Prefetches as many floats from `next` on as the panels hold over which the strips will pass meanwhile.
+INLINE void stream_panels(Strip* strip, const float* next, long strips) {
+  strip->stream = (const char*)next;
+  strip->stream_bytes = MIN(ceil_div(UNROLLED_STEPS * PANEL * sizeof(float), strips * STREAM_LINES), LINE_BYTES);
+}
+
 INLINE void add_step(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const rows[TILE_ROWS], long step,
                      const float* panel, int height, int width) {
   Vector columns[TILE_VECTORS];
   UNROLL for (int v = 0; v < width; ++v) columns[v] = load(panel + v * LANES);
   UNROLL for (int row = 0; row < height; ++row) {
-    const Vector factor = splat(rows[row][step]);
-    UNROLL for (int v = 0; v < width; ++v) tile[row][v] = multiply_add(tile[row][v], factor, columns[v]);
+    const Vector factor = splat_word(rows[row] + step);
+    UNROLL for (int v = 0; v < width; ++v) tile[row][v] = add_dot(tile[row][v], factor, columns[v]);
+  }
+}
+
+INLINE void add_rows(Vector tile[TILE_ROWS][TILE_VECTORS], const float* from, long stride, long rows, int height,
+                     int width) {
+  UNROLL for (int row = 0; row < height; ++row, from += stride) {
+    if (row >= rows) break;
+    UNROLL for (int v = 0; v < width; ++v) tile[row][v] = add_sums(tile[row][v], load(from + v * LANES));
   }
 }
 
 // `height` and `width` are constants in each copy, which keeps the tile in registers.
-INLINE void multiply_fixed(Strip* strip, const float* panel, float* sums, int height, int width) {
+INLINE void multiply_fixed(Strip* strip, const float* panel, const Destination* to, long column, int height,
+                           int width) {
+  const long steps = strip->steps, stream_bytes = strip->stream_bytes;
+  const char* stream = strip->stream;
   Vector tile[TILE_ROWS][TILE_VECTORS];
   const float* rows[TILE_ROWS];
   UNROLL for (int row = 0; row < height; ++row) {
     rows[row] = strip->rows[row];
-    UNROLL for (int v = 0; v < width; ++v) tile[row][v] = splat(0);
+    UNROLL for (int v = 0; v < width; ++v)  // such a panel ends in a step that takes the bias of the bytes off
+      tile[row][v] = WORD == FOUR_BIASED_BYTES ? load(panel + steps * PANEL + v * LANES) : splat(0);
   }
 
-  const long steps = strip->steps;
   long step = 0;
   while (step + UNROLLED_STEPS <= steps) {
     for (Prefetcher* ahead = strip->ahead; ahead < strip->ahead + strip->prefetchers; ++ahead) prefetch_some(ahead);
-    const long last = MIN(step + strip->turn_steps, steps) - UNROLLED_STEPS;
-    for (; step <= last; step += UNROLLED_STEPS)
+    const long last = (strip->prefetchers ? MIN(step + strip->turn_steps, steps) : steps) - UNROLLED_STEPS;
+    for (; step <= last; step += UNROLLED_STEPS) {
+      UNROLL for (int line = 0; line < PREPACKED * STREAM_LINES; ++line, stream += stream_bytes)
+        __builtin_prefetch(stream, 0, 2);
       UNROLL for (int i = 0; i < UNROLLED_STEPS; ++i, panel += PANEL) {
         UNROLL for (int offset = -i * PANEL & (LINE_FLOATS - 1); offset < PANEL; offset += LINE_FLOATS)
           if (PREFETCH_STEPS) __builtin_prefetch(panel + PREFETCH_STEPS * PANEL + offset);
         add_step(tile, rows, step + i, panel, height, width);
       }
+    }
   }
   for (; step < steps; ++step, panel += PANEL) add_step(tile, rows, step, panel, height, width);
+  if (PREPACKED) strip->stream = stream;
 
-  const long stride = strip->sums_stride, kept_rows = strip->height;
-  const int adds = strip->adds;
-  UNROLL for (int row = 0; row < height; ++row, sums += stride) {
+  const long kept_rows = strip->height, stride = to->stride, activation = to->activation;
+  if (to->earlier) add_rows(tile, to->earlier + column, to->earlier_stride, kept_rows, height, width);
+  if (to->bias) add_rows(tile, to->bias + column, 0, height, height, width);
+  if (to->residual) add_rows(tile, to->residual + column, to->residual_stride, kept_rows, height, width);
+  if (activation)
+    UNROLL for (int row = 0; row < height; ++row)
+      UNROLL for (int v = 0; v < width; ++v) tile[row][v] = clamped(tile[row][v], activation);
+  float* start = to->start + column;
+  UNROLL for (int row = 0; row < height; ++row, start += stride) {
     if (row >= kept_rows) break;
-    UNROLL for (int v = 0; v < width; ++v)
-      store(sums + v * LANES, adds ? tile[row][v] + load(sums + v * LANES) : tile[row][v]);
+    UNROLL for (int v = 0; v < width; ++v) store(start + v * LANES, tile[row][v]);
   }
 }
 
-// Writes whole vectors of sums, enough for `columns` or for the panel.
-OUTLINED void multiply_tile(Strip* strip, const float* panel, float* sums, long columns) {
-  if (TILE_VECTORS > 1 && columns <= LANES) multiply_fixed(strip, panel, sums, TILE_ROWS, 1);
-  else if (TILE_VECTORS > 2 && columns <= 2 * LANES) multiply_fixed(strip, panel, sums, TILE_ROWS, 2);
-  else if (TILE_VECTORS > 3 && columns <= 3 * LANES) multiply_fixed(strip, panel, sums, TILE_ROWS, 3);
-  else if (strip->height < TILE_ROWS) multiply_fixed(strip, panel, sums, TILE_ROWS - 1, TILE_VECTORS);
-  else multiply_fixed(strip, panel, sums, TILE_ROWS, TILE_VECTORS);
+// Passes a strip over panels that lie `panel_floats` apart. It writes whole vectors, enough for `columns`.
+OUTLINED void multiply_strip(Strip* strip, const float* panel, long panel_floats, const Destination* to, long columns) {
+  for (long column = 0; column < columns; column += PANEL, panel += panel_floats) {
+    const long left = columns - column;
+    if (TILE_VECTORS > 1 && left <= LANES) multiply_fixed(strip, panel, to, column, TILE_ROWS, 1);
+    else if (TILE_VECTORS > 2 && left <= 2 * LANES) multiply_fixed(strip, panel, to, column, TILE_ROWS, 2);
+    else if (TILE_VECTORS > 3 && left <= 3 * LANES) multiply_fixed(strip, panel, to, column, TILE_ROWS, 3);
+    else if (strip->height < TILE_ROWS) multiply_fixed(strip, panel, to, column, TILE_ROWS - 1, TILE_VECTORS);
+    else multiply_fixed(strip, panel, to, column, TILE_ROWS, TILE_VECTORS);
+  }
 }

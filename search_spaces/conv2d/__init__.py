@@ -2,18 +2,20 @@
 
 import math
 
-from search_spaces.common import EPILOGUE_FIELDS, FROZEN, built_in_template, element_bytes
+from search_spaces.common import EPILOGUE_FIELDS, FLOAT_TYPES, FROZEN, built_in_template, element_bytes
 from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
 from tuner.workloads.workload import Workload
 
+_EXTENSIONS = ("residual", "relu6", "end_padding")
 _CPU_SUMMARIES = {
-    "cpu_winograd": "3x3 windows of stride 1, with 16 multiplications in place of 36",
+    "cpu_winograd": "3x3 windows of stride 1, with 2.25 or 4 times fewer multiplications",
     "cpu_direct": "implicit matmul: any window, stride, padding and dilation",
+    "cpu_depthwise": "one filter for each channel",
 }
 _CPU_TEMPLATES = [
-    built_in_template(name, "conv2d", "cpu", ("float32",), f"conv2d.{name}", summary)
+    built_in_template(name, "conv2d", "cpu", FLOAT_TYPES, f"conv2d.{name}", summary, extensions=_EXTENSIONS)
     for name, summary in _CPU_SUMMARIES.items()
 ]
 
@@ -70,6 +72,6 @@ OPERATORS = [
         functions={"conv2d": lazy("search_spaces.conv2d.functions:conv2d")},
         pattern=lazy("search_spaces.conv2d.pattern"),
         readers=lazy("search_spaces.conv2d.recorded"),
-        left_to_torch="grouped and transposed convolution; the backward pass",
+        left_to_torch="groups, unless depthwise on a CPU; transposed convolution; the backward pass",
     )
 ]

@@ -1,13 +1,24 @@
-"""Any ungrouped convolution, as an implicit product of windows and packed weights."""
+"""Any ungrouped convolution, as an implicit matmul of windows and packed weights."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from search_spaces import cpu_blocking
+from search_spaces import cpu_blocking, cpu_tiles
 from search_spaces.common import KERNELS
 from search_spaces.conv2d import output_size
-from search_spaces.conv2d.cpu_image import conv2d_call, image_fields
+from search_spaces.conv2d.cpu_image import Image, conv2d_call, epilogue_of, image_of
+from search_spaces.conv2d.operands import WEIGHT
+from search_spaces.cpu import (
+    lanes,
+)
+from search_spaces.cpu_arithmetic import (
+    EpiloguePlan,
+    instructions,
+    type_defines,
+)
+from search_spaces.cpu_blocking import Blocking, MatrixStrides
+from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
@@ -15,43 +26,72 @@ from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
 
 
-def _depth(workload: Workload) -> int:
+class DirectPlan(Plan):
+    _fields_ = (
+        ("blocking", Blocking),
+        ("epilogue", EpiloguePlan),
+        ("image", Image),
+        *longs("window_height window_width stride_y stride_x dilation_y dilation_x run_taps is_matrix"),
+    )
+
+
+def _k(workload: Workload) -> int:
     return workload["channels"] * math.prod(workload["window"])
 
 
+def _pixels(workload: Workload) -> int:
+    return workload["batch"] * math.prod(output_size(workload))
+
+
 def declines(workload: Workload, device: Device) -> str | None:
-    return "grouped convolution is left to torch" if workload["groups"] > 1 else None
+    return "cpu_direct takes no groups" if workload["groups"] > 1 else None
 
 
 def space(workload: Workload, device: Device) -> Space:
+    filters = workload["filters"]
     return Space(
-        {**cpu_blocking.tile_parameters(device), **cpu_blocking.block_parameters(device)},
         {
-            **cpu_blocking.tile_constraints(device, lambda s: workload["filters"]),
-            **cpu_blocking.block_constraints(workload, device, _depth(workload)),
+            "instruction": instructions(workload, device, whole_words=workload["channels"] % 2 == 0),
+            **cpu_tiles.tile_parameters(device, filters if cpu_tiles.is_prepacked(workload) else None),
+            **cpu_blocking.block_parameters(workload, device, splits_rows=_pixels(workload) > filters),
+        },
+        {
+            **cpu_tiles.tile_constraints(device, lambda s: filters),
+            **cpu_blocking.block_constraints(workload, device, _k(workload)),
         },
     )
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [Source.from_file(KERNELS / "cpu/conv2d_direct.c", device.target, cpu_blocking.tile_defines(schedule))]
+    tile, types = cpu_tiles.tile_defines(workload, schedule), type_defines(workload, schedule["instruction"])
+    return [Source.from_file(KERNELS / "cpu/conv2d_direct.c", device.target, {**tile, **types, "TRANSPOSED": False})]
+
+
+def _is_matrix(workload: Workload, image: Image) -> bool:
+    unpadded = workload["padding"] == workload["end_padding"] == (0, 0)
+    even_rows = image.height == 1 or image.row_stride == image.width * image.pixel_stride
+    even_images = workload["batch"] == 1 or image.batch_stride == image.height * image.width * image.pixel_stride
+    return workload["window"] == workload["stride"] == (1, 1) and unpadded and even_rows and even_images
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    pixels, depth = workload["batch"] * math.prod(output_size(workload)), _depth(workload)
-    product = cpu_blocking.Product(1, pixels, workload["filters"], depth, packed_strides=(0, 1, depth))
-    image = image_fields(workload, arguments)
-    side_by_side = workload["dilation"][1] == 1 and image["pixel_stride"] == workload["channels"]
-    plan = {
-        **cpu_blocking.blocking(product, workload, schedule, device),
-        **image,
-        **{
-            f"{name}_{axis}": workload[name][i]
-            for name in ("window", "stride", "dilation")
-            for i, axis in enumerate("yx")
-        },
-        "run_taps": workload["window"][1] if side_by_side else 1,
-    }
-    return conv2d_call(modules[0], plan, plan["threads"] * plan["thread_floats"], workload, arguments)
+    k, image = _k(workload), image_of(workload, arguments)
+    matmul = cpu_blocking.Matmul(1, _pixels(workload), workload["filters"], k, MatrixStrides(batch=0, k=1, line=k))
+    blocking = cpu_blocking.blocking(matmul, workload, schedule, device)
+    side_by_side = workload["dilation"][1] == 1 and image.pixel_stride == workload["channels"]
+    plan = DirectPlan(
+        blocking=blocking,
+        epilogue=epilogue_of(workload),
+        image=image,
+        window_height=workload["window"][0],
+        window_width=workload["window"][1],
+        **{f"{name}_{axis}": workload[name][i] for name in ("stride", "dilation") for i, axis in enumerate("yx")},
+        run_taps=workload["window"][1] if side_by_side else 1,
+        is_matrix=_is_matrix(workload, image),
+    )
+    width = schedule["tile_vectors"] * lanes(device)
+    packing = cpu_blocking.prepacking(WEIGHT, lambda weight: weight.permute(2, 3, 1, 0).flatten(0, 2), blocking, width)
+    packings = [packing] if cpu_tiles.is_prepacked(workload) else []
+    return conv2d_call(modules[0], plan, blocking.scratch_bytes, workload, arguments, packings)

@@ -109,7 +109,10 @@ class Conv2d(Problem):
         return torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
 
     def probes(self, workload: Workload, generator: torch.Generator) -> Iterator[Arguments]:
-        yield small_integers(self.make_arguments(workload, generator), generator)
+        x, *others = small_integers(self.make_arguments(workload, generator), generator)
+        # The tolerance is scaled from torch's error, which on whole numbers is nil, and Winograd's F(4×4) does round.
+        rounds = workload["frozen"] and workload["dtype"] == "float32"
+        yield (x.mul_(0.3) if rounds else x), *others
 
     def ragged(self, workload: Workload) -> Iterator[Workload]:
         larger = workload.replace(height=workload["height"] + 1, width=workload["width"] + 3)

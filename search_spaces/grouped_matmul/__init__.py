@@ -3,11 +3,20 @@
 `m` counts the rows of all groups together. `layout` is as for matmul.
 """
 
-from search_spaces.common import element_bytes
+from search_spaces.common import FLOAT_TYPES, built_in_template, element_bytes
 from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
 from tuner.workloads.workload import Workload
+
+_CPU_TEMPLATE = built_in_template(
+    "cpu_grouped",
+    "grouped_matmul",
+    "cpu",
+    FLOAT_TYPES,
+    "grouped_matmul.cpu_grouped",
+    "dot products for a group of few rows, and register tiles for the others",
+)
 
 
 def _bytes_moved(w: Workload) -> float:
@@ -23,7 +32,8 @@ OPERATORS = [
         problem=lazy("search_spaces.grouped_matmul.problem:PROBLEM"),
         flops=lambda w: 2.0 * w["m"] * w["n"] * w["k"],
         bytes_moved=_bytes_moved,
-        templates=gpu_templates("grouped_matmul"),
+        templates=(_CPU_TEMPLATE, *gpu_templates("grouped_matmul")),
+        readers=lazy("search_spaces.grouped_matmul.recorded"),
         left_to_torch="groups along k or n, as in the backward pass; quantised experts",
     )
 ]

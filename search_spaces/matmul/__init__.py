@@ -4,23 +4,28 @@
 `weights` are the types of A and B, and a quantised operand comes with its scales.
 """
 
-from search_spaces.common import EPILOGUE_FIELDS, FROZEN, built_in_template, element_bytes
+from search_spaces.common import EPILOGUE_FIELDS, FLOAT_TYPES, FROZEN, built_in_template, element_bytes
 from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
-from tuner.definitions import Operator, lazy
+from tuner.definitions import Operator, Template, lazy
 from tuner.workloads.workload import Workload
 
 INT4_GROUPS = (32, 64, 128, 256)  # those that torch's int4 operators take
 
-_CPU_SUMMARIES = {
-    "cpu_dots": "few rows, layout nt: dot products over weights that are read in place",
-    "cpu_sweep": "few rows, layouts nn and tn: one sweep over weights that are read in place",
-    "cpu_tiled": "register tiles and cache blocks, with A or B packed",
-}
-_CPU_TEMPLATES = [
-    built_in_template(name, "matmul", "cpu", ("float32",), f"matmul.{name}", summary)
-    for name, summary in _CPU_SUMMARIES.items()
-]
+
+def _cpu_template(name: str, summary: str, *extensions: str) -> Template:
+    every = ("residual", "relu6", "weights", *extensions)
+    return built_in_template(name, "matmul", "cpu", FLOAT_TYPES, f"matmul.{name}", summary, extensions=every)
+
+
+_CPU_TEMPLATES = (
+    _cpu_template(
+        "cpu_dots", "few rows, layout nt: dot products over weights that are read in place", "gated", "inputs"
+    ),
+    _cpu_template("cpu_int4", "few rows, int4 weights that are unpacked in registers", "gated"),
+    _cpu_template("cpu_sweep", "few rows, layouts nn and tn: one sweep over weights that are read in place"),
+    _cpu_template("cpu_tiled", "register tiles and cache blocks, with A or B packed", "gated", "inputs"),
+)
 
 
 def _read_group(text: str) -> int:

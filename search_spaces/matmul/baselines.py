@@ -8,11 +8,10 @@ from torch import Tensor
 
 from search_spaces.epilogue import ACTIVATE, ONEDNN_ACTIVATIONS, PreparingCall, finished
 from search_spaces.matmul import is_quantised
-from search_spaces.matmul.operands import Operands
+from search_spaces.matmul.operands import WEIGHTS, Operands
 from tuner.definitions import Call, Preparation
 from tuner.workloads.workload import Workload
 
-_B, _B2 = Operands._fields.index("b"), Operands._fields.index("b2")
 _INT8_K_MULTIPLE = 16  # with another k, torch's int8 kernel reads beyond a row
 
 
@@ -31,7 +30,7 @@ def _packed_onednn(workload: Workload) -> Call:
         reorder = torch.ops.mkldnn._reorder_linear_weight
         return Preparation(position, "oneDNN", lambda *given: reorder(given[position].t(), workload["m"]))
 
-    return PreparingCall(_onednn, [packing(position) for position in (_B, _B2)[: 1 + workload["gated"]]])
+    return PreparingCall(_onednn, [packing(position) for position in WEIGHTS[: 1 + workload["gated"]]])
 
 
 def _packed_mkl(workload: Workload) -> Call:
@@ -47,7 +46,7 @@ def _packed_mkl(workload: Workload) -> Call:
         reorder = torch.ops.mkl._mkl_reorder_linear_weight
         return Preparation(position, "MKL", lambda *given: reorder(given[position].t(), m))
 
-    return PreparingCall(run, [packing(position) for position in (_B, _B2)[: 1 + workload["gated"]]])
+    return PreparingCall(run, [packing(position) for position in WEIGHTS[: 1 + workload["gated"]]])
 
 
 def _int8_weights(*arguments: Any) -> Sequence[Tensor]:

@@ -3,9 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from search_spaces import cpu_blocking
+from search_spaces import cpu_blocking, cpu_tiles
 from search_spaces.common import KERNELS
-from search_spaces.matmul.cpu_operands import matmul_call, operand_strides
+from search_spaces.cpu import (
+    lanes,
+)
+from search_spaces.cpu_arithmetic import (
+    INSTRUCTIONS,
+    EpiloguePlan,
+    instructions,
+    type_defines,
+    why_no_instruction,
+)
+from search_spaces.cpu_blocking import Blocking, MatrixStrides
+from search_spaces.matmul import int4
+from search_spaces.matmul.cpu_operands import (
+    Geometry,
+    geometry,
+    matmul_call,
+)
+from search_spaces.matmul.operands import WEIGHTS
+from tuner.backends.cpu.launch import Plan
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
@@ -15,41 +33,68 @@ from tuner.workloads.workload import Workload
 _ROWS_THAT_REPAY_PACKING = 32
 
 
+class TiledPlan(Plan):
+    _fields_ = (("blocking", Blocking), ("epilogue", EpiloguePlan), ("broadcast_strides", MatrixStrides))
+
+
 def declines(workload: Workload, device: Device) -> str | None:
-    if workload["m"] == 1 and workload["layout"] != "tt":
+    layout, beyond_a_sweep = workload["layout"], workload["gated"] or workload["inputs"] == "int8"
+    if workload["m"] == 1 and (layout == "nt" or (layout[1] == "n" and not beyond_a_sweep)):
         return "one row does not repay packing"
-    return None
+    return int4.why_not_packed_on_cpu(workload["n"]) if workload["weights"] == "int4" else why_no_instruction(workload)
+
+
+def _packed_operands(workload: Workload) -> Sequence[str]:
+    """The other operand is broadcast, which needs no transposing if it is contiguous along k."""
+    if cpu_tiles.is_prepacked(workload) or workload.values.get("weights") == "int4":
+        return ("b",)
+    either = ("a", "b") if workload["m"] < workload["n"] else ("b", "a")
+    return {"nt": either, "nn": ("b",), "tt": ("a",), "tn": ("b", "a")}[workload["layout"]]
 
 
 def space(workload: Workload, device: Device) -> Space:
-    m, n, layout = workload["m"], workload["n"], workload["layout"]
-    # The other operand is broadcast, which needs no copy if it is contiguous along k.
-    packed = {"nt": ("a", "b") if m < n else ("b", "a"), "nn": ("b",), "tt": ("a",), "tn": ("b", "a")}[layout]
+    m, n, packed, prepacked = workload["m"], workload["n"], _packed_operands(workload), cpu_tiles.is_prepacked(workload)
     return Space(
-        {"packed": packed, **cpu_blocking.tile_parameters(device), **cpu_blocking.block_parameters(device)},
+        {
+            "instruction": instructions(workload, device, whole_words=workload["layout"] == "nt"),
+            "packed": packed,
+            **cpu_tiles.tile_parameters(device, n if prepacked else None),
+            **cpu_blocking.block_parameters(workload, device, splits_rows=m > n if packed[0] == "b" else True),
+        },
         {
             "weights are packed only if enough rows reuse them": lambda s: (
                 s.packed == packed[0] or m >= _ROWS_THAT_REPAY_PACKING
             ),
-            **cpu_blocking.tile_constraints(device, lambda s: m if s.packed == "a" else n),
+            **cpu_tiles.tile_constraints(device, lambda s: m if s.packed == "a" else n),
             **cpu_blocking.block_constraints(workload, device, workload["k"]),
         },
     )
 
 
+def defines(workload: Workload, schedule: Schedule) -> dict[str, object]:
+    tile, types = cpu_tiles.tile_defines(workload, schedule), type_defines(workload, schedule["instruction"])
+    return {**tile, **types, "TRANSPOSED": schedule["packed"] == "a"}
+
+
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [Source.from_file(KERNELS / "cpu/matmul_tiled.c", device.target, cpu_blocking.tile_defines(schedule))]
+    return [Source.from_file(KERNELS / "cpu/matmul_tiled.c", device.target, defines(workload, schedule))]
+
+
+def make_plan(workload: Workload, schedule: Schedule, device: Device, strides: Geometry) -> TiledPlan:
+    m, n, transposed = workload["m"], workload["n"], schedule["packed"] == "a"
+    broadcast, packed, rows, columns = (strides.b, strides.a, n, m) if transposed else (strides.a, strides.b, m, n)
+    matmul = cpu_blocking.Matmul(workload.values.get("batch", 1), rows, columns, workload["k"], packed, transposed)
+    blocking = cpu_blocking.blocking(matmul, workload, schedule, device)
+    return TiledPlan(blocking=blocking, epilogue=strides.epilogue, broadcast_strides=broadcast)
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    a, b = operand_strides(arguments)
-    if 1 not in (a.step, a.line) or 1 not in (b.step, b.line):
+    strides = geometry(workload, arguments)
+    if not strides or (INSTRUCTIONS[schedule["instruction"]].values > 1 and (strides.a.k, strides.b.k) != (1, 1)):
         return None
-    m, n, transposed = workload["m"], workload["n"], schedule["packed"] == "a"
-    broadcast, packed, rows, columns = (b, a, n, m) if transposed else (a, b, m, n)
-    product = cpu_blocking.Product(workload["batch"], rows, columns, workload["k"], packed, transposed)
-    plan = cpu_blocking.blocking(product, workload, schedule, device)
-    plan |= {"batch_stride": broadcast.batch, "row_stride": broadcast.line, "step_stride": broadcast.step}
-    return matmul_call(modules[0], plan, plan["threads"] * plan["thread_floats"], arguments)
+    plan, width = make_plan(workload, schedule, device, strides), schedule["tile_vectors"] * lanes(device)
+    positions = WEIGHTS[: plan.blocking.matrices] if cpu_tiles.is_prepacked(workload) else ()
+    packings = [cpu_blocking.prepacking(at, lambda b: b.flatten(0, -2), plan.blocking, width) for at in positions]
+    return matmul_call(modules[0], plan, plan.blocking.scratch_bytes, workload, arguments, packings)

@@ -17,6 +17,12 @@ def cpu_block(target: str) -> tuple[int, bool]:
     return (64 if target == "avx512" else 32), target in ("avx512", "avx2")
 
 
+def why_not_packed_on_cpu(n: int) -> str | None:
+    return (
+        f"torch packs int4 weights on a CPU in {CPU_COLUMN_MULTIPLE}s of columns" if n % CPU_COLUMN_MULTIPLE else None
+    )
+
+
 def is_packed(packed: Tensor, n: int, k: int) -> bool:
     if packed.dtype == torch.uint8:
         return not packed.is_cuda and packed.shape == (n, k // 2) and n % CPU_COLUMN_MULTIPLE == 0

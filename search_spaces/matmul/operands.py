@@ -33,3 +33,6 @@ class Operands(NamedTuple):
     def output_shape(self) -> tuple[int, ...]:
         columns = self.b_scale.shape[1] if self.b_scale is not None and self.is_int4 else self.b.shape[-1]
         return (*self.a.shape[:-1], columns)
+
+
+WEIGHTS = [Operands._fields.index(name) for name in ("b", "b2")]

@@ -11,7 +11,7 @@ from search_spaces.epilogue import finished, small_integers
 from search_spaces.matmul import INT4_GROUPS, int4, is_quantised
 from search_spaces.matmul.baselines import other_baselines
 from search_spaces.matmul.layouts import layout_of
-from search_spaces.matmul.operands import Operands
+from search_spaces.matmul.operands import WEIGHTS, Operands
 from tuner.definitions import Arguments, Call
 from tuner.problem import Problem, alike, dtype_name, random_tensor, random_values, torch_dtype, type_name
 from tuner.workloads.workload import Workload
@@ -152,10 +152,10 @@ class Matmul(Problem):
         x = Operands(*arguments)
         dtype = torch.float32 if x.a.is_cuda and (x.dtype or x.a.dtype).itemsize < 4 else torch.float64
         widened = (v.to(dtype) if isinstance(v, Tensor) and v.is_floating_point() and v.itemsize > 1 else v for v in x)
-        return self.compute(*Operands(*widened)._replace(dtype=x.dtype and dtype))
+        return self.compute(*Operands._make(widened)._replace(dtype=x.dtype and dtype))
 
     def constants(self) -> Sequence[int]:
-        return [Operands._fields.index(name) for name in ("b", "b2")]
+        return WEIGHTS
 
     def least_error(self, dtype: torch.dtype) -> float:
         """Where TF32 is allowed, cuBLAS may still use full precision, and so be no sample of TF32's error."""

@@ -1,0 +1,44 @@
+// Any matmul, in register tiles and cache blocks.
+// Either A is broadcast and B is packed, or the transposed matmul is computed: B is broadcast from where it lies and
+// A is packed. With few rows the second is faster, since the weights are then read once and never transposed.
+#pragma once
+#include "blocked.h"
+#include "matmul.h"
+
+typedef struct {
+  Blocking blocking;
+  EpiloguePlan epilogue;
+  MatrixStrides broadcast_strides;
+} TiledPlan;
+
+INLINE Region strip_memory(const Matmul* matmul, const Block* block, long row) {
+  const TiledPlan* plan = (const TiledPlan*)matmul->plan;
+  const Range rows = {row, row + strip_height(block->rows.end - row)};
+  return lines_of(BROADCAST_TYPE, matmul->broadcast[block->matrix], plan->broadcast_strides, matmul->plan, block, rows);
+}
+
+// Rows of float32 are read where they lie, and all others become words in the buffer.
+INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip* strip, float* buffer) {
+  const TiledPlan* plan = (const TiledPlan*)matmul->plan;
+  const Region memory = strip_memory(matmul, block, row);
+  const long stride = plan->blocking.block_steps + LINE_FLOATS;
+  if (WORD_VALUES == 1 && plan->broadcast_strides.k != 1) {
+    copy_transposed(BROADCAST_TYPE, memory, buffer, stride);
+  } else if (BROADCAST_TYPE == FLOAT32) {
+    return point_at_rows(strip, (const float*)memory.start, plan->broadcast_strides.line);
+  } else {
+    for (long i = 0; i < memory.rows; ++i) {
+      float* words = buffer + i * stride;
+      copy_words(BROADCAST_TYPE, memory.start + i * memory.stride, memory.length, words);
+      for (long step = 0; WORD == FOUR_BIASED_BYTES && step < strip->steps; step += LANES)
+        store(words + step, (Vector)((Bits)load(words + step) ^ (Bits)BYTE_BIAS));
+    }
+  }
+  point_at_rows(strip, buffer, stride);
+}
+
+INLINE void multiply_in_tiles(const TiledPlan* plan, const MatmulTensors* t) {
+  const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
+  if (TRANSPOSED) multiply((Matmul){&plan->blocking, {t->b, t->b2}, {t->a, t->a}, epilogue, t->scratch});
+  else multiply((Matmul){&plan->blocking, {t->a, t->a}, {t->b, t->b2}, epilogue, t->scratch});
+}
