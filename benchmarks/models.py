@@ -1,104 +1,179 @@
-"""Whole models with random weights: eager, Inductor, max-autotune and ours, interleaved.
+"""Whole models under our backend, beside the runtimes that a user would otherwise pick. They take turns.
 
-python benchmarks/models.py [--models bert gpt2 gpt2-decode resnet llama llama-decode] [--time 60s] [--db PATH]
+python benchmarks/models.py --prepare                    downloads, exports and compiles the others; times nothing
+python benchmarks/models.py                              tunes and times five models, a few minutes each
+python benchmarks/models.py --models minilm --no-tune    times one model with the records that it has
 
-On a CPU in float32. On a GPU in bfloat16, and all but eager under CUDA graphs. Each model takes a few minutes.
+On a CPU, models run in float32 with frozen weights, and every runtime gets torch's number of threads. That needs
+onnx, onnxscript, onnxruntime and openvino. On a GPU, models run in bfloat16, and all but eager use CUDA graphs.
 """
 
 import argparse
-import tempfile
+import copy
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import torch
-import transformers
+from contest import median_seconds, parse_options, print_header, print_row
+from model_zoo import DEFAULT_MODELS, TITLES, FirstOutput, build
+from torch import Tensor
 
 import tuner
 from tuner.backends import backend
 from tuner.backends.discovery import device_at, resolve_kind
-from tuner.compiler.example import running
-from tuner.compiler.model_timing import ModelTimer
 
-TOKENS = 128
-LLAMA_LAYER = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": 1}
-MODELS = {
-    "bert": f"BERT-base, 1×{TOKENS}",
-    "gpt2": f"GPT-2, 1×{TOKENS}",
-    "gpt2-decode": f"GPT-2, one token after {TOKENS}",
-    "resnet": "ResNet-50, 1×224×224",
-    "llama": f"Llama-3-8B layer, 1×{TOKENS}",
-    "llama-decode": f"Llama-3-8B layer, one token after {TOKENS}",
+Runner = Callable[..., Any]  # takes the model's inputs, and gives its output as a tensor or an array
+CONTENDERS = {
+    "eager": "Eager",
+    "inductor": "Inductor",
+    "max-autotune": "max-autotune",
+    "frozen": "Inductor, frozen",
+    "frozen-max-autotune": "Frozen, max-autotune",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "ours": "Ours",
 }
-VARIANTS = ("eager", "Inductor", "max-autotune", "ours")
+DEFAULT_CONTENDERS = {
+    "cpu": ["frozen", "frozen-max-autotune", "onnxruntime", "openvino", "ours"],
+    "cuda": ["eager", "inductor", "max-autotune", "ours"],
+}
+MODES = {"cpu": None, "cuda": "reduce-overhead"}
+LARGEST_ERROR = {"cpu": 1e-4, "cuda": 5e-2}  # relative to the norm of eager's output
 
 
-def build(name: str, place: torch.device) -> tuple[torch.nn.Module, tuple]:
-    torch.manual_seed(0)
-    dtype = getattr(torch, backend(place.type).DEFAULT_DTYPE)
-    if name == "resnet":
-        model = transformers.ResNetModel(transformers.ResNetConfig())
-        image = torch.randn(1, 3, 224, 224).to(place, dtype, memory_format=torch.channels_last)
-        return model.to(place, dtype, memory_format=torch.channels_last).eval(), (image,)
-    if name == "bert":
-        model = transformers.BertModel(transformers.BertConfig())
-    elif name.startswith("gpt2"):
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-    else:
-        model = transformers.LlamaModel(transformers.LlamaConfig(**LLAMA_LAYER, vocab_size=1000))
-    model, tokens = model.to(place, dtype).eval(), torch.randint(1000, (1, TOKENS), device=place)
-    if not name.endswith("decode"):
-        return model, (tokens,)
-    # By position, because transformers has renamed this argument.
-    cache = (None,) * (2 if name.startswith("llama") else 0) + (transformers.DynamicCache(),)
-    model(tokens, *cache)
-    return model, (tokens[:, -1:].clone(), *cache)
+def onnx_file(name: str, model: FirstOutput, inputs: Sequence[Tensor], work: Path) -> Path:
+    path = work / f"{name}.onnx"
+    if not path.exists():
+        plain = copy.deepcopy(model)
+        # Exported fused attention has guards against NaN, which keep these runtimes from fusing it again.
+        plain.model.set_attn_implementation("eager")
+        unfinished = path.with_suffix(".part")
+        torch.onnx.export(plain, tuple(inputs), unfinished, dynamo=True, external_data=False, verbose=False)
+        unfinished.rename(path)
+    return path
 
 
-def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
-    return ((result.float() - expected.float()).norm() / expected.float().norm()).item()
+def onnxruntime_runner(path: Path) -> Runner:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.inter_op_num_threads = torch.get_num_threads(), 1
+    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    names = [one.name for one in session.get_inputs()]
+    return lambda *inputs: session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})[0]
 
 
-def measure(name: str, place: torch.device, tuning_time: str, db: Path) -> tuple[dict[str, float], int, float]:
-    """The times in µs, the number of vetoes, and how far our first output is from eager's."""
-    model, inputs = build(name, place)
-    mode = "reduce-overhead" if place.type == "cuda" else None
-    vetoes = tuner.tune_model(model, inputs, time=tuning_time, mode=mode, db=db).vetoes
-    with running(model, inputs) as example:
-        variants = {
-            "eager": model,
-            "Inductor": torch.compile(model, mode=mode),
-            "max-autotune": torch.compile(model, mode="max-autotune"),
-            "ours": torch.compile(model, backend="tuner", options={"db": db, "mode": mode}),
-        }
-        error = relative_error(example.prepare(variants["ours"])()[0], example.prepare(model)()[0])
-        timer = ModelTimer(example, {place})
-        times = timer.medians_us({label: timer.sampler(variant) for label, variant in variants.items()})
-    if not error < (1e-4 if place.type == "cpu" else 5e-2):
-        raise SystemExit(f"{MODELS[name]}: our output differs from eager's by {error:.1e}")
-    return times, len(vetoes), error
+def openvino_runner(path: Path) -> Runner:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that it is not imported, even if installed
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 on processors that have it
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
+    }
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
+    if (threads := compiled.get_property("INFERENCE_NUM_THREADS")) != torch.get_num_threads():
+        raise SystemExit(f"OpenVINO took {threads} threads, and torch has {torch.get_num_threads()}")
+    request = compiled.create_infer_request()
+    return lambda *inputs: request.infer([x.numpy() for x in inputs], share_inputs=True, share_outputs=True)[0]
+
+
+def our_runner(model: FirstOutput, inputs: Sequence[Any], kind: str, options: argparse.Namespace) -> Runner:
+    compiling = {"freezing": kind == "cpu", **options.options}
+    if not options.no_tune:
+        budget = {"time": options.time, "verify": not options.no_verify}
+        tuner.tune_model(model, inputs, options=compiling, mode=MODES[kind], db=options.db, **budget)
+    return torch.compile(model, backend="tuner", options={**compiling, "db": options.db, "mode": MODES[kind]})
+
+
+def make_runner(
+    contender: str, name: str, model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace
+) -> Runner:
+    kind = inputs[0].device.type
+    makers: dict[str, Callable[[], Runner]] = {
+        "eager": lambda: model,
+        "inductor": lambda: torch.compile(model, mode=MODES[kind]),
+        "max-autotune": lambda: torch.compile(model, mode="max-autotune"),
+        "frozen": lambda: torch.compile(model, options={"freezing": True}),
+        "frozen-max-autotune": lambda: torch.compile(model, options={"freezing": True, "max_autotune": True}),
+        "onnxruntime": lambda: onnxruntime_runner(onnx_file(name, model, inputs, options.work)),
+        "openvino": lambda: openvino_runner(onnx_file(name, model, inputs, options.work)),
+        "ours": lambda: our_runner(model, inputs, kind, options),
+    }
+    return makers[contender]()
+
+
+def fresh(inputs: Sequence[Any]) -> list[Any]:
+    """A decoding step adds to its cache, so each call gets its own."""
+    return [x if isinstance(x, Tensor) else copy.deepcopy(x) for x in inputs]
+
+
+def timed_call(runner: Runner, inputs: Sequence[Any]) -> dict[str, float]:
+    finish = torch.get_device_module(inputs[0].device).synchronize
+    inputs = fresh(inputs)
+    torch.compiler.cudagraph_mark_step_begin()
+    finish()
+    start = time.perf_counter()
+    runner(*inputs)
+    finish()
+    return {"call": time.perf_counter() - start}
+
+
+def measure(name: str, device: torch.device, options: argparse.Namespace) -> tuple[dict[str, float], dict[str, float]]:
+    """Each contender's milliseconds, and how far its output is from eager's."""
+    torch.compiler.reset()
+    model, inputs = build(name, device, getattr(torch, backend(device.type).DEFAULT_DTYPE))
+    expected = model(*fresh(inputs)).float()
+    # Ours is made first, because tuning resets the model's compiled code.
+    order = sorted(options.contenders, key=lambda contender: contender != "ours")
+    turns, errors = {}, {}
+    for contender in order:
+        runner = make_runner(contender, name, model, inputs, options)
+        turns[contender] = partial(timed_call, runner, inputs)
+        turns[contender](), turns[contender]()  # CUDA graphs are recorded on the second call
+        difference = torch.as_tensor(runner(*fresh(inputs))).float() - expected
+        errors[contender] = (difference.norm() / expected.norm()).item()
+    times = {} if options.prepare else median_seconds(turns, options.rounds)
+    return {contender: 1000 * phases["call"] for contender, phases in times.items()}, errors
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:3])
-    parser.add_argument("--time", default="60s", help="for tuning each model")
-    parser.add_argument("--db", type=Path, help="keeps the records, and resumes from them")
-    arguments = parser.parse_args()
-    place = torch.empty(0, device=resolve_kind()).device
-    print(f"{device_at(place).key}, {backend(place.type).DEFAULT_DTYPE}, tuned for {arguments.time} a model\n")
-    headers = ["Model", *(f"{label} ms" for label in VARIANTS), "× Inductor", "× max-autotune", "Vetoes", "Error"]
-    print(f"| {' | '.join(headers)} |\n|---|{'--:|' * (len(headers) - 1)}", flush=True)
-    speedups = []
-    with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.models:
-            times, vetoes, error = measure(name, place, arguments.time, arguments.db or Path(folder, "tuning.db"))
-            speedups.append([times[rival] / times["ours"] for rival in ("Inductor", "max-autotune")])
-            figures = [*(times[label] / 1000 for label in VARIANTS), *speedups[-1]]
-            cells = [MODELS[name], *(f"{figure:.2f}" for figure in figures), str(vetoes), f"{error:.0e}"]
-            print(f"| {' | '.join(cells)} |", flush=True)
-    means = " | ".join(f"{geometric_mean(column):.2f}" for column in zip(*speedups, strict=True))
-    print(f"| Geometric mean | | | | | {means} | | |")
+    device = torch.empty(0, device=resolve_kind()).device
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=TITLES, default=DEFAULT_MODELS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=DEFAULT_CONTENDERS[device.type])
+    options = parse_options(parser, rounds=10)
+    others = [contender for contender in options.contenders if contender != "ours"]
+    if not others:
+        parser.error("name a contender other than ours")
+    options.contenders = others if options.prepare else [*others, "ours"]
+    if not options.prepare:
+        title = f"Milliseconds on {device_at(device).key}, in {backend(device.type).DEFAULT_DTYPE}"
+        print_header(title, ["Model", *map(CONTENDERS.get, options.contenders), "Ours against the best", "Our error"])
+    speedups, wrong = [], []
+    for name in options.models:
+        times, errors = measure(name, device, options)
+        limit = LARGEST_ERROR[device.type]
+        wrong += [f"{one} on {name}, by {error:.1e}" for one, error in errors.items() if not error < limit]
+        if options.prepare:
+            print(f"prepared {name}; errors: {', '.join(f'{one} {error:.0e}' for one, error in errors.items())}")
+            continue
+        speedups.append(min(times[other] for other in others) / times["ours"])
+        cells = [f"{times[contender]:.2f}" for contender in options.contenders]
+        print_row(TITLES[name], *cells, f"{speedups[-1]:.2f}×", f"{errors['ours']:.0e}")
+    if speedups:
+        print_row("Geometric mean", *[""] * len(options.contenders), f"{geometric_mean(speedups):.2f}×", "")
+    if wrong:
+        raise SystemExit(f"these outputs differ from eager's: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":
