@@ -42,7 +42,6 @@ DEFAULT_CONTENDERS = {
     "cpu": ["frozen", "frozen-max-autotune", "onnxruntime", "openvino", "ours"],
     "cuda": ["eager", "inductor", "max-autotune", "ours"],
 }
-MODES = {"cpu": None, "cuda": "reduce-overhead"}
 LARGEST_ERROR = {"cpu": 1e-4, "cuda": 5e-2}  # relative to the norm of eager's output
 
 
@@ -86,27 +85,28 @@ def openvino_runner(path: Path) -> Runner:
     return lambda *inputs: request.infer([x.numpy() for x in inputs], share_inputs=True, share_outputs=True)[0]
 
 
-def our_runner(model: FirstOutput, inputs: Sequence[Any], kind: str, options: argparse.Namespace) -> Runner:
-    compiling = {"freezing": kind == "cpu", **options.options}
+def our_runner(model: FirstOutput, inputs: Sequence[Any], mode: str | None, options: argparse.Namespace) -> Runner:
+    compiling = {"freezing": inputs[0].is_cpu, **options.options}
     if not options.no_tune:
         budget = {"time": options.time, "verify": not options.no_verify}
-        tuner.tune_model(model, inputs, options=compiling, mode=MODES[kind], db=options.db, **budget)
-    return torch.compile(model, backend="tuner", options={**compiling, "db": options.db, "mode": MODES[kind]})
+        tuner.tune_model(model, inputs, options=compiling, mode=mode, db=options.db, **budget)
+    return torch.compile(model, backend="tuner", options={**compiling, "db": options.db, "mode": mode})
 
 
 def make_runner(
     contender: str, name: str, model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace
 ) -> Runner:
-    kind = inputs[0].device.type
+    graphs = inputs[0].is_cuda and not options.no_graphs
+    mode = "reduce-overhead" if graphs else None
     makers: dict[str, Callable[[], Runner]] = {
         "eager": lambda: model,
-        "inductor": lambda: torch.compile(model, mode=MODES[kind]),
-        "max-autotune": lambda: torch.compile(model, mode="max-autotune"),
+        "inductor": lambda: torch.compile(model, mode=mode),
+        "max-autotune": lambda: torch.compile(model, mode="max-autotune" if graphs else "max-autotune-no-cudagraphs"),
         "frozen": lambda: torch.compile(model, options={"freezing": True}),
         "frozen-max-autotune": lambda: torch.compile(model, options={"freezing": True, "max_autotune": True}),
         "onnxruntime": lambda: onnxruntime_runner(onnx_file(name, model, inputs, options.work)),
         "openvino": lambda: openvino_runner(onnx_file(name, model, inputs, options.work)),
-        "ours": lambda: our_runner(model, inputs, kind, options),
+        "ours": lambda: our_runner(model, inputs, mode, options),
     }
     return makers[contender]()
 
@@ -151,6 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=TITLES, default=DEFAULT_MODELS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=DEFAULT_CONTENDERS[device.type])
+    parser.add_argument("--no-graphs", action="store_true", help="on a GPU, use no CUDA graphs")
     options = parse_options(parser, rounds=10)
     others = [contender for contender in options.contenders if contender != "ours"]
     if not others:

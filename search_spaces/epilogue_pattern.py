@@ -1,4 +1,7 @@
-"""Recognises an activation, however it is spelled, by multiplying out its formula."""
+"""Recognises what may follow a matmul or a convolution: a residual sum, and an activation.
+
+An activation is recognised however it is spelled, by multiplying out its formula.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,13 +11,15 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from search_spaces.nodes import aten, keeps_precision, parts
+from search_spaces.nodes import aten, has_shape, keeps_precision, next_step, parts
 from tuner.compiler.matching import value_of
 
 _MOST_NODES = 20  # the longest spelling has 11
 _X = sympy.Symbol("x")
-_relu, _erf, _tanh, _exp = map(sympy.Function, ("relu", "erf", "tanh", "exp"))  # opaque, so never rewritten
+# These functions are opaque to sympy, which therefore never rewrites them.
+_relu, _at_most_6, _erf, _tanh, _exp = map(sympy.Function, ("relu", "at_most_6", "erf", "tanh", "exp"))
 _RULES: dict[Any, Callable[..., sympy.Expr]] = {
     aten.add: lambda a, b, alpha: a + alpha * b,
     aten.sub: lambda a, b, alpha: a - alpha * b,
@@ -25,6 +30,7 @@ _RULES: dict[Any, Callable[..., sympy.Expr]] = {
     aten.pow: lambda a, exponent: a**exponent if a == _X and exponent in (2, 3) else sympy.nan,
     aten.relu: _relu,
     aten.clamp_min: lambda a, least: _relu(a) if least == 0 else sympy.nan,
+    aten.clamp_max: lambda a, most: _at_most_6(a) if most == 6 else sympy.nan,
     aten.erf: _erf,
     aten.tanh: _tanh,
     aten.exp: _exp,
@@ -33,13 +39,15 @@ _RULES: dict[Any, Callable[..., sympy.Expr]] = {
 
 
 def _multiplied_out(formula: sympy.Expr) -> sympy.Expr:
-    """With constants rounded as float32 rounds them."""
+    """The expanded formula, with its constants rounded as float32 rounds them."""
     expanded = sympy.expand(formula)
     return expanded.xreplace({n: sympy.Rational(f"{float(n):.7g}") for n in expanded.atoms(sympy.Number)})
 
 
 _ACTIVATIONS = {
     _multiplied_out(_relu(_X)): "relu",
+    _multiplied_out(_at_most_6(_relu(_X))): "relu6",
+    _multiplied_out(_relu(_at_most_6(_X))): "relu6",
     _multiplied_out(_X * (1 + _erf(_X * math.sqrt(0.5))) / 2): "gelu",
     _multiplied_out(_X * (1 + _tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3))) / 2): "gelu_tanh",
     _multiplied_out(_X / (1 + _exp(-_X))): "silu",
@@ -53,7 +61,7 @@ def _name_of(formula: sympy.Expr) -> str | None:
 
 
 def _formula(node: Node, known: Mapping[Node, sympy.Expr], dtype: torch.dtype) -> sympy.Expr | None:
-    """None unless the node is arithmetic on known nodes and literals."""
+    """The node's formula, or None unless it is arithmetic on known nodes and literals."""
     if keeps_precision(node, dtype):
         return known[node.all_input_nodes[0]]
     rule = _RULES.get(getattr(node.target, "overloadpacket", None))
@@ -69,6 +77,16 @@ def _formula(node: Node, known: Mapping[Node, sympy.Expr], dtype: torch.dtype) -
             return None
     formula = rule(*operands)
     return None if formula.has(sympy.nan, sympy.zoo) else formula
+
+
+def residual_after(source: Node) -> tuple[Node, Node] | None:
+    """The sum that is the node's only user, and the whole tensor that it adds."""
+    step, value = next_step(source, aten.add.Tensor), value_of(source)
+    if not (step and has_shape(step[1], value.shape) and value_of(step[1]).dtype == value.dtype):
+        return None
+    lengths_and_strides = zip(value.shape, value_of(step[1]).stride(), strict=True)
+    is_broadcast = any(statically_known_true(stride == 0) and length != 1 for length, stride in lengths_and_strides)
+    return None if is_broadcast else step
 
 
 def activation_after(source: Node) -> tuple[str, Node] | None:

@@ -27,7 +27,7 @@ def is_tensor(node: Any) -> bool:
 
 
 def has_shape(node: Any, shape: Sequence[Any]) -> bool:
-    """For every value that dynamic sizes may take."""
+    """Whether the node is a tensor of this shape, for every value that dynamic sizes may take."""
     return is_tensor(node) and statically_known_true(sym_eq(tuple(value_of(node).shape), tuple(shape)))
 
 
@@ -44,6 +44,10 @@ def sizes_of(node: Node) -> list[Term]:
 
 def reshaped(term: Term, sizes: Sequence[Term]) -> Term:
     return Computed(aten.reshape.default, term, sizes)
+
+
+def converted(term: Term, dtype: torch.dtype) -> Term:
+    return term if value_of(term).dtype == dtype else Computed(prims.convert_element_type.default, term, dtype)
 
 
 def unwidened(node: Any) -> Any:

@@ -1,50 +1,26 @@
 """Each spelling must match, so that a torch upgrade cannot silently stop it, and each look-alike must not."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
-from graph_support import Interpreted, tensors
+from graph_support import tensors
+from pattern_support import BOTH_TYPES, STRICT, matched, options_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from tuner.compiler.rewriting import swap_in
 from tuner.compiler.sites import find_sites
 from tuner.errors import TunerWarning
-from tuner.runtime.policy import Policy
 
 aten = torch.ops.aten
-BOTH_TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-pytestmark = pytest.mark.filterwarnings("ignore:there is no tuning database", "error:the .* pattern failed")
-
-
-def options_of(function, inputs, choice=0, dynamic=False, tolerance=1e-4):
-    """Swaps in one option of every site, with no record, and compares with eager. Returns each site's workloads."""
-    found = []
-
-    def swap_all(graph):
-        sites = list(find_sites(graph))
-        found.extend([option.workload.text.rpartition(",dtype")[0] for option in site] for site in sites)
-        swap_in(graph, [site[min(choice, len(site) - 1)] for site in sites], Policy(Path("/nowhere/tuning.db")))
-
-    torch.compiler.reset()
-    backend = Interpreted(swap_all)
-    expected = function(*(x.clone() for x in inputs))
-    got = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*(x.clone() for x in inputs))
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
-    assert len(backend.calls) == len(found)
-    return found
-
-
-def matched(function, *shapes, dtype=torch.float32):
-    tolerance = 1e-4 if dtype == torch.float32 else 0.05
-    return [site[0] for site in options_of(function, tensors(*shapes, dtype=dtype), tolerance=tolerance)]
-
+pytestmark = STRICT
 
 ACTIVATIONS = [
     ("relu", F.relu),
     ("relu", lambda x: x.clamp(min=0)),
+    ("relu6", F.relu6),
+    ("relu6", lambda x: x.clamp(max=6).relu()),
+    (None, lambda x: x.clamp(-1, 6)),
     ("gelu", F.gelu),
     ("gelu", lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0)))),
     ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
@@ -145,6 +121,7 @@ def test_convolution_with_bias_batch_norm_and_activation(dtype):
         f"{conv},bias=true,activation=relu",
         conv,
         conv.replace("window=3", "window=2x3"),
+        "conv2d:batch=2,channels=3,height=1,width=9,filters=4,window=1x3",
     ]
 
 
@@ -292,8 +269,9 @@ def test_a_residual_sum_fuses_and_still_reaches_its_other_users(dtype):
         )
 
     assert matched(function, (2, 3, 8), (2, 3, 8), (8,), dtype=dtype) == [
-        "rms_norm:rows=6,cols=8,residual=true",
-        *["layer_norm:rows=6,cols=8"] * 3,
+        "rms_norm:rows=6,cols=8",
+        "layer_norm:rows=6,cols=8,residual=true",
+        *["layer_norm:rows=6,cols=8"] * 2,
         "rms_norm:rows=6,cols=8",
     ]
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from cpu_products import for_this_processor
+from cpu_kernels import for_this_processor
 
 from tuner.backends.cache import build, load
 from tuner.backends.device import Device

@@ -55,6 +55,6 @@ OPERATORS = [
         functions={"attention": lazy("search_spaces.attention.functions:attention")},
         pattern=lazy("search_spaces.attention.pattern"),
         readers=lazy("search_spaces.attention.recorded"),
-        left_to_torch="dropout; the backward pass; on a GPU, head sizes other than 64 and 128",
+        left_to_torch="dropout; the backward pass; on a GPU, head sizes that are no multiple of 8, or over 256",
     )
 ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from search_spaces.attention.cpu_launch import attention_call, rows_per_kv_head
 from search_spaces.common import KERNELS, ceil_div
-from search_spaces.cpu_product import even_cuts, lanes, useful_threads
+from search_spaces.cpu import element_define, even_cuts, lanes, round_up, useful_threads
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
@@ -42,6 +42,7 @@ def space(workload: Workload, device: Device) -> Space:
                 s.split_keys or _parts(workload, device) > 1
             ),
         },
+        derived={"tile waste": lambda s: round_up(rows, s.rows) / rows},
     )
 
 
@@ -54,9 +55,7 @@ def _parts(workload: Workload, device: Device) -> int:
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
     defines = {name.upper(): schedule[name] for name in ("rows", "prefetch")}
     return [
-        Source.from_file(
-            KERNELS / "cpu/attention_decode.c", device.target, defines | {"ELEMENT": workload["dtype"].upper()}
-        )
+        Source.from_file(KERNELS / "cpu/attention_decode.c", device.target, defines | element_define(workload["dtype"]))
     ]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from search_spaces.attention.cpu_launch import attention_call, rows_per_kv_head
 from search_spaces.common import KERNELS, ceil_div
-from search_spaces.cpu_product import lanes, useful_threads
+from search_spaces.cpu import element_define, lanes, round_up, useful_threads
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
@@ -46,15 +46,14 @@ def space(workload: Workload, device: Device) -> Space:
                 s.query_block == _SMALLEST_QUERY_BLOCK or s.query_block < 2 * rows
             ),
         },
+        derived={"tile waste": lambda s: round_up(vectors, s.tile_vectors) / vectors},
     )
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
     defines = {name.upper(): schedule[name] for name in ("strip", "tile_vectors")}
     return [
-        Source.from_file(
-            KERNELS / "cpu/attention_tiled.c", device.target, defines | {"ELEMENT": workload["dtype"].upper()}
-        )
+        Source.from_file(KERNELS / "cpu/attention_tiled.c", device.target, defines | element_define(workload["dtype"]))
     ]
 
 

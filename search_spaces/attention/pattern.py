@@ -1,13 +1,17 @@
 """The fused kernels that scaled_dot_product_attention chooses among, on a CPU and on a GPU."""
 
+import math
 from collections.abc import Iterator
 from operator import getitem
 from typing import Any
 
 from torch.fx import Node
 
+from search_spaces.attention.pattern_decompositions import DECOMPOSITIONS
 from search_spaces.nodes import aten, has_shape, parts
 from tuner.compiler.matching import Computed, Match, Output, Term, value_of
+
+decompositions = DECOMPOSITIONS  # the compiler looks for this name on every pattern
 
 
 def _call(node: Node) -> tuple[Any, ...] | None:
@@ -28,18 +32,33 @@ def _call(node: Node) -> tuple[Any, ...] | None:
 
 def _before_repeating(node: Node) -> Node | None:
     """The tensor whose heads were each repeated to make this one, as models with grouped heads do."""
-    source = node
-    for target in (aten.reshape.default, aten.clone.default, aten.expand.default, aten.unsqueeze.default):
-        if source.target is not target:
-            return None
-        unsqueezed, source = source, source.all_input_nodes[0]
-    if value_of(source).ndim != 4 or unsqueezed.args[1] not in (2, -3):
+    if node.target is not aten.reshape.default:
         return None
-    batch, heads, *rest = value_of(source).shape
-    copy = node.all_input_nodes[0]
-    repeats = value_of(copy).shape[2]
-    regular = has_shape(copy, (batch, heads, repeats, *rest)) and has_shape(node, (batch, heads * repeats, *rest))
-    return source if regular else None
+    expanded = node.all_input_nodes[0]
+    if expanded.target is aten.clone.default:  # a single head is repeated without a copy
+        expanded = expanded.all_input_nodes[0]
+    match parts(expanded.all_input_nodes[0] if expanded.target is aten.expand.default else None):
+        case (aten.unsqueeze.default, source, 2 | -3) if value_of(source).ndim == 4:
+            batch, heads, *rest = value_of(source).shape
+            repeats = value_of(expanded).shape[-3]
+            if has_shape(expanded, (batch, heads, repeats, *rest)) and has_shape(node, (batch, heads * repeats, *rest)):
+                return source
+    return None
+
+
+def _filled_with(node: Node) -> Any:
+    match parts(node):
+        case (aten.full.default, [], value, *_) | (aten.scalar_tensor.default, value, *_):
+            return value
+    return None
+
+
+def _boolean_form(mask: Node | None) -> list[Node]:
+    """Torch turns a boolean mask into an additive one, in each layer. The kernels can take it as it was."""
+    match parts(mask):
+        case (aten.where.self, visible, yes, no) if (_filled_with(yes), _filled_with(no)) == (0, -math.inf):
+            return [visible]
+    return []
 
 
 def _in_four_dimensions(mask: Node | None) -> Term:
@@ -57,6 +76,6 @@ def matches(node: Node) -> Iterator[Match]:
     if isinstance(scale, Node):
         return
     for keys, values in ((_before_repeating(k), _before_repeating(v)), (k, v)):
-        if keys and values:
-            arguments = q, keys, values, _in_four_dimensions(mask), causal, scale
+        for form in (*_boolean_form(mask), mask) if keys and values else ():
+            arguments = q, keys, values, _in_four_dimensions(form), causal, scale
             yield Match(arguments, dict.fromkeys(node.users, Output()))

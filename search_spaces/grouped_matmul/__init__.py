@@ -34,6 +34,7 @@ OPERATORS = [
         bytes_moved=_bytes_moved,
         templates=(_CPU_TEMPLATE, *gpu_templates("grouped_matmul")),
         readers=lazy("search_spaces.grouped_matmul.recorded"),
+        pattern=lazy("search_spaces.grouped_matmul.pattern"),
         left_to_torch="groups along k or n, as in the backward pass; quantised experts",
     )
 ]

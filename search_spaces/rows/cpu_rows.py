@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from search_spaces.common import KERNELS
-from search_spaces.cpu_product import useful_threads
+from search_spaces.cpu import element_define, useful_threads
 from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -60,7 +60,7 @@ def _plan(
 
 def _defines(workload: Workload, schedule: Schedule) -> dict[str, object]:
     compiled = {name.upper(): schedule[name] for name in ("stream", "chains", "prefetch")}
-    return {**compiled, "ELEMENT": workload["dtype"].upper()}
+    return {**compiled, **element_define(workload["dtype"])}
 
 
 def _is_dense_in_last_dimension(tensor: Tensor | None) -> bool:

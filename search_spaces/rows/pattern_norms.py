@@ -52,7 +52,7 @@ def _mean(node: Node) -> _Rows | None:
 
 
 def _centred(node: Node) -> _Rows | None:
-    """Of x - mean(x)."""
+    """The rows x, if the node is x - mean(x)."""
     match parts(unwidened(node)):
         case (aten.sub.Tensor, source, mean, 1) if (rows := _mean(mean)) and rows.source is unwidened(source):
             return rows
@@ -70,7 +70,7 @@ def _mean_square(node: Node) -> _Rows | None:
 
 
 def _variance(node: Node) -> _Rows | None:
-    """The biased one."""
+    """The rows whose biased variance the node is."""
     match parts(node):
         case (aten.var.correction, source, dims, 0, True):
             return _rows(source, dims)
@@ -84,7 +84,7 @@ def _variance(node: Node) -> _Rows | None:
 
 
 def _under_root(node: Node, power: float) -> Node | None:
-    """v, of v to the power of 0.5 or -0.5."""
+    """The v, if the node is v to the given power, which is 0.5 or -0.5."""
     match parts(unwidened(node)):
         case (aten.sqrt.default, value) if power > 0:
             return value
@@ -115,7 +115,7 @@ def _quotients(node: Node) -> Iterator[tuple[Node, Node, float]]:
 
 
 def _is_parameter(node: Node | None) -> bool:
-    """Whether it comes from one input of the graph by steps that cannot involve a residual sum."""
+    """Whether the node comes from one input of the graph by steps that cannot involve a residual sum."""
     return not node or all(len(node.all_input_nodes) == 1 and _is_parameter(n) for n in node.all_input_nodes)
 
 
@@ -167,7 +167,7 @@ class Norm:
         yield Match((as_matrix(x, x, rows.reduced), None, *parameters), {result: output_like(x)})
 
     def _affine(self, quotient: Node, dtype: torch.dtype, row_shape: torch.Size) -> _Affine | None:
-        """As much of the scale and shift as ends in `dtype`, with parameters of that type."""
+        """The longest part of the scale and shift whose result and parameters have the type `dtype`."""
         node, parameters = quotient, dict[Any, Node]()
         stages = [(node, dict(parameters))]
         for target in (aten.mul.Tensor, aten.add.Tensor) if self.centred else (aten.mul.Tensor,):

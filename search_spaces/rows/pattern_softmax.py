@@ -21,7 +21,7 @@ class _Scaled(NamedTuple):
 
 
 def _before_shift(node: Node) -> Node | None:
-    """x, of x - max(x)."""
+    """The x, if the node is x - max(x)."""
     match parts(node):
         case (aten.sub.Tensor, x, greatest, 1):
             match parts(greatest):
@@ -57,7 +57,7 @@ def _logits(exponent: Node) -> Node | _Scaled | None:
 
 
 def _exponent(node: Node) -> Node | None:
-    """z, of exp(z) / sum(exp(z))."""
+    """The z, if the node is exp(z) / sum(exp(z))."""
     match parts(node):
         case (aten.div.Tensor, powers, total):
             match parts(powers), parts(total):

@@ -1,1 +1,0 @@
-from cpu_kernels import *  # noqa: F403
