@@ -15,6 +15,7 @@ from tuner.inputs import Job
 from tuner.job.api import search
 from tuner.job.session import Session
 from tuner.job.settings import read_settings
+from tuner.measuring.race import Comparison
 from tuner.measuring.requests import RaceFigures, RaceResult, ReferenceTimes, TrialRequest, TrialResult
 from tuner.space import Space
 from tuner.workloads.workload import Request, make_workload
@@ -28,6 +29,8 @@ def invented_us(candidate):
 
 
 class SimulatedRunner:
+    caution = None
+
     def __init__(self, journal, trial_s, models):
         """`models` names each card. None is a card on which torch fails."""
         card = int(os.environ["CUDA_VISIBLE_DEVICES"])
@@ -46,7 +49,7 @@ class SimulatedRunner:
             ((one.candidate, invented_us(one.candidate)) for one in request.entries), key=lambda pair: pair[1]
         )
         speedup = BASELINE_US / ranking[0][1]
-        return RaceResult(RaceFigures(ranking, ranking[0][1], "eager", BASELINE_US, speedup, speedup))
+        return RaceResult(RaceFigures(ranking, "eager", Comparison(ranking[0][1], BASELINE_US, speedup, speedup)))
 
 
 class Simulated:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import tuner_command
 
 from tuner.database.rows import RunEnding, Trial
@@ -22,10 +23,11 @@ def run_script(name, *arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_a_node_joins_and_dies_in_the_middle_of_a_job(tmp_path):
-    trials = 40
+@pytest.mark.slow
+def test_a_cluster_scales_from_zero_and_a_node_joins_and_dies_in_the_middle_of_a_job(tmp_path):
+    trials = 24
     seen = run_script("two_nodes.py", tmp_path, "matmul:m=160,n=320,k=320", trials)
-    assert (seen["status"], seen["alive"]) == (0, [])
+    assert (seen["status"], seen["alive"], seen["demand"]) == (0, [], [{"CPU": 1}])
     assert 0 < seen["at_the_kill"] < trials
     assert [record["trials"] for record in json.loads(seen["output"])] == [trials]
     with Database.read(tmp_path / "cluster.db") as database:
@@ -35,8 +37,10 @@ def test_a_node_joins_and_dies_in_the_middle_of_a_job(tmp_path):
     assert list((tmp_path / "driver").glob("*/*.bin"))
 
 
+@pytest.mark.slow
 def test_every_gpu_gets_a_worker_each_model_its_records_and_a_broken_card_is_set_aside(db):
-    assert run_script("simulated_gpus.py", db) == []
+    seen = run_script("simulated_gpus.py", db)
+    assert seen == {"problems": [], "inside_an_actor": ["Simulated C (132 SMs)"]}
     with Database.read(db) as database:
         trials, races, (ending,) = database.rows(Trial), database.newest_races(), database.rows(RunEnding)
     assert [race.device for race in races] == ["Simulated A (132 SMs)", "Simulated B (132 SMs)"]

@@ -4,8 +4,10 @@ import pytest
 import torch
 from doubling import Doubling, doubling
 
-from tuner.backends import cache
+from tuner.backends import cache, hardware
+from tuner.backends.cpu.timer import CpuTimer
 from tuner.definitions import Preparation
+from tuner.measuring.buffers import WorkloadBuffers
 from tuner.measuring.device_runner import DeviceRunner
 from tuner.measuring.journal import Journal
 from tuner.measuring.requests import Entry, RaceRequest, TrialRequest
@@ -43,3 +45,31 @@ def test_constants_are_prepared_outside_the_timed_calls_of_candidates_and_baseli
     race = runner.perform(RaceRequest(workload.text, [entry(runner, workload, "fast")], 0.01, True), workload)
     assert (race.rejected, race.figures.baseline) == ({}, "packed")
     assert len(packs) == 1 + 8 < len(calls)  # one for the check, and one for each rotating set
+
+
+def test_the_best_limit_that_was_ever_measured_holds(runner):
+    workload, limits = doubling("fast"), {(runner.device.key, "float32"): (1e18, 2e18)}
+    buffers = WorkloadBuffers(workload, hardware("cpu").timer(runner.device), 1 << 30, limits)
+    assert (buffers.arithmetic, buffers.flops_per_s, buffers.bytes_per_s) == ("float32", 1e18, 2e18)
+
+
+def test_a_race_gives_every_contender_the_highest_launch_count(runner, monkeypatch):
+    counts, given, sampler = iter([3, 7]), [], CpuTimer.sampler
+    monkeypatch.setattr(CpuTimer, "calibrate", lambda *_: next(counts))
+
+    def recording(timer, call, sets, racing=False, launches=None):
+        given.extend([launches] * racing)
+        return sampler(timer, call, sets)
+
+    monkeypatch.setattr(CpuTimer, "sampler", recording)
+    workload = doubling("fast", baseline_s=0)
+    assert runner.perform(RaceRequest(workload.text, [entry(runner, workload, "fast")], 0, False), workload).figures
+    assert given == [7, 7]
+
+
+def test_a_damaged_binary_does_not_fail_a_sound_schedule(runner):
+    workload = doubling("slow", baseline_s=0)
+    whole = entry(runner, workload, "slow")
+    path = cache.store(whole.binaries[0])
+    path.write_bytes(path.read_bytes()[:5000])
+    assert runner.perform(TrialRequest(workload.text, whole, None), workload).outcome > 0

@@ -11,12 +11,17 @@ import tuner
 from tuner.database.rows import PHASES, Race, RunEnding, Trial
 from tuner.database.store import Database
 
-pytestmark = pytest.mark.usefixtures("ray_session")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 
 
 def stored(db, row_type):
     with Database.read(db) as database:
         return database.rows(row_type)
+
+
+def tried(db):
+    """A trial that a busy host disturbed is stored again when it is repeated."""
+    return list(dict.fromkeys((trial.schedule["mode"], trial.source_hash) for trial in stored(db, Trial)))
 
 
 def test_each_fault_is_stored_under_its_status_and_the_fastest_right_schedule_wins(db, capfd):
@@ -81,15 +86,16 @@ def test_trials_count_across_runs_until_the_source_changes(db):
     modes = "slower", "slow", "fast"
     options = {"sampler": "exhaustive", "device": "cpu", "db": db}
     (first,) = tuner.tune(doubling(*modes), trials=2, **options)
-    assert tuner.tune(doubling(*modes), trials=2, **options) == [first]
-    assert (len(stored(db, Trial)), len(stored(db, Race))) == (2, 1)
+    (repeated,) = tuner.tune(doubling(*modes), trials=2, **options)
+    assert (repeated.trials, len(tried(db))) == (2, 2)
+    assert repeated == first or first.provisional or any(trial.disturbed for trial in stored(db, Trial))
 
     (resumed,) = tuner.tune(doubling(*modes), trials=3, **options)
-    assert [trial.schedule["mode"] for trial in stored(db, Trial)][2:] == ["fast"]
+    assert [mode for mode, _ in tried(db)][2:] == ["fast"]
     assert (first.schedule, resumed.schedule) == ({"mode": "slow"}, {"mode": "fast"})
 
     (edited,) = tuner.tune(doubling(*modes, version="edited"), trials=1, **options)
-    assert (edited.trials, edited.schedule, len(stored(db, Trial))) == (1, {"mode": "slower"}, 4)
+    assert (edited.trials, edited.schedule, len(tried(db))) == (1, {"mode": "slower"}, 4)
 
 
 def test_a_winner_that_later_proves_wrong_is_withdrawn(db):
@@ -101,3 +107,14 @@ def test_a_winner_that_later_proves_wrong_is_withdrawn(db):
     with pytest.raises(tuner.TunerError, match="no schedule worked"):
         tuner.tune(workload, device="cpu", db=db)
     assert [race.winner for race in stored(db, Race)] == ["planted", "torch"]
+
+
+def test_builds_go_on_while_other_work_holds_all_of_rays_cpus(db, monkeypatch, tmp_path):
+    monkeypatch.setattr("tuner.workers.builders._STARVED_S", 0)
+    monkeypatch.setenv("TUNER_CACHE", str(tmp_path))  # the driver's own, so that it has to ask for the build
+    holder = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    try:
+        assert holder.wait(300)
+        assert [record.trials for record in tuner.tune(doubling("fast"), device="cpu", db=db)] == [1]
+    finally:
+        ray.util.remove_placement_group(holder)

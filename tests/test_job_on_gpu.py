@@ -7,7 +7,7 @@ import tuner
 from tuner.database.rows import Trial
 from tuner.database.store import Database
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("ray_session")]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 
 FAULTY = """
 extern "C" __global__ void twice(const float* x, float* y) {

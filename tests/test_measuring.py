@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tuner.checking.check import Check
-from tuner.measuring.race import compare, screen
-from tuner.measuring.statistics import median_interval, stable_median
+from tuner.measuring.race import compare, find_fastest, screen
+from tuner.measuring.statistics import Series, median_interval, sample_until_stable
 from tuner.workloads.workload import parse_workload
 
 
@@ -28,8 +28,8 @@ def test_an_all_zero_softmax_of_many_columns_is_wrong():
 def test_a_stale_right_answer_cannot_hide_a_partial_write():
     check, problem = check_of("matmul:m=8,n=8,k=8")
 
-    def write_half(a, b, *_):
-        (output,) = problem.allocate(a, b)
+    def write_half(a, b, *others):
+        (output,) = problem.allocate(a, b, *others)
         output[:4] = a[:4] @ b
         return [output]
 
@@ -73,24 +73,71 @@ def test_the_interval_holds_the_median_99_times_in_100():
     assert sum(low <= 100 <= high for low, high in intervals) >= 985
 
 
-def test_a_clear_loser_gets_three_samples_and_a_steady_time_nine():
-    for best_us, expected in ((10, 3), (100, 9)):
-        taken = []
-        assert stable_median(lambda taken=taken: taken.append(1) or 100.0, 60, best_us) == 100
-        assert len(taken) == expected
+def test_the_further_a_trial_is_behind_the_fewer_samples_it_gets():
+    for leader_us, expected in ((10, 2), (70, 3), (100, 9)):
+        series = sample_until_stable(Series(lambda: 100.0), 60, leader_us)
+        assert (series.median_us, len(series.times_us), series.is_disturbed) == (100, expected, False)
 
 
-def test_a_lucky_sample_does_not_win():
+@pytest.mark.parametrize("rank", [screen, find_fastest])
+def test_a_lucky_sample_does_not_win(rank):
     lucky = itertools.chain([1.0], itertools.repeat(120.0)).__next__
-    assert list(screen({"lucky": lucky, "steady": noisy(100, 1)}, 0)) == ["steady", "lucky"]
+    assert list(rank({"lucky": lucky, "steady": noisy(100, 1)}, 0)) == ["steady", "lucky"]
 
 
 @pytest.mark.parametrize(("own_us", "wins"), [(80, True), (100, False), (120, False)])
 def test_only_a_real_difference_clears_the_interval(own_us, wins):
-    result = compare(noisy(own_us, 1), noisy(100, 2), 0, 1, lambda: None)
-    assert (result.speedup_low > 1, result.notes) == (wins, [])
+    result = compare(noisy(own_us, 1), noisy(100, 2), 0)
+    assert (result.is_won, result.disturbed) == (wins, False)
 
 
 def test_a_race_whose_clock_moved_is_repeated():
     clocks = iter([1980, 1400, 1400, 1400])
-    assert compare(noisy(80, 1), noisy(100, 2), 0, 1, clocks.__next__).notes == ["clock 1400 to 1400 MHz"]
+    assert compare(noisy(80, 1), noisy(100, 2), 0, clocks.__next__).notes == ["clock 1400 to 1400 MHz"]
+
+
+class BusyHost:
+    """A simulated clock, on which a share of each contender's samples wait for a core."""
+
+    def __init__(self, monkeypatch):
+        self.now_s = self.waited_s = 0.0
+        monkeypatch.setattr("time.perf_counter", lambda: self.now_s)
+
+    def stalled_s(self):
+        return self.waited_s
+
+    def sampler(self, time_us, stalls=0.0, stall_us=800.0):
+        generator = random.Random(time_us)
+
+        def sample():
+            wait_us = stall_us * generator.uniform(0.9, 1.1) * (generator.random() < stalls)
+            sample_us = time_us * generator.uniform(1, 1.02) + wait_us
+            self.now_s, self.waited_s = self.now_s + sample_us / 1e6, self.waited_s + wait_us / 1e6
+            return sample_us
+
+        return sample
+
+
+@pytest.mark.parametrize(("stalls", "are_seen"), [(0.6, True), (0.9, True), (1.0, True), (0.6, False), (0.9, False)])
+def test_a_baseline_whose_threads_stall_is_not_beaten(monkeypatch, stalls, are_seen):
+    """On a quiet host ours takes 40 µs and torch 21. A hypervisor's stalls cannot be seen, but spoil the best times."""
+    host = BusyHost(monkeypatch)
+    stalled_s = host.stalled_s if are_seen else lambda: 0.0
+    result = compare(host.sampler(40), host.sampler(21, stalls), 0.2, stalled_s=stalled_s)
+    assert (result.disturbed, result.is_won) == (True, False)
+
+
+@pytest.mark.parametrize(("stalls", "stall_us"), [(0.6, 800), (1.0, 100)])
+def test_a_real_win_survives_a_busy_host(monkeypatch, stalls, stall_us):
+    host = BusyHost(monkeypatch)
+    own, baseline = host.sampler(100, stalls, stall_us), host.sampler(300, stalls, 3 * stall_us)
+    result = compare(own, baseline, 0.2, stalled_s=host.stalled_s)
+    assert (result.disturbed, result.is_won) == (True, True)
+    assert result.baseline_us / result.own_us == pytest.approx(3, rel=0.1)
+
+
+def test_a_trial_leaves_out_stalled_samples_and_is_disturbed_if_all_are(monkeypatch):
+    host = BusyHost(monkeypatch)
+    for stalls in (0.8, 1.0):
+        series = sample_until_stable(Series(host.sampler(500, stalls), host.stalled_s), 0.01)
+        assert (series.median_us, series.is_disturbed) == (pytest.approx(500, rel=0.03), stalls == 1)

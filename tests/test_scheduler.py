@@ -2,22 +2,33 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
 
+import optuna
 import pytest
+from doubling import Implementation, doubling
 from support import made_up_race, plant
 
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
 from tuner.job.clock import Clock
-from tuner.job.recheck_tasks import BenchTask
+from tuner.job.pipeline import DevicePipeline
+from tuner.job.recheck_tasks import BenchTask, RevalidationTask
 from tuner.job.scheduler import Scheduler
-from tuner.job.search_task import SearchTask
+from tuner.job.search_task import SearchTask, SharedKnowledge
+from tuner.job.session import Summary
 from tuner.job.settings import read_settings
 from tuner.job.task import Stamp
-from tuner.measuring.requests import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, ReferenceTimes
-from tuner.search.transfer import Transfer
+from tuner.measuring.race import Comparison
+from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
+from tuner.space import Candidate, Space
+from tuner.workers.builders import Lost
 from tuner.workers.locks import Claims
 from tuner.workloads.workload import Request, parse_workload
+
+STAMP = Stamp("run", "toolchain")
+FIRST = "matmul:m=64,n=64,k=64"
 
 
 @pytest.fixture
@@ -25,9 +36,9 @@ def schedule(db):
     with Database.write(db) as database, closing(Claims(db)) as claims:
 
         def make(counts, limit_s=None, **options):
-            settings, transfer = read_settings(db=db, **options), Transfer(database)
+            settings, knowledge = read_settings(db=db, **options), SharedKnowledge(database, lambda source: True)
             requests = [Request(parse_workload(f"matmul:m=64,n=64,k={64 + i}"), n) for i, n in enumerate(counts)]
-            tasks = [SearchTask(request, cpu_device(), settings, transfer, lambda source: True) for request in requests]
+            tasks = [SearchTask(request, cpu_device(), settings, knowledge) for request in requests]
             clock = Clock(time.monotonic(), limit_s)
             return Scheduler(tasks, database, claims, clock, None), clock
 
@@ -42,7 +53,7 @@ def turn(scheduler, floor_us=1.0, time_us=100.0):
         return None
     task.reference_times = ReferenceTimes(200, floor_us, 0.01)
     for candidate in task.ask(4):
-        task.note(task.trial_row(candidate, time_us, Stamp("run", "toolchain"), {}))
+        task.take_trial(task.trial_row(candidate, time_us, STAMP, {}))
     return scheduler.tasks.index(task)
 
 
@@ -81,7 +92,7 @@ def test_under_a_time_limit_inductor_waits_until_every_workload_has_a_record(sch
     scheduler, _ = schedule([1, 1], limit_s=3600, trials=4)
     fused, plain = scheduler.tasks[turn(scheduler)], scheduler.next_for_trials(4)
     assert not scheduler.is_inductors_turn(fused)
-    race = made_up_race(fused.workload.text, notes=[WITHOUT_INDUCTOR])
+    race = made_up_race(fused.workload.text, without_inductor=True)
     fused.is_racing = bool(fused.take_race(race))
     scheduler.after_race(fused, race)
     assert list(scheduler.due_for_race()) == []
@@ -93,7 +104,7 @@ def test_under_a_time_limit_inductor_waits_until_every_workload_has_a_record(sch
 def test_a_race_that_decided_nothing_neither_settles_a_workload_nor_displaces_a_winner(schedule):
     scheduler, _ = schedule([1])
     task = scheduler.next_for_trials(4)
-    rough = made_up_race(task.workload.text, won=False, speedup_high=9.0, notes=[DISTURBED])
+    rough = made_up_race(task.workload.text, won=False, speedup_high=9.0, disturbed=True)
     assert (task.take_race(rough), task.is_up_to_date(None)) == ([rough], False)
     clear = made_up_race(task.workload.text)
     assert (task.take_race(clear), task.take_race(rough), task.race, task.is_up_to_date(None)) == (
@@ -124,9 +135,97 @@ def test_bench_tells_a_slower_kernel_from_a_busier_or_quieter_host(own_us, basel
     assert (task.has_regressed, task.is_undecided) == (regressed, baseline_us == 240)
 
 
-@pytest.mark.parametrize("rough", [{"notes": [HURRIED]}, {"notes": [DISTURBED], "won": False, "speedup_high": 9.0}])
+@pytest.mark.parametrize("rough", [{"interrupted": True}, {"disturbed": True, "won": False, "speedup_high": 9.0}])
 def test_bench_accepts_no_race_that_was_cut_short_or_decided_nothing(rough):
     stored = made_up_race("matmul:m=64,n=64,k=64")
     task = BenchTask(Request(parse_workload(stored.workload)), cpu_device(), stored, update=True)
     assert (task.take_race(made_up_race(stored.workload, **rough)), task.is_undecided) == ([], True)
     assert (task.take_race(stored), task.is_undecided) == ([stored], False)
+
+
+def test_a_limit_that_a_kernel_has_passed_ends_no_search(schedule):
+    scheduler, _ = schedule([1, 1])
+    assert [turn(scheduler, floor_us=150) for _ in range(2)] == [0, 0]
+
+
+def test_a_job_that_is_short_of_time_says_so_before_its_first_trials(schedule):
+    assert [schedule([1] * 20, limit_s=limit_s)[0].is_behind for limit_s in (20, 3600)] == [True, False]
+
+
+def test_an_optuna_sampler_is_stored_by_its_name_and_drives_the_search(schedule, db):
+    sampler = optuna.samplers.RandomSampler(seed=0)
+    assert read_settings(db=db, sampler=sampler).stored()["sampler"] == "RandomSampler"
+    scheduler, _ = schedule([1], sampler=sampler, trials=4)
+    assert (turn(scheduler), len(scheduler.tasks[0].times_us)) == (0, 4)
+
+
+def test_a_disturbed_trial_is_repeated_once_and_the_next_job_does_not_count_it(schedule, db):
+    task = schedule([1], trials=3)[0].next_for_trials(4)
+    clean, stalled, hopeless = (task.trial_row(c, 100.0, STAMP, {}) for c in task.ask(4))
+    disturbed = [replace(trial, time_us=1.0, disturbed=True) for trial in (stalled, hopeless)]
+    assert [task.take_trial(trial) for trial in (clean, *disturbed)] == [[clean], [], []]
+    assert task.ask(4) == [stalled.candidate, hopeless.candidate]
+    rows = [clean, *task.take_trial(stalled), *task.take_trial(disturbed[1])]
+    assert (len(rows), task.wants_trials, task.best_us) == (3, False, 100)
+    with Database.write(db) as database:
+        database.add(rows)
+    assert schedule([1], trials=3)[0].next_for_trials(4).ask(4) == [hopeless.candidate]
+
+
+def test_a_disturbed_win_is_provisional_and_stands_only_if_the_best_times_agree(schedule):
+    scheduler, _ = schedule([1], trials=4)
+    task = scheduler.tasks[turn(scheduler)]
+    for baseline_best_us, is_served in ((21, False), (0, False), (700, True)):
+        comparison = Comparison(40, 790, 1.32, 344, 39, baseline_best_us, disturbed=True)
+        race = task.race_row(RaceFigures([(task.finalists()[0], 40)], "eager", comparison), STAMP, {})
+        assert (race.served, race.provisional) == (is_served, True)
+    task.take_race(race)
+    assert Summary([task]).remarks[0].startswith("1 of 1 races were disturbed")
+
+
+def test_the_next_job_races_a_provisional_record_again(schedule, db):
+    plant(db, FIRST, disturbed=True)
+    (task,) = schedule([1])[0].tasks
+    with Database.read(db) as database:
+        task.open(database, None)
+    assert not task.is_up_to_date(None)
+
+
+def test_a_pin_is_left_alone_and_renewed_as_a_pin_after_its_source_changes(schedule, db):
+    (pinned,) = plant(db, FIRST, pinned=True)
+    scheduler, _ = schedule([1])
+    assert not scheduler.has_work()
+    assert Summary(scheduler.tasks).remarks[0].startswith("Left as pinned: 1")
+
+    plant(db, FIRST, pinned=True, source_hash="earlier")
+    scheduler, _ = schedule([1])
+    task = scheduler.tasks[turn(scheduler)]
+    assert list(task.times_us) == task.finalists() == [pinned.candidate]
+    lost = RaceFigures([(pinned.candidate, 400)], "eager", Comparison(400, 200, 0.4, 0.6))
+    race = task.race_row(lost, STAMP, {})
+    assert (race.pinned, race.served) == (True, True)
+
+
+def test_revalidation_follows_renamed_parameters_and_takes_the_nearest_value_that_is_left(db, monkeypatch):
+    limit = {"not too wide": lambda s: s.split_k * s.tile <= 64}
+    space = Space({"split_k": [1, 2, 4], "tile": [8, 16, 32], "added": [5, 6]}, limit, renamed={"splits": "split_k"})
+    monkeypatch.setattr(Implementation, "space", lambda *_: space)
+    task = RevalidationTask(Request(doubling("fast")), cpu_device())
+    earlier = [{"splits": 2, "tile": 16, "gone": 0}, {"splits": 1, "tile": 64}, {"splits": 4, "tile": 32}]
+    finalists = [{"template": "planted", "schedule": schedule, "time_us": 1.0} for schedule in earlier]
+    names = {"workload": task.workload.text, "template": "planted", "schedule": earlier[0], "finalists": finalists}
+    with Database.write(db) as database:
+        database.add([replace(made_up_race(FIRST), **names)])
+        task.open(database, None)
+    renewed = [{"split_k": split_k, "tile": tile, "added": 5} for split_k, tile in ((2, 16), (1, 32), (2, 32))]
+    assert task.ask(6) == [Candidate("planted", schedule) for schedule in renewed]
+
+
+def test_a_lost_builder_is_not_the_schedules_fault(schedule):
+    scheduler, _ = schedule([1])
+    builders = SimpleNamespace(request=lambda *_: None, result=lambda source: Lost("its node died"))
+    pipeline = DevicePipeline(cpu_device(), scheduler, builders, "run", 1)
+    while not scheduler.is_finished:
+        pipeline.refill()
+        pipeline.dispatch()
+    assert (pipeline.rows, scheduler.tasks[0].failure) == ([], "cannot build its kernels: its node died")

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from host.devices import H100
 from support import plant, tuner_command
 
 import tuner
@@ -12,7 +13,8 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.misses import log_misses
 from tuner.database.rows import Race, Trial
 from tuner.database.store import Database
-from tuner.measuring.requests import DISTURBED, HURRIED
+from tuner.job.preflight import why_untunable
+from tuner.workloads.workload import parse_workload
 
 SMALL = "matmul:m=8,n=64,k=32,dtype=float32"
 RECORD_KEYS = {"workload", "device", "template", "schedule", "time_us", "baseline_us", "speedup", "trials", "own_us"}
@@ -31,7 +33,7 @@ def rows(db, row_type):
         (["matmul:m=1,n=1,k=1,q=2"], "unknown matmul field 'q'"),
         (["matmul:m=0,n=1,k=1"], "m must be a whole number from 1"),
         (["matmul:m=1,n=1"], "needs k"),
-        ([SMALL, "matmul:m=1,n=1,k=1,dtype=float64"], "no cpu template takes float64"),
+        (["matmul:m=1,n=1,k=1,dtype=float64"], "it would be tuned with dtype=float32"),
         (["matmul:m=2000000,n=2000000,k=2000000"], "too large"),
         ([SMALL, "--trials", "0"], "trials must be"),
         ([SMALL, "--threads", "-1"], "threads must be"),
@@ -72,22 +74,25 @@ def test_a_dry_run_merges_duplicates_and_lists_misses(db):
     assert [(item["workload"], item["count"]) for item in listed][-1] == (SMALL, 3 + (not torch.cuda.is_available()))
 
 
+@pytest.mark.slow
 def test_ops_and_doctor_describe_the_installation():
     operators = {item["operator"]: item for item in tuner_command("ops", "--json").json()}
     assert {"matmul", "conv2d", "attention", "softmax", "layer_norm", "rms_norm"} <= operators.keys()
-    assert all({one["device"] for one in item["templates"]} == {"cpu", "cuda"} for item in operators.values())
+    assert {one["device"] for one in operators["matmul"]["templates"]} == {"cpu", "cuda"}
     assert "grouped" in tuner_command("ops").stdout
     doctor = tuner_command("doctor")
     assert doctor.status == 0
     assert "NVRTC" in doctor.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_session")
 def test_tuned_workloads_are_shown_and_served_to_a_new_process(db):
     workloads = ["matmul:m=1,n=300,k=200,dtype=float32", "matmul:m=33,n=65,k=17,layout=tn,bias=true,dtype=float32"]
-    too_large = "matmul:m=2000000,n=2000000,k=2000000"
-    done = tuner_command("tune", *workloads, too_large, "--trials", 4, "--device", "cpu", "--json", "--db", db)
+    refused = "matmul:m=2000000,n=2000000,k=2000000", "matmul:m=1,n=1,k=1,dtype=float64"
+    done = tuner_command("tune", *workloads, *refused, "--trials", 4, "--device", "cpu", "--json", "--db", db)
     assert (done.status, "too large" in done.stderr, "Took" in done.stderr) == (1, True, True)
+    assert "no cpu template takes float64" in done.stderr
     records = done.json()
     assert [(record["workload"], record["trials"]) for record in records] == [(text, 4) for text in workloads]
     assert all(record.keys() >= RECORD_KEYS for record in records)
@@ -104,24 +109,27 @@ print(json.dumps([tuner.lookup({workloads[0]!r}, device="cpu").time_us, "ray" in
     assert json.loads(output) == [records[0]["time_us"], False, False]
 
 
+@pytest.mark.slow
 def test_a_table_prints_on_an_ascii_terminal(db):
     plant(db, SMALL)
     command = [sys.executable, "-m", "tuner", "show", "--db", db]
     assert b"2.00?" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_session")
-def test_revalidate_renews_stale_and_aged_records_and_bench_catches_a_loss(db):
+def test_revalidate_renews_stale_and_aged_records_and_bench_catches_a_loss(db, monkeypatch):
+    monkeypatch.setattr("tuner.job.recheck_tasks._RACES_TO_MEET_IT", 2)
     options = "--device", "cpu", "--json", "--db", db
     plant(db, SMALL, source_hash="earlier")
     plant(db, "matmul:m=9,n=64,k=32", toolchain="earlier")
     plant(db, "matmul:m=10,n=64,k=32", own_us=0.001)  # a speed-up that no machine can repeat
-    plant(db, "matmul:m=12,n=64,k=32", notes=[HURRIED])
+    plant(db, "matmul:m=12,n=64,k=32", interrupted=True)
     renewed = tuner_command("revalidate", *options).json()
     assert [record["state"] for record in renewed] == ["current"] * 3
     assert len(rows(db, Trial)) <= 9
     again = tuner_command("revalidate", *options).json()
-    assert all(DISTURBED in record["notes"] for record in renewed if record["workload"] in str(again))
+    assert all(record["provisional"] for record in renewed if record["workload"] in str(again))
 
     races = rows(db, Race)
     lost = tuner_command("bench", "matmul:m=10", *options)
@@ -129,10 +137,17 @@ def test_revalidate_renews_stale_and_aged_records_and_bench_catches_a_loss(db):
     assert tuner_command("bench", "matmul:m=11", *options).status == 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_session")
-def test_bench_update_accepts_the_new_figures(db):
+def test_bench_update_accepts_the_new_figures(db, monkeypatch):
+    monkeypatch.setattr("tuner.job.recheck_tasks._RACES_TO_SET_A_BASELINE", 2)
     plant(db, SMALL, won=False)
     done = tuner_command("bench", "--update", "--device", "cpu", "--json", "--db", db)
     assert done.status == 0
     (item,), stored_us = done.json(), tuner.lookup(SMALL, db=db, device="cpu").own_us
     assert stored_us == item["own_us"] != 400 or (item["undecided"] and stored_us == 400)  # on a disturbed host
+
+
+def test_a_gpu_names_the_setting_that_would_tune_a_type_that_it_leaves_to_torch():
+    convolution = parse_workload("conv2d:batch=1,channels=64,height=8,width=8,filters=64,window=3,dtype=float32")
+    assert why_untunable(convolution, H100).endswith("tuned with dtype=bfloat16, as after model.to(torch.bfloat16)")

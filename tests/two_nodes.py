@@ -1,7 +1,8 @@
-"""Runs a job on a two-node Ray cluster on loopback, kills one node in the middle of it, and prints what happened."""
+"""Runs a job on a Ray cluster on loopback that has no worker node at first, gains two and loses one."""
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import time
@@ -18,19 +19,28 @@ from tuner.workers.local_ray import OBJECT_STORE_BYTES, loopback_only
 
 folder, workload, trials = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 db = folder / "cluster.db"
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # every node and the job must have the same
 # A dead node is then noticed in seconds, not in half a minute.
 QUICK_HEALTH_CHECKS = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
 
 
-def add_node(name, **options):
+def add_node(name, num_cpus=1, **options):
     """Each node has a cache and locks of its own, as with no shared file system."""
     with loopback_only(), mock.patch.dict(os.environ, TUNER_CACHE=str(folder / name), TUNER_LOCKS=str(folder / name)):
-        return cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **options)
+        return cluster.add_node(
+            num_cpus=num_cpus, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **options
+        )
 
 
 def stored_trials():
     with Database.read(db, missing_ok=True) as database:
         return len(database.rows(Trial))
+
+
+def demand():
+    """What an autoscaler would see."""
+    usage = ray._raylet.GcsClient(address=cluster.address).get_all_resource_usage().resource_usage_data
+    return [dict(each.shape) for each in usage.resource_load_by_shape.resource_demands]
 
 
 def wait_until(condition):
@@ -41,13 +51,16 @@ def wait_until(condition):
 with loopback_only():
     cluster = Cluster()
     try:
-        add_node("head", _system_config=QUICK_HEALTH_CHECKS)
+        add_node("head", num_cpus=0, _system_config=QUICK_HEALTH_CHECKS)
         command = ["tune", workload, "--trials", trials, "--address", cluster.address, "--json", "--db", db]
         environment = os.environ | {"TUNER_CACHE": str(folder / "driver")}
         job = subprocess.Popen([sys.executable, "-m", "tuner", *command], env=environment, stdout=subprocess.PIPE)
+        wait_until(demand)
+        demanded = demand()
+        add_node("first")
         wait_until(stored_trials)
-        # The head's CPU is kept from the job meanwhile, so that the job cannot finish without the latecomer.
-        with folder_lock(folder / "head" / "schedule-tuner-cpu.lock"):
+        # The first node's CPU is kept from the job meanwhile, so that the job cannot finish without the latecomer.
+        with folder_lock(folder / "first" / "schedule-tuner-cpu.lock"):
             latecomer = add_node("latecomer")
             wait_until((folder / "latecomer" / "schedule-tuner-cpu.lock").exists)  # it has been given work
             cluster.remove_node(latecomer, allow_graceful=False)
@@ -57,7 +70,13 @@ with loopback_only():
         alive = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
         print(
             json.dumps(
-                {"status": job.returncode, "output": output.decode(), "at_the_kill": at_the_kill, "alive": alive}
+                {
+                    "status": job.returncode,
+                    "output": output.decode(),
+                    "at_the_kill": at_the_kill,
+                    "alive": alive,
+                    "demand": demanded,
+                }
             )
         )
     finally:

@@ -6,6 +6,7 @@ Each is a package here that follows `Backend`, and imports no torch. Its `hardwa
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -28,6 +29,14 @@ class Backend(Protocol):
     DEFAULT_DTYPE: str  # of a workload that names none
     RAY_RESOURCE: str
     USES_HOST_CORES: bool  # whether kernels compete with builds and with the driver, so that all must take turns
+    RACE_S: float  # the longest that a final race should take
+    TARGETS: re.Pattern[str]  # what `Device.target` may be
+
+    def may_be_present(self) -> bool:
+        """False only if this machine surely has no such device, which saves importing torch to ask."""
+
+    def prepare_worker(self, device_id: str | None) -> None:
+        """Runs in a new worker, before torch is imported. `device_id` is given if Ray did not choose the device."""
 
     def device_key(self, device: Device) -> str:
         """The name under which a device model's records are stored."""
@@ -37,6 +46,9 @@ class Backend(Protocol):
 
     def compile_source(self, source: Source) -> tuple[bytes, Mapping[str, int]]:
         """Returns the binary, and the resources that it uses, such as registers. Raises BuildError."""
+
+    def compile_command(self, source: Source, file: str, output: str) -> list[str]:
+        """The command that compiles the source by hand, once it is saved as `file`. `output` has no suffix."""
 
     def load(self, path: Path, device_index: int) -> Any:
         """Returns a module that has an `unload()` method."""
@@ -58,7 +70,18 @@ class Timer(Protocol):
 
     def clock_mhz(self) -> int | None: ...
 
-    def sampler(self, call: Call, sets: Sequence[Arguments], racing: bool = False) -> Sampler:
+    def stalled_s(self) -> float:
+        """How long, so far, the timed threads have waited for cores that other processes held."""
+
+    def unpinned(self) -> AbstractContextManager[Any]:
+        """A compiler that is started within the block may use every core."""
+
+    def calibrate(self, call: Call, sets: Sequence[Arguments]) -> int:
+        """How many calls make a sample long enough to time. A race gives all its contenders the highest count."""
+
+    def sampler(
+        self, call: Call, sets: Sequence[Arguments], racing: bool = False, launches: int | None = None
+    ) -> Sampler:
         """The sampler rotates through the sets of arguments, so that they do not stay in the cache."""
 
     def launch_us(self, call: Call, arguments: Arguments) -> float:
@@ -68,13 +91,19 @@ class Timer(Protocol):
         """The time of a call in an eager loop, where host and device may overlap."""
 
     def peaks(self, dtype: torch.dtype) -> tuple[float, float]:
-        """The measured FLOP/s and bytes/s."""
+        """The measured FLOP/s in this type of operands, and bytes/s. Each is 0 if it could not be measured."""
 
 
 class Hardware(Protocol):
     """The part of a back end that needs torch."""
 
     def why_unavailable(self) -> str | None: ...
+
+    def why_unusable(self) -> str | None:
+        """Why a device that is present cannot be used."""
+
+    def caution(self, device: Device) -> str | None:
+        """A setting of the host that spoils timings on the device, with its remedy."""
 
     def torch_devices(self) -> Sequence[torch.device]:
         """The devices of this kind that this process can use."""

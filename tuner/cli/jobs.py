@@ -1,5 +1,7 @@
 """The options and the closing summary of the commands that measure."""
 
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -40,17 +42,29 @@ def print_records(summary: "Summary", as_json: bool) -> None:
         console().print(records_table(summary.records))
 
 
+def _exit_if_ray_is_starting(status: int) -> None:
+    """After a second signal, Python would still wait for Ray's start. Ray's processes die with this one."""
+    from tuner.workers.local_ray import is_stopping
+
+    if is_stopping():
+        sys.stdout.flush()
+        os._exit(status)
+
+
 def close(summary: "Summary") -> int:
-    """Say what failed and where the time went, and give the exit status."""
+    """Says what failed and where the time went, and returns the exit status."""
     problems = summary.problems
     for problem in problems[:_MOST_PROBLEMS]:
         say(problem)
     if len(problems) > _MOST_PROBLEMS:
         say(f"... and {len(problems) - _MOST_PROBLEMS:,} more workloads with no record")
+    for remark in summary.remarks:
+        say(remark)
     if summary.seconds:
         phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in summary.seconds.items())
         say(f"Took {sum(summary.seconds.values()):.1f} s: {phases}.")
     if summary.signal:
         say("Interrupted. All finished trials are stored: repeat the command to go on.")
+        _exit_if_ray_is_starting(128 + summary.signal)
         return 128 + summary.signal
     return int(any(task.failure for task in summary.tasks) or (bool(problems) and not summary.records))

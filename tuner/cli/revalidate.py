@@ -10,7 +10,6 @@ from tuner.database.records import state_of
 from tuner.job.recheck import recheck, stored_races
 from tuner.job.recheck_tasks import RevalidationTask
 from tuner.job.settings import read_settings
-from tuner.job.task import is_provisional
 from tuner.terminal.output import say
 
 
@@ -19,11 +18,9 @@ from tuner.terminal.output import say
 @jobs.job_options
 @click.pass_obj
 def command(started_at: float, filter_text: str | None, as_json: bool, **options: Any) -> int:
-    """Renew stale and aged records by racing their earlier leaders."""
+    """Renew stale, aged and provisional records by racing their earlier leaders."""
     settings = read_settings(**options)
-    races = [
-        race for race in stored_races(settings, filter_text) if state_of(race) != "current" or is_provisional(race)
-    ]
+    races = [race for race in stored_races(settings, filter_text) if state_of(race) != "current" or race.provisional]
     summary = recheck(
         "revalidate", races, lambda request, device, _: RevalidationTask(request, device), settings, started_at
     )

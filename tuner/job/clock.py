@@ -28,8 +28,13 @@ class Clock:
     def left_s(self) -> float:
         return self._deadline - time.monotonic()
 
+    @property
+    def must_stop(self) -> bool:
+        """Whether a second signal has come."""
+        return self._deadline == -math.inf
+
     def book(self, shares: Mapping[str, float]) -> None:
-        """Divide the time since the last booking among phases, so that they always add up to the job's length."""
+        """Divides the time since the last booking among phases, so that they always add up to the job's length."""
         now, total = time.monotonic(), sum(shares.values())
         for phase, share in shares.items():
             self.seconds[phase] += (now - self._booked_until) * share / total
@@ -47,7 +52,11 @@ class Clock:
 
     @contextmanager
     def hurried_by_signals(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         before = {number: signal.signal(number, self._hurry) for number in numbers}
         try:
             yield

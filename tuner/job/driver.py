@@ -22,9 +22,10 @@ from tuner.workers.worker import OpenRunner, Worker
 
 _POLL_S = 0.25
 _CENSUS_S = 3  # how often to look for nodes that have joined or died
-_WAIT_FOR_NODES_S = 60
+_WAIT_FOR_A_NEWCOMER_S = 60
 _WAIT_FOR_A_START_S = 300  # a GPU that another Ray job has reserved may never come free
-_OVERTIME_S = 1.5  # a race that is under way at the deadline is worth this wait
+_OVERTIME_S, _OVERTIME_SHARE = 1.5, 0.03  # races that are under way at the deadline are worth this wait
+_ACTIVITIES = {"start-up": "starting workers", "build": "building kernels", "time": "measuring", "idle": "waiting"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Plan:
     open_runner: OpenRunner
     make_scheduler: Callable[[Device], Scheduler]
     is_private: bool  # Ray is ours, so no node will join
-    watch: Callable[[list[Task]], None]
+    watch: Callable[[list[Task], str], None]  # also takes what the job is doing
     warn: Callable[[str], None]
 
 
@@ -48,6 +49,8 @@ class Driver:
         self._counted_at = -float(_CENSUS_S)
         self._deserted_at: dict[DevicePipeline | None, float] = {}
         self._setbacks: dict[str, None] = {}  # why devices were set aside
+        self._demand: ray.ObjectRef | None = None
+        self._cautions: set[str] = set()
         self.tasks: list[Task] = []
 
     def add_pipeline(self, device: Device, scheduler: Scheduler) -> DevicePipeline:
@@ -67,6 +70,7 @@ class Driver:
                 self._wait()
         finally:
             self._builders.cancel()
+            self._withdraw_demand()
             for worker in self._workers.values():
                 worker.stop("the job has ended")
         self._end()
@@ -77,9 +81,10 @@ class Driver:
         """On a CPU nothing is sent until the driver has done its own work, which would disturb a timing."""
         self._commit()
         self._count_slots()
-        self._plan.watch(self.tasks)
+        self._plan.watch(self.tasks, self._activity())
+        self._builders.relieve()
         for pipeline in self._pipelines.values():
-            if pipeline.device.kind != "cpu":
+            if pipeline.overlaps:
                 pipeline.dispatch()
             self._clock.book({"idle": 1} if self._is_idle() else {"time": 1})
             pipeline.refill()
@@ -87,7 +92,8 @@ class Driver:
             pipeline.dispatch()
             if not pipeline.scheduler.is_finished and self._is_deserted(pipeline):
                 pipeline.scheduler.abandon(f"no worker is left for {pipeline.device.key}: {'; '.join(self._setbacks)}")
-        if self._clock.left_s < -_OVERTIME_S:
+        share_s = 0 if self._clock.signal else _OVERTIME_SHARE * (self._clock.limit_s or 0)
+        if self._clock.left_s < -_OVERTIME_S - share_s:
             return False
         if not self._pipelines:
             return not (self._clock.signal or self._is_deserted(None))
@@ -104,27 +110,37 @@ class Driver:
         """A worker that has yet to say what it is may hold another device model, which needs records of its own."""
         if self._plan.is_private or self._clock.signal or self._clock.left_s < 0:
             return False
-        return self._has_stranger(_WAIT_FOR_NODES_S)
+        return self._has_unknown_worker(_WAIT_FOR_A_NEWCOMER_S)
 
-    def _has_stranger(self, patience_s: float) -> bool:
-        strangers = (w for w in self._workers.values() if w.is_starting and w not in self._pipeline_of)
-        return any(time.monotonic() - worker.started_at < patience_s for worker in strangers)
+    def _has_unknown_worker(self, patience_s: float) -> bool:
+        unknown = (w for w in self._workers.values() if w.is_starting and w not in self._pipeline_of)
+        return any(time.monotonic() - worker.started_at < patience_s for worker in unknown)
 
     def _is_deserted(self, pipeline: DevicePipeline | None) -> bool:
-        if (pipeline and pipeline.held) or self._has_stranger(_WAIT_FOR_A_START_S):
+        if (pipeline and pipeline.held) or self._has_unknown_worker(_WAIT_FOR_A_START_S):
             self._deserted_at.pop(pipeline, None)
             return False
         waited_s = time.monotonic() - self._deserted_at.setdefault(pipeline, time.monotonic())
-        return self._plan.is_private or waited_s > _WAIT_FOR_NODES_S
+        return self._plan.is_private or waited_s > cluster.patience_s(self._plan.device_kind)
 
     def _count_slots(self) -> None:
         if time.monotonic() - self._counted_at < _CENSUS_S:
             return
         self._counted_at = time.monotonic()
         cluster.require_own_node()
-        for slot in cluster.slots(self._plan.device_kind):
+        slots = cluster.slots(self._plan.device_kind)
+        if not (slots or self._demand):
+            self._demand = cluster.demand(self._plan.device_kind)
+        elif slots:
+            self._withdraw_demand()
+        for slot in slots:
             if slot not in self._workers:
                 self._workers[slot] = Worker(slot, self._plan.device_kind, self._plan.open_runner)
+
+    def _withdraw_demand(self) -> None:
+        if self._demand:
+            ray.cancel(self._demand)
+        self._demand = None
 
     def _commit(self) -> None:
         for pipeline in self._pipelines.values():
@@ -163,6 +179,13 @@ class Driver:
             return "start-up"
         return "build" if self._builders.pending else "idle"
 
+    def _activity(self) -> str:
+        running = [held[0] for pipeline in self._pipelines.values() for held in pipeline.held.values() if held]
+        if any(pending.is_race for pending in running):
+            has_inductor = any(each.is_race and each.task.gains_from_inductor for each in running)
+            return "racing the finalists" + (", perhaps after compiling Inductor's kernel" if has_inductor else "")
+        return _ACTIVITIES[self._waiting_phase()]
+
     def _hear(self, worker: Worker) -> None:
         answer, pipeline = worker.receive(), self._pipeline_of.get(worker)
         if isinstance(answer, WorkerInfo):
@@ -184,6 +207,9 @@ class Driver:
             before.judge(worker, info.predecessor)
         if before and before is not pipeline:  # Ray gave the successor another card of the node
             del before.held[worker]
+        if info.caution and info.caution not in self._cautions:
+            self._cautions.add(info.caution)
+            self._plan.warn(info.caution)
         pipeline.held.setdefault(worker, deque())
         pipeline.scheduler.toolchain = info.toolchain
         self._pipeline_of[worker] = pipeline

@@ -4,14 +4,15 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tuner.backends import backend
 from tuner.backends.cache import Binary
 from tuner.backends.device import Device
-from tuner.database.rows import Race, Row
+from tuner.database.rows import Row
+from tuner.errors import TunerError
 from tuner.job.scheduler import Scheduler
 from tuner.job.task import Stamp, Task
 from tuner.measuring.journal import CrashReport
 from tuner.measuring.requests import (
-    HURRIED,
     Entry,
     Fault,
     MeasureRequest,
@@ -23,13 +24,14 @@ from tuner.measuring.requests import (
 )
 from tuner.source import Source
 from tuner.space import Candidate
-from tuner.workers.builders import Builders
+from tuner.workers.builders import Builders, Lost
 from tuner.workers.worker import Worker
 
-_BATCH = 4  # trials asked of one workload at a time
+_BATCH, _HURRIED_BATCH = 4, 2  # trials asked of one workload at a time
 _MOST_LOOKAHEAD = 16  # beyond this, a search chooses too many schedules before it has seen a result
 _GPU_QUEUE = 3  # requests that a worker holds, so that it stays busy while the driver fits a model
-_MOST_LOSSES = 4  # of a worker under one pending, with no sign of a fault
+_MOST_LOSSES = 4  # of a worker under one trial, with no sign of a fault
+_MOST_LOST_BUILDS = 8  # of one workload
 
 
 @dataclass(eq=False)
@@ -43,7 +45,7 @@ class PendingTrial:
     entries: list[Entry] = field(default_factory=list)
 
     def resources(self, candidate: Candidate) -> dict[str, int]:
-        """Of the main kernel, which comes first."""
+        """The resources of the candidate's main kernel, which comes first."""
         binaries = next((entry.binaries for entry in self.entries if entry.candidate == candidate), ())
         return dict(binaries[0].resources) if binaries else {}
 
@@ -59,7 +61,7 @@ class DevicePipeline:
         self.held: dict[Worker, deque[PendingTrial]] = {}
         self.rows: list[Row] = []  # not yet committed
         self._builders, self._run, self._build_cores = builders, run, build_cores
-        self._overlaps = device.kind != "cpu"
+        self.overlaps = not backend(device.kind).USES_HOST_CORES
         self._building: list[PendingTrial] = []
         self._ready: list[PendingTrial] = []
 
@@ -73,9 +75,9 @@ class DevicePipeline:
     def dispatch(self) -> None:
         self._sort_built()
         self._ready = [pending for pending in self._ready if self._is_wanted(pending)]
-        if self._building and not self._overlaps:
+        if self._building and not self.overlaps:
             return
-        for depth in range(_GPU_QUEUE if self._overlaps else 1):
+        for depth in range(_GPU_QUEUE if self.overlaps else 1):
             for worker, held in self.held.items():
                 if self._ready and worker.info and len(held) == depth:
                     # The workload that a worker ran last is the one whose buffers it surely still has.
@@ -89,18 +91,24 @@ class DevicePipeline:
     def refill(self) -> None:
         scheduler = self.scheduler
         scheduler.workers = workers = max(1, len(self.held))
-        if self._overlaps:
+        if self.overlaps:
             room = _GPU_QUEUE * workers + _BATCH + min(self._build_cores, _MOST_LOOKAHEAD) * bool(self._building)
             most_for_a_task = max(_MOST_LOOKAHEAD, _GPU_QUEUE * workers + _BATCH)
         else:
             most_for_a_task = max(_BATCH, min(self._build_cores, _MOST_LOOKAHEAD))
             room = 0 if self._in_flight else max(_BATCH * workers, most_for_a_task)
         while room - self._in_flight >= _BATCH and (task := scheduler.next_for_trials(most_for_a_task)):
-            for candidate in task.ask(min(_BATCH, most_for_a_task - task.in_flight)):
-                self._issue(task, [candidate], is_race=False)
+            batch = _HURRIED_BATCH if scheduler.is_behind and not task.times_us else _BATCH
+            try:
+                for candidate in task.ask(min(batch, most_for_a_task - task.in_flight)):
+                    self._issue(task, [candidate], is_race=False)
+            except TunerError as error:  # a user's sampler may raise
+                scheduler.finish(task, str(error))
         for task in scheduler.due_for_race():
-            if task.is_up_to_date(scheduler.toolchain) or not (task.times_us or task.race):
+            if task.is_up_to_date(scheduler.toolchain):
                 scheduler.finish(task)
+            elif not (task.times_us or task.race):
+                scheduler.finish(task, next(iter(task.lost_builds), None))
             else:
                 self._call_race(task)
 
@@ -111,9 +119,8 @@ class DevicePipeline:
         else:
             fault = task.first_fault or Fault("wrong", "")
             cause = next((line for line in fault.log.splitlines() if "error" in line.lower()), fault.log).strip()
-            self.scheduler.finish(
-                task, f"no schedule worked; the first was {fault.status}: {cause.partition(chr(10))[0]}"
-            )
+            subject = "the schedule" if task.pin else "no schedule worked; the first"
+            self.scheduler.finish(task, f"{subject} was {fault.status}: {cause.partition(chr(10))[0]}")
 
     def _issue(self, task: Task, candidates: Sequence[Candidate], is_race: bool) -> None:
         pending = PendingTrial(task, {candidate: task.sources(candidate) for candidate in candidates}, is_race)
@@ -132,12 +139,14 @@ class DevicePipeline:
         return wanted
 
     def _sort_built(self) -> None:
-        pendings, self._building = self._building, []
-        for pending in filter(self._is_wanted, pendings):
+        building, self._building = self._building, []
+        for pending in filter(self._is_wanted, building):
             built = {c: list(map(self._builders.result, sources)) for c, sources in pending.sources.items()}
             logs = {c: log for c, results in built.items() for log in results if isinstance(log, str)}
             if logs:
                 self._reject(pending, {c: Fault("build_error", log) for c, log in logs.items()}, self._stamp())
+            elif lost := next((one for results in built.values() for one in results if isinstance(one, Lost)), None):
+                self._drop(pending, lost.cause)
             elif any(None in results for results in built.values()):
                 self._building.append(pending)
             else:
@@ -146,20 +155,37 @@ class DevicePipeline:
                 ]
                 self._ready.append(pending)
 
+    def _drop(self, pending: PendingTrial, cause: str) -> None:
+        """Nothing is stored for a schedule whose builder was lost, so that a later job tries it again."""
+        task = pending.task
+        task.in_flight -= 1
+        task.lost_builds.append(f"cannot build its kernels: {cause}")
+        if len(task.lost_builds) >= _MOST_LOST_BUILDS:
+            self.scheduler.finish(task, task.lost_builds[-1])
+        elif pending.is_race:
+            self._call_race(task)
+
     def _request(self, pending: PendingTrial) -> MeasureRequest:
         task, scheduler = pending.task, self.scheduler
         if not pending.is_race:
             return TrialRequest(task.workload.text, pending.entries[0], task.best_us)
         default = task.default_baseline if task.default_baseline in pending.sources else None
-        budget_s, with_inductor = scheduler.race_budget_s(task), scheduler.is_inductors_turn(task)
         return RaceRequest(
-            task.workload.text, pending.entries, budget_s, with_inductor, default, task.races, task.regression_baseline
+            task.workload.text,
+            pending.entries,
+            scheduler.race_budget_s(task),
+            scheduler.is_inductors_turn(task),
+            default,
+            task.races,
+            task.regression_baseline,
+            is_checked=task.has_new_race,
         )
 
-    def _store_trial(self, pending: PendingTrial, candidate: Candidate, outcome: float | Fault, stamp: Stamp) -> None:
+    def _store_trial(
+        self, pending: PendingTrial, candidate: Candidate, outcome: float | Fault, stamp: Stamp, disturbed: bool = False
+    ) -> None:
         trial = pending.task.trial_row(candidate, outcome, stamp, pending.resources(candidate))
-        pending.task.note(trial)
-        self.rows += [trial, *pending.task.withdraw(trial)]
+        self.rows += pending.task.take_trial(replace(trial, disturbed=disturbed))
 
     def _reject(self, pending: PendingTrial, faults: dict[Candidate, Fault], stamp: Stamp) -> None:
         """A race that loses a finalist is called again without it."""
@@ -177,7 +203,7 @@ class DevicePipeline:
         if isinstance(result, TrialResult):
             task.in_flight -= 1
             task.reference_times = result.reference_times
-            self._store_trial(pending, pending.entries[0].candidate, result.outcome, stamp)
+            self._store_trial(pending, pending.entries[0].candidate, result.outcome, stamp, result.disturbed)
         elif not isinstance(result, RaceResult):
             self.scheduler.finish(task, result.reason)
         elif result.figures is None:
@@ -185,16 +211,12 @@ class DevicePipeline:
         else:
             task.in_flight -= 1
             race = task.race_row(result.figures, stamp, pending.resources(result.figures.ranking[0][0]))
-            self.scheduler.after_race(task, self._store_race(task, race))
-
-    def _store_race(self, task: Task, race: Race) -> Race:
-        if self.scheduler.is_interrupted:
-            race = replace(race, notes=[*race.notes, HURRIED])
-        self.rows += task.take_race(race)
-        return race
+            race = replace(race, interrupted=self.scheduler.is_interrupted)
+            self.rows += task.take_race(race)
+            self.scheduler.after_race(task, race)
 
     def take_back(self, worker: Worker) -> None:
-        """The worker is lost. The pending that it was running waits for its crash report, unless none will come."""
+        """Queues a dead worker's trials again, but holds the one that it was running until its crash report comes."""
         held = self.held[worker]
         while len(held) > (0 if worker.set_aside else 1):
             self._ready.insert(0, held.pop())
@@ -202,7 +224,7 @@ class DevicePipeline:
             del self.held[worker]
 
     def judge(self, worker: Worker, report: CrashReport) -> None:
-        """The worker's successor has started, so the device is sound. Blame the schedule, the workload, or no one."""
+        """Blames the schedule, the workload or no one. The worker's successor has started, so the device is sound."""
         pending = self.held[worker].popleft()
         pending.losses += 1
         if pending.task.is_finished:

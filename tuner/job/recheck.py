@@ -31,7 +31,7 @@ def recheck(
     settings: Settings,
     started_at: float,
 ) -> Summary:
-    """Covers the races of the devices that are present."""
+    """Runs a task for each of the races whose device is present."""
 
     def make_tasks(device: Device, database: Database, builders: Builders) -> Iterator[Task]:
         for race in races:
@@ -43,4 +43,4 @@ def recheck(
     clock = Clock(started_at, None)
     with Session(settings) as session:
         run = Run(command=command, settings=settings.stored())
-        return session.run(run, make_tasks, clock, Progress(clock, None, logs=True))
+        return session.run(run, make_tasks, clock, Progress(clock))

@@ -4,20 +4,21 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from tuner.backends import backend
 from tuner.database.records import state_of
 from tuner.database.rows import Race
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.clock import Clock
 from tuner.job.task import Task
-from tuner.measuring.requests import WITHOUT_INDUCTOR
 from tuner.workers.locks import Claims
 
 _MOST_OPEN = 256  # each open task holds a search in memory
-_RACE_S = {"cpu": 1.0, "cuda": 0.3}
 _SHORTEST_RACE_S = 0.1
-_CALLS_IN_A_RACE = 80  # checks, warm-ups and the fewest rounds, over all contenders
-_CLOSING_S = 2.0  # for the trials in flight, and for stopping Ray
+_CALLS_IN_A_RACE = 60  # checks, warm-ups and the fewest rounds, over all contenders
+_CHECKS_IN_A_RACE = 3  # two harder checks, and perhaps the buffers again
+_FULL_FIRST_BATCH_S = 3  # what a workload's first four trials and its race may take
+_CLOSING_S = 1.5  # for the trials in flight, and for stopping Ray
 _FIRST_INDUCTOR_S, _LATER_INDUCTOR_S = 15.0, 4.0
 
 
@@ -66,27 +67,27 @@ class Scheduler:
         """Whether the time that is left belongs to the races."""
         if not self._is_closing and self._clock.left_s < math.inf:
             needed_s = self._races_s() + self._inductor_reserve_s()
-            has_result = any(
-                task.reference_times for task in self.tasks
-            )  # without one, there is nothing to save time for
+            # Until there is a result, there is nothing to save time for.
+            has_result = any(task.reference_times for task in self.tasks)
             self._is_closing = self.is_interrupted or self._clock.left_s < (needed_s + _CLOSING_S) * has_result
         return self._is_closing
 
     def race_budget_s(self, task: Task) -> float:
-        usual_s = _RACE_S[task.device.kind]
+        usual_s = backend(task.device.kind).RACE_S
         if self.is_interrupted:
             return _SHORTEST_RACE_S
         share_s = 0.2 * (self._clock.limit_s or math.inf) * self.workers / len(self.tasks)
+        if self._is_closing:  # if earlier races overran, the later ones make up for it
+            share_s = min(share_s, self._clock.left_s * self.workers / max(1, len(self.open)) / 2)
         return max(_SHORTEST_RACE_S, min(usual_s, share_s))
 
     def _races_s(self) -> float:
         total_s = 0.0
         for task in self.open:
-            if (reference_times := task.reference_times) and not task.has_new_race:
-                call_us = ((task.best_us or 0) * 3 + (reference_times.baseline_us or 0)) / 4
-                total_s += (
-                    self.race_budget_s(task) + 4 * reference_times.preparation_s + _CALLS_IN_A_RACE * call_us / 1e6
-                )
+            if (times := task.reference_times) and not task.has_new_race:
+                call_s = ((task.best_us or 0) * 3 + (times.baseline_us or 0)) / 4e6
+                total_s += self.race_budget_s(task) + _CHECKS_IN_A_RACE * times.preparation_s
+                total_s += _CALLS_IN_A_RACE * call_s
         return total_s / self.workers
 
     def _inductor_reserve_s(self) -> float:
@@ -98,11 +99,11 @@ class Scheduler:
         return min(most_s, self._inductor_s + _LATER_INDUCTOR_S * (count - 1) / self.workers)
 
     def is_inductors_turn(self, task: Task) -> bool:
-        """Under a time limit it joins a second race, since a compile that overruns must cost no one a record."""
+        """Under a time limit Inductor joins a second race, since a compile that overruns must cost no one a record."""
         return not self.is_interrupted and (not self._clock.limit_s or task.has_new_race)
 
     def after_race(self, task: Task, race: Race) -> None:
-        if WITHOUT_INDUCTOR in race.notes and task not in self._owed_inductor and not self.is_interrupted:
+        if race.without_inductor and task not in self._owed_inductor and not self.is_interrupted:
             self._owed_inductor.append(task)
         else:
             self._inductor_s = _LATER_INDUCTOR_S if task in self._owed_inductor else self._inductor_s
@@ -139,7 +140,14 @@ class Scheduler:
         return None
 
     def has_work(self) -> bool:
-        return bool(self.open or self._open_next() or self._claimed_elsewhere)
+        """A workload with no record needs no opening to tell, so the workers can start that much sooner."""
+        is_unrecorded = any(task.race is None for task in self._waiting)
+        return bool(is_unrecorded or self.open or self._open_next() or self._claimed_elsewhere)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the waiting workloads will all get a record in time only if each gets the fewest trials."""
+        return len(self._waiting) * _FULL_FIRST_BATCH_S / self.workers > self._clock.left_s - self._races_s()
 
     def next_for_trials(self, most_in_flight: int) -> Task | None:
         if self.is_closing:
@@ -166,7 +174,7 @@ class Scheduler:
             self._still_claimed.append(task.key)
 
     def release_finished(self) -> None:
-        """Call it once their rows are committed, for the job that claims them next will read those."""
+        """Releases the claims of finished tasks. Commit their rows first, for the next job will read those."""
         while self._still_claimed:
             self._claims.release(self._still_claimed.pop())
 

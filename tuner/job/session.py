@@ -1,21 +1,21 @@
 """Connects the parts of a job: Ray, the database, the devices and the driver."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Self
+from functools import cached_property, partial
+from typing import Any, Self
 
 import ray
-import torch
 
-from tuner.backends import toolchain
+from tuner.backends import backend, cache, hardware, toolchain
 from tuner.backends.device import Device
-from tuner.backends.discovery import resolve_kind
+from tuner.backends.discovery import kind_to_tune
 from tuner.database.records import Record, record_of
 from tuner.database.rows import Run
 from tuner.database.store import Database
-from tuner.errors import BadInputError
 from tuner.job import preflight
 from tuner.job.clock import Clock
 from tuner.job.driver import Driver, Plan
@@ -23,14 +23,15 @@ from tuner.job.progress import Progress
 from tuner.job.scheduler import Scheduler
 from tuner.job.settings import Settings
 from tuner.job.task import Task
-from tuner.measuring.device_runner import DeviceRunner
-from tuner.runtime.lookup import refresh
-from tuner.workers import cluster
+from tuner.measuring.journal import Journal
+from tuner.terminal.output import say
+from tuner.workers import cluster, local_ray
 from tuner.workers.builders import Builders
-from tuner.workers.local_ray import private_ray
 from tuner.workers.locks import Claims
 from tuner.workers.worker import OpenRunner
 
+_POLL_S = 0.1
+_turn = threading.RLock()  # a process has one connection to Ray, so its threads' jobs take turns
 MakeTasks = Callable[[Device, Database, Builders], Iterable[Task]]
 
 
@@ -51,60 +52,109 @@ class Summary:
         unrecorded = (task for task in self.tasks if task.failure or not task.race)
         return [f"{task.workload}: {task.failure or f'{cause} before it had a record'}" for task in unrecorded]
 
+    @property
+    def remarks(self) -> list[str]:
+        """What the user should know of the records."""
+        raced, lines = [task for task in self.tasks if task.has_new_race], []
+        if (count := sum(task.is_provisional for task in raced)) and not self.signal:
+            lines.append(
+                f"{count} of {len(raced)} races were disturbed by other load on the device, and are provisional. "
+                "Repeat the command when the machine is quiet."
+            )
+        if count := sum(bool(task.pin) and not (task.has_new_race or task.failure) for task in self.tasks):
+            lines.append(f"Left as pinned: {count} of {len(self.tasks)} workloads. `tuner forget` undoes a pin.")
+        return lines
+
+
+def _open_device_runner(journal: Journal, **options: Any) -> Any:
+    """Runs in a worker. The driver does not import the runner, so that it can start Ray before it imports torch."""
+    from tuner.measuring.device_runner import DeviceRunner
+
+    return DeviceRunner(journal, **options)
+
+
+def _refresh_serving() -> None:
+    from tuner.runtime.lookup import refresh
+
+    refresh()
+
 
 class Session(ExitStack):
-    """Joins a cluster on entry if asked to. A private Ray starts only once there is something to measure."""
+    """Joins a cluster on entry if asked to. Otherwise a private Ray is started, unless there is nothing to measure."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
+        self._private: local_ray.PrivateRay | None = None
 
     def __enter__(self) -> Self:
         super().__enter__()
         with ExitStack() as opened:
+            opened.enter_context(_turn)
+            local_ray.wait_for_stopped_instances()
             Database.read(self.settings.db, missing_ok=True).close()
             if self.settings.address:
                 opened.enter_context(cluster.joined(self.settings.address))
-            self._find_devices()
+            self._is_private = not ray.is_initialized()
+            self._find_device_kind()
             self.push(opened.pop_all())
         return self
 
-    def _find_devices(self) -> None:
-        """`local_devices` stays empty where only the workers can tell."""
+    def _find_device_kind(self) -> None:
         settings = self.settings
-        self.local_devices: dict[Device, int] = {}
-        if not ray.is_initialized():
-            self.device_kind = resolve_kind(settings.device)
-        else:
-            self.device_kind = settings.device.replace("auto", "cuda" if cluster.slots("cuda") else "cpu")
-            if not (slots := cluster.slots(self.device_kind)):
-                raise BadInputError(f"cannot use device {self.device_kind}: no node of the Ray cluster offers one")
-            here = ray.get_runtime_context().get_node_id()
-            if settings.address or self.device_kind == "cuda" or any(slot.node != here for slot in slots):
-                return
-        self.local_devices = preflight.local_devices(self.device_kind, settings.threads)
+        if self._is_private:
+            self.device_kind, self._is_local = kind_to_tune(settings.device), True
+            return
+        self.device_kind = cluster.best_kind() if settings.device == "auto" else settings.device
+        nodes = {slot.node for slot in cluster.wait_for_slots(self.device_kind, say)}
+        is_here = not settings.address and nodes == {ray.get_runtime_context().get_node_id()}
+        self._is_local = is_here and backend(self.device_kind).USES_HOST_CORES  # Ray's GPUs may be others than ours
 
-    def _open_runner(self) -> OpenRunner:
-        settings, is_local = self.settings, bool(self.local_devices)
+    @cached_property
+    def local_devices(self) -> dict[Device, int]:
+        """The device models with their memory. It is empty where only the workers can tell."""
+        return preflight.local_devices(self.device_kind, self.settings.threads) if self._is_local else {}
+
+    def start_early(self, clock: Clock) -> None:
+        """Lets a private Ray start while torch is imported. That is worth the risk of finding nothing to measure."""
+        if self._is_private and "torch" not in sys.modules and backend(self.device_kind).USES_HOST_CORES:
+            toolchain(self.device_kind)  # raises if there is no compiler
+            self._answer_signals(clock)
+            self._start_private_ray(clock)
+
+    def _answer_signals(self, clock: Clock) -> None:
+        """From now until Ray has stopped, a signal only brings the deadline forward."""
+        self.enter_context(clock.hurried_by_signals())
+
+    def _start_private_ray(self, clock: Clock) -> local_ray.PrivateRay:
+        if self._private is None:
+            is_host = backend(self.device_kind).USES_HOST_CORES
+            instance = local_ray.PrivateRay(0 if is_host else len(hardware(self.device_kind).torch_devices()))
+            self.callback(instance.stop, lambda: clock.must_stop)
+            self._private = instance
+        return self._private
+
+    def _open_runner(self, database: Database) -> OpenRunner:
+        settings, is_host = self.settings, backend(self.device_kind).USES_HOST_CORES
+        local_threads = next((device.cores for device in self.local_devices if is_host), None)
         return partial(
-            DeviceRunner,
+            _open_device_runner,
             device_kind=self.device_kind,
-            threads=settings.threads or (torch.get_num_threads() if is_local else None),
+            threads=settings.threads or local_threads,
             timeout_s=settings.timeout_s,
             memory_bytes=settings.max_memory_bytes,
+            limits={key: tuple(limit) for key, limit in database.limits().items()},
         )
 
     def run(
-        self,
-        run: Run,
-        make_tasks: MakeTasks,
-        clock: Clock,
-        progress: Progress,
-        open_runner: OpenRunner | None = None,
+        self, run: Run, make_tasks: MakeTasks, clock: Clock, progress: Progress, open_runner: OpenRunner | None = None
     ) -> Summary:
+        self._answer_signals(clock)
+        local_toolchain = toolchain(self.device_kind) if self.local_devices else None
+        cache.require_writable()
         database = self.enter_context(Database.write(self.settings.db))
         claims, builders = self.enter_context(closing(Claims(self.settings.db))), Builders()
-        self.callback(refresh)
+        self.callback(_refresh_serving)
         self.enter_context(progress)
 
         def make_scheduler(device: Device) -> Scheduler:
@@ -112,21 +162,21 @@ class Session(ExitStack):
             for task in tasks if device in self.local_devices else ():
                 if reason := preflight.refusal(task.request, device, self.local_devices[device]):
                     task.finish(reason)
-            return Scheduler(tasks, database, claims, clock, toolchain(device.kind) if self.local_devices else None)
+            return Scheduler(tasks, database, claims, clock, local_toolchain)
 
         schedulers = {device: make_scheduler(device) for device in self.local_devices}
+        tasks = [task for scheduler in schedulers.values() for task in scheduler.tasks]
         if schedulers and not any(scheduler.has_work() for scheduler in schedulers.values()):
-            return Summary([task for scheduler in schedulers.values() for task in scheduler.tasks])
+            return Summary(tasks, signal=clock.signal)
+        while self._is_private and not clock.signal and not self._start_private_ray(clock).wait_until_started(_POLL_S):
+            progress.show(tasks, "starting workers")
+        if clock.signal:
+            return Summary(tasks, signal=clock.signal)
 
-        is_private = not ray.is_initialized()
-        with clock.hurried_by_signals():
-            if is_private:
-                self.enter_context(private_ray(torch.cuda.device_count() if self.device_kind == "cuda" else 0))
-            opener = open_runner or self._open_runner()
-            plan = Plan(run, self.device_kind, opener, make_scheduler, is_private, progress.show, progress.say)
-            driver = Driver(plan, database, clock, builders)
-            with clock.hurried_by_signals():  # again, because starting Ray sets a handler of its own
-                for device, scheduler in schedulers.items():
-                    driver.add_pipeline(device, scheduler)
-                driver.run()
+        opener = open_runner or self._open_runner(database)
+        plan = Plan(run, self.device_kind, opener, make_scheduler, self._is_private, progress.show, progress.say)
+        driver = Driver(plan, database, clock, builders)
+        for device, scheduler in schedulers.items():
+            driver.add_pipeline(device, scheduler)
+        driver.run()
         return Summary(driver.tasks, clock.seconds, clock.signal)

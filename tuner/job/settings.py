@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.backends import DEVICE_KINDS
 from tuner.errors import BadInputError, unknown
-from tuner.search import SAMPLERS
+from tuner.search import Sampler, sampler_name
 from tuner.support.paths import PathLike, database_path
 from tuner.support.units import parse_bytes, parse_seconds
 
@@ -19,17 +20,16 @@ class Settings:
     time_s: float | None = None
     timeout_s: float | None = None
     seed: int = 0
-    sampler: str = "model"
+    sampler: Sampler = "model"
     device: str = "auto"
     threads: int | None = None
     address: str | None = None
     max_memory_bytes: int | None = None
 
     def stored(self) -> dict[str, Any]:
-        """Without what names this machine or its network, since databases are passed on."""
-        return {
-            name: value for name, value in vars(self).items() if name not in ("db", "address") and value is not None
-        }
+        """The settings without what names this machine or its network, since databases are passed on."""
+        given = vars(self) | {"db": None, "address": None, "sampler": sampler_name(self.sampler)}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def _whole(name: str, value: int | None, least: int, most: int) -> int | None:
@@ -45,16 +45,15 @@ def read_settings(
     time: str | float | None = None,
     timeout: str | float | None = None,
     seed: int | None = 0,
-    sampler: str = "model",
+    sampler: Sampler = "model",
     device: str = "auto",
     threads: int | None = None,
     address: str | None = None,
     max_memory: str | int | None = None,
 ) -> Settings:
-    if sampler not in SAMPLERS:
-        raise unknown("sampler", sampler, SAMPLERS)
-    if str(device) not in ("auto", "cpu", "cuda"):
-        raise unknown("device", str(device), ("auto", "cpu", "cuda"))
+    sampler_name(sampler)
+    if str(device) not in (devices := ("auto", *sorted(DEVICE_KINDS))):
+        raise unknown("device", str(device), devices)
     return Settings(
         db=database_path(db),
         trials=_whole("trials", trials, 1, 10**9),

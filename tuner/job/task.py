@@ -8,22 +8,20 @@ from tuner.backends.device import Device
 from tuner.database.rows import TIMING_METHOD, Race, Trial, new_id, now
 from tuner.database.store import Database
 from tuner.errors import TunerError
+from tuner.job.preflight import why_untunable
 from tuner.measuring.inductor import races_inductor
 from tuner.measuring.regression import RegressionBaseline
-from tuner.measuring.requests import DISTURBED, HURRIED, WITHOUT_INDUCTOR, Fault, RaceFigures, ReferenceTimes
+from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
 from tuner.source import Source
 from tuner.space import Candidate, Space
 from tuner.workers.actor import pack
-from tuner.workloads.applicability import usable_templates, why_no_template
+from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Request
 
 _FINALISTS = 5
 _FINALIST_MARGIN = 1.25  # a noisy moment can make a trial read this much too slow
-_LEAST_WIN = 1.01
-_COPIED_FIGURES = (
-    *("own_us", "own_best_us", "baseline_us", "speedup_low", "speedup_high"),
-    *("host_us", "baseline_host_us", "wins_eagerly", "peak_flops_per_s", "peak_bytes_per_s"),
-)
+_COPIED_TIMES = ("own_us", "own_best_us", "baseline_us", "baseline_best_us", "speedup_low", "speedup_high", "disturbed")
+_COPIED_FIGURES = ("host_us", "baseline_host_us", "arithmetic", "peak_flops_per_s", "peak_bytes_per_s")
 
 
 @dataclass(frozen=True)
@@ -38,18 +36,8 @@ def _still_fails(trial: Trial, toolchain: str | None) -> bool:
     return trial.status == "wrong" or toolchain in (None, trial.toolchain)
 
 
-def _is_inconclusive(race: Race) -> bool:
-    is_rough = DISTURBED in race.notes or HURRIED in race.notes
-    return is_rough and race.speedup_low <= _LEAST_WIN < race.speedup_high
-
-
-def is_provisional(race: Race) -> bool:
-    """Whether the race was cut short or decided nothing, and so is worth running again."""
-    return HURRIED in race.notes or _is_inconclusive(race)
-
-
 class Task:
-    """As it stands, a task only races what the database already holds. Subclasses also propose trials."""
+    """This class races what the database already holds, and keeps a pin in force. Subclasses also propose trials."""
 
     races = 1
     regression_baseline: RegressionBaseline | None = None
@@ -57,20 +45,26 @@ class Task:
     def __init__(self, request: Request, device: Device) -> None:
         self.request, self.workload, self.device = request, request.workload, device
         self.times_us: dict[Candidate, float | None] = {}  # None for a failure
+        self.disturbed: set[Candidate] = set()  # those whose only time was taken on a busy host
+        self.queued: list[Candidate] = []  # to be tried before any other
+        self.pin: Candidate | None = None
         self.first_fault: Fault | None = None
+        self.lost_builds: list[str] = []  # the causes
         self.in_flight = 0
         self.reference_times: ReferenceTimes | None = None
         self.race: Race | None = None
         self.failure: str | None = None
-        self.is_racing = self.is_finished = self.has_new_race = False
+        self.is_racing = self.is_finished = self.has_new_race = self.is_provisional = False
         self.best_us: float | None = None
+        self._has_new_trials = False
+        self._repeated: set[Candidate] = set()
 
     @property
     def key(self) -> str:
         return f"{self.workload} on {self.device.key}"
 
     def open(self, database: Database, toolchain: str | None) -> None:
-        """Read what earlier runs stored. Raises TunerError if no template takes the workload."""
+        """Reads what earlier runs stored. Raises TunerError if no template takes the workload."""
         self.templates = {template.name: template for template in usable_templates(self.workload, self.device)}
         self.spaces: dict[str, Space] = {
             name: template.implementation().space(self.workload, self.device)
@@ -82,7 +76,7 @@ class Task:
             if (schedule := space.default()) is not None
         ]
         if not self.defaults:
-            raise TunerError(why_no_template(self.workload, self.device))
+            raise TunerError(why_untunable(self.workload, self.device))
         self.packed_workload = pack(self.workload)
         problem = self.workload.operator.problem()
         self.default_baseline = None if problem.baselines(self.workload) else self.defaults[0]
@@ -90,10 +84,28 @@ class Task:
         self.stored_trials = database.rows(Trial, workload=self.workload.text, device=self.device.key)
         # A failure may have been the machine's. It is tried again under another toolchain, or if nothing ever worked.
         evidence = [t for t in self.stored_trials if self.is_evidence(t) and (t.time_us or _still_fails(t, toolchain))]
+        self.disturbed_before = [trial for trial in evidence if trial.disturbed]
+        evidence = [trial for trial in evidence if not trial.disturbed]
         for trial in evidence if any(trial.time_us for trial in evidence) else ():
             self.note(trial)
         self.stored_race = next(iter(database.newest_races(self.workload.text, self.device.key)), None)
         self.race = self.stored_race if self.stored_race and self.is_evidence(self.stored_race) else None
+        self.pin = self._find_pin()
+        if self.pin and not self.race:
+            self.queued = [self.pin]
+
+    def _find_pin(self) -> Candidate | None:
+        stored = self.stored_race
+        if not (stored and stored.pinned) or stored.withdrawn:
+            return None
+        if not self.allows(pin := self.translated(stored.candidate)):
+            raise TunerError("its pinned schedule is no longer legal: pin another, or run `tuner forget`")
+        return pin
+
+    def translated(self, candidate: Candidate) -> Candidate:
+        """A stored candidate in the parameters that its template has today."""
+        space = self.spaces.get(candidate.template)
+        return Candidate(candidate.template, space.translated(candidate.schedule)) if space else candidate
 
     def allows(self, candidate: Candidate) -> bool:
         return candidate.template in self.spaces and self.spaces[candidate.template].allows(candidate.schedule)
@@ -102,14 +114,28 @@ class Task:
         return self.allows(row.candidate) and row.source_hash == self.templates[row.template].source_hash
 
     def note(self, trial: Trial) -> None:
-        """A candidate that failed once stays failed."""
-        if self.times_us.get(trial.candidate, 0) is not None:
-            self.times_us[trial.candidate] = trial.time_us
+        """A candidate that failed once stays failed. A clean time outranks every disturbed one."""
+        candidate = trial.candidate
+        if self.times_us.get(candidate, 0) is not None:
+            self.times_us[candidate] = trial.time_us
+        (self.disturbed.add if trial.disturbed else self.disturbed.discard)(candidate)
         if trial.time_us is None:
             self.first_fault = self.first_fault or Fault(trial.status, trial.log)
-            self.best_us = min(filter(None, self.times_us.values()), default=None)
+        if trial.time_us and self.best_us and not self.disturbed:
+            self.best_us = min(self.best_us, trial.time_us)
         else:
-            self.best_us = min(self.best_us or trial.time_us, trial.time_us)
+            timed = ((each in self.disturbed, time_us) for each, time_us in self.times_us.items() if time_us)
+            self.best_us = min(timed, default=(False, None))[1]
+
+    def take_trial(self, trial: Trial) -> list[Trial | Race]:
+        """Returns the rows to store. A disturbed trial is repeated once, unless it is the workload's only result."""
+        if trial.disturbed and self.best_us and trial.candidate not in self._repeated:
+            self._repeated.add(trial.candidate)
+            self.queued.append(trial.candidate)
+            return []
+        self._has_new_trials = True
+        self.note(trial)
+        return [trial, *self._withdrawal(trial)]
 
     def sources(self, candidate: Candidate) -> Sequence[Source]:
         return (
@@ -118,35 +144,37 @@ class Task:
 
     @property
     def wants_trials(self) -> bool:
-        return False
+        return bool(self.queued)
 
     @property
     def priority(self) -> float:
         return 0.0
 
     def ask(self, count: int) -> list[Candidate]:
-        return []
+        asked, self.queued = self.queued[:count], self.queued[count:]
+        return asked
 
     def finish(self, failure: str | None = None) -> None:
         """Keeps only what the summary needs: a job may have thousands of tasks."""
         self.is_finished, self.failure = True, failure
-        self.spaces, self.stored_trials, self.packed_workload = {}, [], b""
+        self.spaces, self.stored_trials, self.disturbed_before, self.packed_workload = {}, [], [], b""
 
     def is_up_to_date(self, toolchain: str | None) -> bool:
         """Whether the stored race has seen all that is known. With no toolchain given, any will do."""
         race = self.race
-        return bool(
-            race
-            and race.trials >= len(self.times_us)
-            and self.times_us.get(race.candidate, 0) is not None
-            and race.timing_method == TIMING_METHOD
-            and toolchain in (None, race.toolchain)
-            and WITHOUT_INDUCTOR not in race.notes
-            and not is_provisional(race)
-        )
+        if not race or self._has_new_trials or self.times_us.get(race.candidate, 0) is None:
+            return False
+        is_complete = race.trials >= len(self.times_us) and not (race.without_inductor or race.provisional)
+        is_aged = race.timing_method != TIMING_METHOD or toolchain not in (None, race.toolchain)
+        return bool(is_complete or self.pin) and not is_aged
 
     def finalists(self) -> list[Candidate]:
-        """The leaders of the search, the last winner, and the default schedule where that is the baseline."""
+        """The leaders of the search, the last winner, and the default schedule where that is the baseline.
+
+        A schedule that is pinned, or that has just won and must now meet Inductor, races alone.
+        """
+        if alone := self.pin or (self.race and self.has_new_race and self.race.candidate):
+            return [alone] if self.times_us.get(alone, 0) is not None else []
         close = {c: t for c, t in self.times_us.items() if t and self.best_us and t <= _FINALIST_MARGIN * self.best_us}
         invited = sorted(close, key=close.__getitem__)[:_FINALISTS]
         if self.race:
@@ -177,40 +205,40 @@ class Task:
         return self.default_baseline or Candidate(self.workload.operator.problem().baseline_name, {})
 
     def take_race(self, race: Race) -> list[Race]:
-        """The rows to store. A race that decided nothing does not displace a winner that still stands."""
-        self.has_new_race = True
-        if _is_inconclusive(race) and self.race and self.race.won:
+        """Returns the rows to store. A provisional race does not take a soundly measured winner out of service."""
+        self.has_new_race, self.is_provisional, earlier = True, race.provisional, self.race
+        is_sound = earlier and earlier.served and not earlier.provisional and earlier.toolchain == race.toolchain
+        if race.provisional and not race.served and is_sound:
             return []
         self.race = race
         return [race]
 
-    def withdraw(self, trial: Trial) -> list[Race]:
+    def _withdrawal(self, trial: Trial) -> list[Race]:
         """The rows that stop a record from being served, once its schedule has proved unsafe."""
         race, fallback = self.race, self._fallback()
         if not (race and race.won and race.candidate == trial.candidate and trial.status in ("wrong", "crashed")):
             return []
-        notes = [*race.notes, f"withdrawn: a later check of the schedule ended as {trial.status}"]
         changes: dict[str, Any] = {"winner": fallback.template, "winner_schedule": dict(fallback.schedule)}
-        self.race = replace(race, id=new_id(), run=trial.run, created_at=now(), notes=notes, **changes)
+        self.race = replace(race, id=new_id(), run=trial.run, created_at=now(), withdrawn=trial.status, **changes)
         return [self.race]
 
     def race_row(self, figures: RaceFigures, stamp: Stamp, resources: dict[str, int]) -> Race:
         best, operator = figures.ranking[0][0], self.workload.operator
         notes = list(figures.notes)
         if figures.baseline is None:
-            winner = best
             notes.append("the default schedule failed, so there is no baseline")
-        elif figures.speedup_low > _LEAST_WIN:
-            winner = best
-        else:
-            winner = self._fallback()
-        copied = {name: getattr(figures, name) for name in _COPIED_FIGURES}
+        is_won = bool(self.pin) or figures.baseline is None or figures.comparison.is_won
+        winner = best if is_won else self._fallback()
         return Race(
             **self._measurement(best, stamp, resources | dict(figures.resources)),
-            **copied,
+            **{name: getattr(figures.comparison, name) for name in _COPIED_TIMES},
+            **{name: getattr(figures, name) for name in _COPIED_FIGURES},
             baseline=figures.baseline or "none",
             winner=winner.template,
             winner_schedule=dict(winner.schedule),
+            pinned=bool(self.pin),
+            wins_eagerly=bool(self.pin) or figures.wins_eagerly,
+            without_inductor=figures.without_inductor and is_won,  # one more rival cannot turn a loss into a win
             trials=len(self.times_us) or (self.race.trials if self.race else 0),
             finalists=[
                 {"template": c.template, "schedule": dict(c.schedule), "time_us": t} for c, t in figures.ranking

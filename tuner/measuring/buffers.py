@@ -2,35 +2,38 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
 from tuner.backends import Timer
-from tuner.checking.check import Check
-from tuner.checking.guards import span
-from tuner.definitions import Call
+from tuner.checking.check import Check, copy_arguments
+from tuner.definitions import Arguments, Call
 from tuner.measuring.preparing import KEPT_LAYOUTS, PreparedSets, preparing
 from tuner.measuring.requests import ReferenceTimes
-from tuner.measuring.statistics import stable_median
+from tuner.measuring.statistics import Series, sample_until_stable
+from tuner.problem import dtype_name
 from tuner.workloads.workload import Workload
 
+Limits = Mapping[tuple[str, str], tuple[float, float]]  # FLOP/s and bytes/s, by device key and arithmetic
 _COPIES_IN_A_CHECK = 3
 
 
-def _copy(argument: object) -> object:
-    if not isinstance(argument, Tensor):
-        return argument
-    copy = argument.new_empty_strided(argument.shape, argument.stride())
-    span(copy).copy_(span(argument))
-    return copy
+def _multiplied_dtype(arguments: Arguments) -> torch.dtype:
+    """The first operand's type decides the instructions: narrower weights alone are widened before they are used."""
+    dtype = next((x.dtype for x in arguments if isinstance(x, Tensor)), torch.float32)
+    return dtype if dtype.is_floating_point or dtype == torch.int8 else torch.float32
 
 
 class WorkloadBuffers:
-    def __init__(self, workload: Workload, timer: Timer, memory_bytes: int) -> None:
+    """`limits` are those that earlier jobs measured. The device's own measurement counts only where it is higher."""
+
+    def __init__(
+        self, workload: Workload, timer: Timer, memory_bytes: int, limits: Limits = MappingProxyType({})
+    ) -> None:
         start = time.perf_counter()
-        self._forms = 1 + KEPT_LAYOUTS * bool(workload.values.get("frozen"))  # in which a set may be held
         self.workload, self.problem, self._timer = workload, workload.operator.problem(), timer
         self.notes = list(self.problem.notes())
         self._generator = torch.Generator(timer.torch_device).manual_seed(0)
@@ -39,21 +42,27 @@ class WorkloadBuffers:
         preparation_s = time.perf_counter() - start
 
         tensor_bytes = sum(x.nbytes for x in arguments if isinstance(x, Tensor))
-        set_bytes = max(1, tensor_bytes, int(workload.operator.bytes_moved(workload)))
-        self.sets = [tuple(map(_copy, arguments)) for _ in range(self._count_sets(set_bytes, memory_bytes))]
+        self._set_bytes = max(1, tensor_bytes, int(workload.operator.bytes_moved(workload)))
+        self.sets = [copy_arguments(arguments) for _ in range(self._count_sets(memory_bytes))]
         self.sets_for = PreparedSets(self.sets)
-        self.held_bytes = (len(self.sets) * self._forms + _COPIES_IN_A_CHECK) * set_bytes
         self.baselines = self._right_baselines()
-        dtype = getattr(torch, workload.values.get("dtype", "float32"), None)
-        self.peaks = timer.peaks(dtype if isinstance(dtype, torch.dtype) and dtype.is_floating_point else torch.float32)
-        self.reference_times = ReferenceTimes(
-            self._baseline_us(), self._floor_us(len(self.sets) * set_bytes), preparation_s
-        )
 
-    def _count_sets(self, set_bytes: int, memory_bytes: int) -> int:
+        dtype = _multiplied_dtype(arguments)
+        self.arithmetic = "tf32" if workload.values.get("tf32") else dtype_name(dtype)
+        stored = limits.get((timer.device.key, self.arithmetic), (0.0, 0.0))
+        self.flops_per_s, self.bytes_per_s = map(max, timer.peaks(dtype), stored)
+        self.reference_times = ReferenceTimes(self._baseline_us(), self._floor_us(), preparation_s)
+
+    @property
+    def held_bytes(self) -> int:
+        return (len(self.sets) + _COPIES_IN_A_CHECK) * self._set_bytes + self.sets_for.held_bytes
+
+    def _count_sets(self, memory_bytes: int) -> int:
         """Enough copies of the arguments that they cannot stay in the last cache."""
-        wanted = min(math.ceil(2 * self._timer.device.last_cache_bytes / set_bytes), self._timer.most_argument_sets)
-        afforded = max(1, (memory_bytes // set_bytes - _COPIES_IN_A_CHECK) // self._forms)
+        wanted = math.ceil(2 * self._timer.device.last_cache_bytes / self._set_bytes)
+        wanted = min(wanted, self._timer.most_argument_sets)
+        forms = 1 + KEPT_LAYOUTS * bool(self.workload.values.get("frozen"))  # in which each set may be held
+        afforded = max(1, (memory_bytes // self._set_bytes - _COPIES_IN_A_CHECK) // forms)
         if afforded < wanted:
             self.notes.append(f"the memory limit left {afforded} of {wanted} rotating buffers, so caches were warmer")
         return min(wanted, afforded)
@@ -72,21 +81,31 @@ class WorkloadBuffers:
             raise RuntimeError(f"the baseline is not right: {fault}")
         return right
 
-    def _baseline_us(self) -> float | None:
-        samplers = (self._timer.sampler(call, self.sets_for(call)) for call in self.baselines.values())
-        return min((stable_median(sampler, self._timer.trial_budget_s) for sampler in samplers), default=None)
+    def time(self, call: Call, leader_us: float | None) -> Series:
+        series = Series(self._timer.sampler(call, self.sets_for(call)), self._timer.stalled_s)
+        return sample_until_stable(series, self._timer.trial_budget_s, leader_us)
 
-    def _floor_us(self, rotating_bytes: int) -> float:
-        operator, (flops_per_s, bytes_per_s) = self.workload.operator, self.peaks
-        from_memory = rotating_bytes >= 2 * self._timer.device.last_cache_bytes
-        memory_s = operator.bytes_moved(self.workload) / bytes_per_s if from_memory else 0
-        return 1e6 * max(operator.flops(self.workload) / flops_per_s, memory_s)
+    def _baseline_us(self) -> float | None:
+        times_us: list[float] = []
+        for call in self.baselines.values():
+            times_us.append(self.time(call, min(times_us, default=None)).median_us)
+        return min(times_us, default=None)
+
+    def _floor_us(self) -> float:
+        """The least time that the device's limits allow. A limit that is unknown sets no bound."""
+        operator, workload = self.workload.operator, self.workload
+        from_memory = len(self.sets) * self._set_bytes >= 2 * self._timer.device.last_cache_bytes
+        memory_s = operator.bytes_moved(workload) / (self.bytes_per_s or math.inf) if from_memory else 0
+        return 1e6 * max(operator.flops(workload) / (self.flops_per_s or math.inf), memory_s)
 
     def fresh_check(self, workload: Workload) -> Check:
         return Check(self.problem, self.problem.make_arguments(workload, self._generator))
 
     def harder_checks(self) -> Iterator[tuple[str, Check]]:
-        """Made one at a time, since each is as large as the first."""
-        yield "on fresh inputs", self.fresh_check(self.workload)
+        """Checks on other inputs than the trials saw. They are made one at a time, since each is large."""
+        has_probes = False
         for arguments in self.problem.probes(self.workload, self._generator):
+            has_probes = True
             yield "on inputs that expose a dropped tile", Check(self.problem, arguments)
+        if not has_probes:
+            yield "on fresh inputs", self.fresh_check(self.workload)

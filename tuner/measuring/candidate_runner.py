@@ -14,6 +14,7 @@ from tuner.errors import BuildError
 from tuner.measuring.journal import Journal
 from tuner.measuring.preparing import DamagedOperandError, preparing
 from tuner.measuring.requests import Fault
+from tuner.source import Source
 from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload
@@ -33,7 +34,7 @@ def timeout_for(given_s: float | None, baseline_us: float | None) -> float:
 
 
 class CandidateRunner(ExitStack):
-    """Lives for one request, and unloads its modules when it closes."""
+    """A runner serves one request, and unloads the modules of its candidates when it closes."""
 
     def __init__(self, timer: Timer, journal: Journal, timeout_s: float) -> None:
         super().__init__()
@@ -43,7 +44,7 @@ class CandidateRunner(ExitStack):
         self.launch_resources: dict[Candidate, dict[str, int]] = {}
 
     def watched(self, suspect: Candidate | None, timeout_s: float, work: Callable[[], T]) -> T:
-        """With no suspect, an exception is the workload's failure and passes through."""
+        """Runs the work under a watchdog. With no suspect, an exception passes through as the workload's failure."""
         self._suspect = suspect
         with self._journal.watch(suspect, timeout_s):
             try:
@@ -65,10 +66,18 @@ class CandidateRunner(ExitStack):
                 raise CandidateError(self._suspect, "run_error", log) from None
 
     def take_turn(self, suspect: Candidate | None, work: Callable[[], T]) -> T:
-        """Within `watched`, for work that alternates between suspects. A watch for each would disturb a timing."""
+        """Names another suspect within `watched`. A new watch for each sample would disturb the timing."""
         self._suspect = suspect
         self._journal.name(suspect)
         return work()
+
+    def build(self, candidate: Candidate, sources: Sequence[Source]) -> list[Binary]:
+        """Only the compiler's own verdict is held against the candidate, not a full disk or a lack of memory."""
+        try:
+            with self._timer.unpinned():
+                return self.watched(None, PATIENCE_S, lambda: list(map(cache.build, sources)))
+        except BuildError as error:
+            raise CandidateError(candidate, "build_error", str(error)) from None
 
     def _load(self, binary: Binary) -> Any:
         module = cache.load(binary)
@@ -89,7 +98,8 @@ class CandidateRunner(ExitStack):
 
         call = self.watched(candidate, PATIENCE_S, bound)
         if getattr(implementation, "builds_on_first_call", False):
-            self.watched(candidate, max(self.timeout_s, 120), lambda: check.fault(preparing(call)))
+            with self._timer.unpinned():
+                self.watched(candidate, max(self.timeout_s, 120), lambda: check.fault(preparing(call)))
         return call
 
     def verify(self, candidate: Candidate, call: Call, check: Check, where: str = "") -> None:

@@ -1,4 +1,4 @@
-"""One device, and the requests that it carries out."""
+"""Carries out trials and races on one device."""
 
 import time
 from collections import defaultdict
@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 import torch
 
 from tuner.backends import hardware, toolchain
-from tuner.measuring.buffers import WorkloadBuffers
+from tuner.measuring.buffers import Limits, WorkloadBuffers
 from tuner.measuring.candidate_runner import PATIENCE_S, CandidateError, CandidateRunner, timeout_for
 from tuner.measuring.final_race import FinalRace
 from tuner.measuring.journal import Journal
@@ -24,13 +25,25 @@ from tuner.measuring.requests import (
     TrialResult,
     WorkloadFailure,
 )
-from tuner.measuring.statistics import stable_median
 from tuner.workloads.workload import Workload
 
 
+def _noise(figures: RaceFigures) -> tuple[bool, float]:
+    comparison = figures.comparison
+    return comparison.disturbed, comparison.own_us * comparison.baseline_us
+
+
 class DeviceRunner:
+    """Lives in a worker's process, and keeps the buffers of recent workloads on the device."""
+
     def __init__(
-        self, journal: Journal, device_kind: str, threads: int | None, timeout_s: float | None, memory_bytes: int | None
+        self,
+        journal: Journal,
+        device_kind: str,
+        threads: int | None = None,
+        timeout_s: float | None = None,
+        memory_bytes: int | None = None,
+        limits: Limits = MappingProxyType({}),
     ) -> None:
         torch.set_grad_enabled(False)
         devices = hardware(device_kind)
@@ -38,7 +51,8 @@ class DeviceRunner:
         self._timer = devices.timer(self.device)
         self.lock_name, self.toolchain = self._timer.lock_name, toolchain(device_kind)
         self.seconds: dict[str, float] = defaultdict(float)
-        self._journal, self._timeout_s = journal, timeout_s
+        self.caution = devices.caution(self.device)
+        self._journal, self._timeout_s, self._limits = journal, timeout_s, limits
         self._memory_bytes = memory_bytes or devices.memory_bytes(self._timer.torch_device) // 4
         self._resident: dict[str, WorkloadBuffers] = {}  # least recently used first
         ones = torch.ones(8, 8, device=self._timer.torch_device)
@@ -68,10 +82,10 @@ class DeviceRunner:
     def _buffers_of(self, workload: Workload) -> WorkloadBuffers:
         buffers = self._resident.pop(workload.text, None)
         if buffers is None:
-            while self._resident and sum(s.held_bytes for s in self._resident.values()) > self._memory_bytes / 2:
+            while self._resident and sum(s.held_bytes for s in self._resident.values()) > self._memory_bytes * 3 / 4:
                 del self._resident[next(iter(self._resident))]
             self._timer.make_room()
-            prepare = partial(WorkloadBuffers, workload, self._timer, self._memory_bytes)
+            prepare = partial(WorkloadBuffers, workload, self._timer, self._memory_bytes, self._limits)
             with self._phase("check"):
                 buffers = CandidateRunner(self._timer, self._journal, PATIENCE_S).watched(None, PATIENCE_S, prepare)
         self._resident[workload.text] = buffers
@@ -83,26 +97,21 @@ class DeviceRunner:
         )
 
     def _trial(self, request: TrialRequest, workload: Workload) -> TrialResult:
-        buffers, candidate, budget_s = self._buffers_of(workload), request.entry.candidate, self._timer.trial_budget_s
+        buffers, candidate = self._buffers_of(workload), request.entry.candidate
         with self._runner(buffers) as runner:
             try:
                 with self._phase("check"):
                     call = runner.bind(workload, candidate, request.entry.binaries, buffers.check)
                     runner.verify(candidate, call, buffers.check)
                 with self._phase("time"):
-                    time_us = runner.watched(
-                        candidate,
-                        runner.timeout_s + budget_s + 20 * runner.slowest_call_s,
-                        lambda: stable_median(
-                            self._timer.sampler(call, buffers.sets_for(call)), budget_s, request.best_us
-                        ),
-                    )
+                    allowance_s = runner.timeout_s + 5 * self._timer.trial_budget_s + 20 * runner.slowest_call_s
+                    series = runner.watched(candidate, allowance_s, partial(buffers.time, call, request.best_us))
             except CandidateError as error:
                 return TrialResult(error.fault, buffers.reference_times)
-        return TrialResult(time_us, buffers.reference_times)
+        return TrialResult(series.median_us, buffers.reference_times, series.is_disturbed)
 
     def _race(self, request: RaceRequest, workload: Workload) -> RaceResult:
-        """The quietest race, with the best time of all. Each has new buffers, whose placement moves times."""
+        """Returns the quietest race, with the best time of all. Each has new buffers, whose placement moves times."""
         raced: list[RaceFigures] = []
         while True:
             result = self._race_once(request, self._buffers_of(workload))
@@ -110,12 +119,12 @@ class DeviceRunner:
             if result.figures is None:
                 return result
             raced.append(result.figures)
-            quietest = min(raced, key=lambda figures: figures.own_us * figures.baseline_us)
-            best_us = min(figures.own_best_us for figures in raced)
-            if len(raced) == request.races or (
-                request.regression_baseline and request.regression_baseline.is_met(best_us, quietest.speedup_high)
-            ):
-                return RaceResult(replace(quietest, own_best_us=best_us))
+            quietest = min(raced, key=_noise)
+            best_us = min(filter(None, (each.comparison.own_best_us for each in raced)), default=0.0)
+            goal = request.regression_baseline
+            if len(raced) == request.races or (goal and goal.is_met(best_us, quietest.comparison.speedup_high)):
+                return RaceResult(replace(quietest, comparison=replace(quietest.comparison, own_best_us=best_us)))
+            request = replace(request, is_checked=True)
 
     def _race_once(self, request: RaceRequest, buffers: WorkloadBuffers) -> RaceResult:
         with self._runner(buffers) as runner:

@@ -1,22 +1,31 @@
 """The end of a search: finalists are checked harder, then race each other and the baselines."""
 
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
-from tuner.backends import Sampler, Timer, cache
+from tuner.backends import Sampler, Timer
 from tuner.checking.check import Check
 from tuner.definitions import Call
 from tuner.measuring.buffers import WorkloadBuffers
 from tuner.measuring.candidate_runner import PATIENCE_S, CandidateError, CandidateRunner
 from tuner.measuring.inductor import compile_with_inductor, races_inductor
-from tuner.measuring.race import Comparison, compare, screen
-from tuner.measuring.requests import WITHOUT_INDUCTOR, Entry, Fault, RaceFigures, RaceRequest
+from tuner.measuring.race import Comparison, compare, find_fastest
+from tuner.measuring.requests import Entry, Fault, RaceFigures, RaceRequest
 from tuner.runtime.dispatch import find
 from tuner.space import Candidate
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload
+
+T = TypeVar("T")
+Contender = Candidate | str  # a string names a baseline
+Name = TypeVar("Name", Candidate, str)
+
+
+def _suspect(contender: Contender) -> Candidate | None:
+    return contender if isinstance(contender, Candidate) else None
 
 
 class FinalRace:
@@ -25,10 +34,14 @@ class FinalRace:
         self._calls: dict[Candidate, Call] = {}
         self._ragged_checks: dict[Workload, Check] = {}
         self._notes = list(buffers.notes)
+        self._without_inductor = False
         self.rejected: dict[Candidate, Fault] = {}
 
     def check(self) -> None:
         self._for_each(self._bind)
+        if self._request.is_checked:  # one call still shows how long a call takes
+            self._for_each(partial(self._verify, "", self._buffers.check))
+            return
         checks = self._buffers.harder_checks()
         while harder := self._runner.watched(None, PATIENCE_S, lambda: next(checks, None)):
             self._for_each(partial(self._verify, *harder))
@@ -66,7 +79,7 @@ class FinalRace:
             self._ragged_checks[nearby],
             template.implementation().sources(nearby, candidate.schedule, device),
         )
-        binaries = self._runner.watched(candidate, PATIENCE_S, lambda: list(map(cache.build, sources)))
+        binaries = self._runner.build(candidate, sources)
         self._runner.verify(candidate, self._runner.bind(nearby, candidate, binaries, check), check, f"at {nearby}")
 
     def baselines(self) -> dict[str, Call]:
@@ -75,50 +88,64 @@ class FinalRace:
             return {"default": self._calls[self._request.default]}
         if races_inductor(buffers.workload) and "inductor" not in buffers.baselines:
             if not self._request.with_inductor:
-                self._notes.append(WITHOUT_INDUCTOR)
+                self._without_inductor = True
                 return buffers.baselines
             try:
                 compile_baseline = partial(compile_with_inductor, buffers.problem.compute, buffers.sets[0])
-                buffers.baselines["inductor"] = self._runner.watched(None, PATIENCE_S, compile_baseline)
+                with self._timer.unpinned():
+                    buffers.baselines["inductor"] = self._runner.watched(None, PATIENCE_S, compile_baseline)
             except RuntimeError as error:
                 self._notes.append(f"Inductor could not compile the baseline: {str(error).splitlines()[0]}")
         return buffers.baselines
 
-    def _sampler(self, call: Call) -> Sampler:
-        return self._timer.sampler(call, self._buffers.sets_for(call), racing=True)
+    def _samplers(self, calls: Mapping[Contender, Call], allowance_s: float) -> dict[Contender, Sampler]:
+        """All contenders make the same number of calls in a sample, so that its fixed cost favours none."""
+
+        def for_each(step: Callable[[Contender], T]) -> dict[Contender, T]:
+            return {name: self._runner.watched(_suspect(name), allowance_s, partial(step, name)) for name in calls}
+
+        sets = for_each(lambda name: self._buffers.sets_for(calls[name]))
+        launches = max(for_each(lambda name: self._timer.calibrate(calls[name], sets[name])).values())
+        return for_each(lambda name: self._timer.sampler(calls[name], sets[name], racing=True, launches=launches))
 
     def race(self, baselines: Mapping[str, Call]) -> RaceFigures:
-        request, timer, runner = self._request, self._timer, self._runner
+        request, buffers, timer, runner = self._request, self._buffers, self._timer, self._runner
         allowance_s = runner.timeout_s + 3 * request.budget_s + 200 * runner.slowest_call_s
-        samplers: dict[Candidate | str, Sampler] = {}
-        contenders: list[tuple[Candidate | str, Call]] = [*self._calls.items(), *baselines.items()]
-        for name, call in contenders:
-            warm_up = partial(self._sampler, call)
-            samplers[name] = runner.watched(name if isinstance(name, Candidate) else None, allowance_s, warm_up)
+        contenders: list[tuple[Contender, Call]] = [*self._calls.items(), *baselines.items()]
+        samplers = self._samplers(dict(contenders), allowance_s)
         patience_s = allowance_s * len(samplers) + 60
-        turns = {
-            name: partial(runner.take_turn, name if isinstance(name, Candidate) else None, sampler)
-            for name, sampler in samplers.items()
-        }
-        times = runner.watched(None, patience_s, lambda: screen(turns, request.budget_s / 2))
-        ranking = [(name, time_us) for name, time_us in times.items() if isinstance(name, Candidate)]
-        best, baseline = ranking[0][0], next((name for name in times if isinstance(name, str)), None)
 
-        rival = samplers[baseline or best]
-        comparison = partial(compare, samplers[best], rival, request.budget_s / 2, 1, timer.clock_mhz)
-        result = runner.watched(best, patience_s, comparison)
-        if baseline is None or best == request.default:
+        def fastest_first(names: Iterable[Name]) -> dict[Name, float]:
+            turns = {name: partial(runner.take_turn, _suspect(name), samplers[name]) for name in names}
+            screening = partial(find_fastest, turns, request.budget_s / 4, timer.stalled_s)
+            return runner.watched(None, patience_s, screening) if turns else {}
+
+        ours, theirs = fastest_first(self._calls), fastest_first(baselines)
+        best, baseline = next(iter(ours)), next(iter(theirs), None)
+        is_alone, is_thorough = baseline is None or best == request.default, request.races > 1
+        budget_s = 0 if is_alone and not is_thorough else request.budget_s / 2
+        pair = samplers[best], samplers[baseline or best]
+        result = runner.watched(
+            best, patience_s, partial(compare, *pair, budget_s, timer.clock_mhz, timer.stalled_s, is_thorough)
+        )
+        if is_alone:
             result = replace(result, baseline_us=result.own_us, speedup_low=1, speedup_high=1)
-        host_us, baseline_host_us, wins_eagerly = self._eager_costs(self._calls[best], result, times.get("eager"))
+        # The screening gives only ratios, since the device may have changed its pace since then.
+        ranking = [(candidate, result.own_us * time_us / ours[best]) for candidate, time_us in ours.items()]
+        eager_us = result.baseline_us * theirs["eager"] / min(theirs.values()) if "eager" in theirs else None
+        host_us, baseline_host_us, wins_eagerly = self._eager_costs(self._calls[best], result, eager_us)
         return RaceFigures(
-            **vars(replace(result, notes=[*self._notes, *result.notes])),
             ranking=ranking,
             baseline=baseline,
+            comparison=result,
+            without_inductor=self._without_inductor,
             host_us=host_us,
             baseline_host_us=baseline_host_us,
             wins_eagerly=wins_eagerly,
-            peak_flops_per_s=self._buffers.peaks[0],
-            peak_bytes_per_s=self._buffers.peaks[1],
+            arithmetic=buffers.arithmetic,
+            peak_flops_per_s=buffers.flops_per_s,
+            peak_bytes_per_s=buffers.bytes_per_s,
+            notes=[*self._notes, *result.notes],
             resources=runner.launch_resources.get(best, {}),
         )
 
@@ -130,5 +157,5 @@ class FinalRace:
         lookup_s = min(timeit.repeat(lambda: find(FinalRace, arguments, lambda *_: None), number=20, repeat=5)) / 20
         host_us = timer.launch_us(call, self._buffers.sets_for(call)[0]) + 1e6 * lookup_s
         baseline_host_us = timer.launch_us(self._buffers.baselines["eager"], arguments)
-        theirs_us = timer.eager_us(max(eager_us, result.baseline_us), baseline_host_us)
+        theirs_us = timer.eager_us(eager_us, baseline_host_us)
         return host_us, baseline_host_us, timer.eager_us(result.own_us, host_us) < theirs_us

@@ -1,7 +1,6 @@
 """A problem's eager computation, compiled by Inductor, as a baseline."""
 
-import torch
-from torch import Tensor
+from typing import Any
 
 from tuner.definitions import Arguments, Call, preparations_of
 from tuner.workloads.workload import Workload
@@ -14,14 +13,16 @@ def races_inductor(workload: Workload) -> bool:
 
 
 def compile_with_inductor(compute: Call, arguments: Arguments) -> Call:
-    """Without Dynamo, whose guards a model pays once for a whole graph, not once for each operator."""
-    from torch.fx.experimental.proxy_tensor import make_fx  # takes seconds to import
+    """Compiles without Dynamo, whose guards a model pays once for a whole graph, not once for each operator."""
+    import torch  # here, so that the driver can start Ray first
+    from torch.fx.experimental.proxy_tensor import make_fx
 
-    def flat(*tensors: Tensor) -> list[Tensor]:
-        remaining = iter(tensors)
-        return list(compute(*(next(remaining) if isinstance(x, Tensor) else x for x in arguments)))
+    positions = [position for position, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
 
-    positions = [position for position, x in enumerate(arguments) if isinstance(x, Tensor)]
+    def flat(*tensors: Any) -> list[Any]:
+        given = dict(zip(positions, tensors, strict=True))
+        return list(compute(*(given.get(position, x) for position, x in enumerate(arguments))))
+
     examples = [arguments[position].clone() for position in positions]
     graph = make_fx(flat, tracing_mode="fake")(*examples)
     compiled = torch._inductor.compile(graph, list(examples), {"compile_threads": 1})

@@ -1,4 +1,4 @@
-"""A worker's crash report.
+"""The journal from which a dead worker's crash report is read.
 
 A crash or a hang ends the process, so before each risky step the worker names the suspect in a file, and sends its
 stderr there. Its successor reads the file. A death that left no sign of a fault came from outside.
@@ -48,12 +48,12 @@ class Journal:
                 self._path.unlink(missing_ok=True)
 
     def name(self, suspect: Candidate | None) -> None:
-        """Within `watch`. The last one named takes the blame."""
+        """Names a suspect within `watch`. The last one that was named takes the blame."""
         named = (suspect.template, dict(suspect.schedule)) if suspect else None
         os.write(2, f"\nSuspect: {json.dumps(named)}\n".encode())
 
     def die(self, log: str) -> NoReturn:
-        """Within `watch`, for a fault that leaves the process unable to use its device."""
+        """Ends the process within `watch`, after a fault that leaves it unable to use its device."""
         os.write(2, f"{_DEVICE_FAULT} {log}".encode())
         os._exit(1)
 

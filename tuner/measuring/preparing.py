@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.checking.guards import Guards, span
+from tuner.checking.guards import Guards
+from tuner.checking.regions import View, span
 from tuner.definitions import Arguments, Call, Preparation, preparations_of, prepared
 
-KEPT_LAYOUTS = 3
+KEPT_LAYOUTS = 4
 
 
 class DamagedOperandError(RuntimeError):
@@ -22,10 +23,14 @@ def preparing(call: Call) -> Call:
         return call
 
     def prepare_and_call(*arguments: Any) -> Sequence[Tensor]:
-        guards, packed = Guards(), prepared(call, arguments)
+        packed = prepared(call, arguments)
         # A library's opaque tensor, such as oneDNN's packed weights, has no bytes that could be guarded.
         positions = [one.position for one in preparations_of(call) if packed[one.position].layout == torch.strided]
-        guarded = [guards.copy(x) if position in positions else x for position, x in enumerate(packed)]
+        guards, guarded = Guards(), list(packed)
+        for position in positions:
+            operand = packed[position]
+            memory = guards.allocate(len(span(operand)), operand.device).copy_(span(operand))
+            guarded[position] = View(0, operand.dtype, tuple(operand.shape), operand.stride()).over(memory)
         outputs = call(*guarded)
         if not (guards.intact() and all(torch.equal(span(guarded[i]), span(packed[i])) for i in positions)):
             raise DamagedOperandError("wrote to a prepared operand, or next to one")
@@ -40,6 +45,10 @@ class PreparedSets:
     def __init__(self, sets: Sequence[Arguments]) -> None:
         self._sets = sets
         self._layouts: dict[tuple[int, str], list[Tensor]] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(x.numel() * x.itemsize for results in self._layouts.values() for x in results)
 
     def _results(self, preparation: Preparation) -> list[Tensor]:
         key = preparation.position, preparation.layout

@@ -1,4 +1,7 @@
-"""Interleaved timing. Contenders take turns, so that whatever slows the device slows them all."""
+"""Interleaved timing. Contenders take turns, so that whatever slows the device slows them all.
+
+A race has two parts. Screening picks the fastest of several contenders, and the final comparison times two of them.
+"""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +10,15 @@ from statistics import median
 from typing import TypeVar
 
 from tuner.backends import Sampler
-from tuner.measuring.requests import DISTURBED
-from tuner.measuring.statistics import median_interval, relative_spread
+from tuner.database.rows import LEAST_WIN
+from tuner.measuring.statistics import Series, Stalls, median_interval, no_stalls, relative_spread
 
 Name = TypeVar("Name")
-_LEAST_SCREENING_ROUNDS, _LEAST_FINAL_ROUNDS = 5, 12
+_LEAST_DISTURBED_WIN = 1.1  # of the best times
+_AGREEMENT = 1.5  # how far the speed-up of the medians may be from that of the best times
+_LEAST_SCREENING_ROUNDS, _MOST_SCREENING_ROUNDS = 5, 60
+_LEAST_PAIRS, _LEAST_UNDECIDED_PAIRS = 8, 12
+_NARROW_INTERVAL = 0.03
 _DISTURBED_SPREAD, _DISTURBED_CLOCK = 0.25, 0.05
 _ATTEMPTS = 3
 
@@ -22,57 +29,117 @@ class Comparison:
     baseline_us: float
     speedup_low: float
     speedup_high: float
-    own_best_us: float
+    own_best_us: float = 0.0  # 0 if unknown
+    baseline_best_us: float = 0.0
+    disturbed: bool = False
     notes: Sequence[str] = ()
 
+    @property
+    def best_times_agree(self) -> bool:
+        """Load only ever adds to a time, so a speed-up that the best times lack came from the load."""
+        if not (self.own_best_us and self.baseline_best_us):
+            return False
+        ratio = (self.baseline_us / self.own_us) / (self.baseline_best_us / self.own_best_us)
+        return 1 / _AGREEMENT < ratio < _AGREEMENT
 
-def _round(samplers: Sequence[Sampler], samples: Sequence[list[float]]) -> None:
+    @property
+    def is_won(self) -> bool:
+        if self.disturbed and not (
+            self.best_times_agree and self.baseline_best_us > _LEAST_DISTURBED_WIN * self.own_best_us
+        ):
+            return False
+        return self.speedup_low > LEAST_WIN
+
+
+def _round(contenders: Sequence[Series]) -> None:
     """Each round starts with another contender, since coming first or last can matter."""
-    first = len(samples[0])
-    for turn in range(first, first + len(samplers)):
-        samples[turn % len(samplers)].append(samplers[turn % len(samplers)]())
+    first = len(contenders[0].times_us)
+    for turn in range(first, first + len(contenders)):
+        contenders[turn % len(contenders)].take()
+
+
+def _ranking(series: Mapping[Name, Series]) -> dict[Name, float]:
+    return dict(sorted(((name, each.median_us) for name, each in series.items()), key=lambda item: item[1]))
 
 
 def screen(contenders: Mapping[Name, Sampler], budget_s: float) -> dict[Name, float]:
-    """Each contender's median, fastest first."""
+    """Times every contender for the whole budget. Returns their medians, fastest first."""
     deadline = time.perf_counter() + budget_s
-    samples: list[list[float]] = [[] for _ in contenders]
-    while len(samples[0]) < _LEAST_SCREENING_ROUNDS or time.perf_counter() < deadline:
-        _round(list(contenders.values()), samples)
-    return dict(sorted(zip(contenders, map(median, samples), strict=True), key=lambda item: item[1]))
+    series = {name: Series(sampler) for name, sampler in contenders.items()}
+    everyone = list(series.values())
+    while len(everyone[0].times_us) < _LEAST_SCREENING_ROUNDS or time.perf_counter() < deadline:
+        _round(everyone)
+    return _ranking(series)
 
 
-def _attempt(own: Sampler, baseline: Sampler, budget_s: float, threshold: float) -> tuple[Comparison, float]:
-    """Takes half the budget, and the rest only while the interval still holds the threshold."""
+def find_fastest(
+    contenders: Mapping[Name, Sampler], budget_s: float, stalled_s: Stalls = no_stalls
+) -> dict[Name, float]:
+    """As `screen`, but a contender leaves once it clearly loses, and the timing ends once the leader is known."""
+    deadline = time.perf_counter() + budget_s
+    series = {name: Series(sampler, stalled_s) for name, sampler in contenders.items()}
+    running = list(series.values())
+    for rounds in range(1, _MOST_SCREENING_ROUNDS + 1):
+        _round(running)
+        # One lucky sample must not put the others out, so the mark to beat is the slow end of an interval.
+        leader_us = min(median_interval(each.clean_us or each.times_us)[1] for each in running)
+        running = [each for each in running if not each.loses_to(leader_us)]
+        is_late = rounds >= _LEAST_SCREENING_ROUNDS and time.perf_counter() >= deadline
+        if len(running) == 1 or is_late or all(each.is_stable for each in running):
+            break
+    return _ranking(series)
+
+
+def _summary(own: Series, baseline: Series) -> tuple[Comparison, float]:
+    """The figures of the clean pairs of samples, or of all where those are too few, and how noisy they are."""
+    every = range(len(own.times_us))
+    clean = [index for index in every if own.is_clean(index) and baseline.is_clean(index)]
+    pairs = [(own.times_us[i], baseline.times_us[i]) for i in (clean if len(clean) >= _LEAST_PAIRS else every)]
+    own_us, baseline_us = map(median, zip(*pairs, strict=True))
+    ratios, speedup = [theirs / ours for ours, theirs in pairs], baseline_us / own_us
+    (low, high), spread = median_interval(ratios), relative_spread(ratios)
+    result = Comparison(own_us, baseline_us, min(low, speedup), max(high, speedup), own.best_us, baseline.best_us)
+    disturbed = 2 * len(clean) < len(every) or spread > _DISTURBED_SPREAD or not result.best_times_agree
+    return replace(result, disturbed=disturbed), spread + 1 - len(clean) / len(every)
+
+
+def _attempt(own: Series, baseline: Series, budget_s: float, is_thorough: bool) -> tuple[Comparison, float]:
+    """Takes the whole budget only while the interval holds 1, and otherwise half, or an eighth if it is narrow."""
     start = time.perf_counter()
-    ours: list[float] = []
-    theirs: list[float] = []
     while True:
-        for _ in range(max(_LEAST_FINAL_ROUNDS if not ours else 2, len(ours) // 8)):
-            _round((own, baseline), (ours, theirs))
-        ratios = [slower / faster for faster, slower in zip(ours, theirs, strict=True)]
-        low, high = median_interval(ratios)
-        if time.perf_counter() - start > (budget_s if low <= threshold <= high else budget_s / 2):
-            speedup = median(theirs) / median(ours)
-            best_us = sorted(ours)[len(ours) // 100]
-            result = Comparison(median(ours), median(theirs), min(low, speedup), max(high, speedup), best_us)
-            return result, relative_spread(ratios)
+        for _ in range(max(2, len(own.times_us) // 4) if own.times_us else _LEAST_PAIRS):
+            _round((own, baseline))
+        result, noise = _summary(own, baseline)
+        is_undecided = result.speedup_low <= 1 <= result.speedup_high
+        is_narrow = result.speedup_high - result.speedup_low < _NARROW_INTERVAL * result.speedup_low
+        share = 1 if is_undecided else 1 / 2
+        if is_narrow and not (is_thorough or result.disturbed):
+            share /= 4
+        has_enough = not is_undecided or len(own.times_us) >= _LEAST_UNDECIDED_PAIRS
+        if has_enough and time.perf_counter() - start >= share * budget_s:
+            return result, noise
 
 
 def compare(
-    own: Sampler, baseline: Sampler, budget_s: float, threshold: float, clock_mhz: Callable[[], int | None]
+    own: Sampler,
+    baseline: Sampler,
+    budget_s: float,
+    clock_mhz: Callable[[], int | None] = lambda: None,
+    stalled_s: Stalls = no_stalls,
+    is_thorough: bool = False,
 ) -> Comparison:
-    """Fresh samples: those that picked the winner of screening are biased in its favour."""
-    attempts = []
-    for _ in range(_ATTEMPTS):
+    """The final comparison. It takes fresh samples, since those of the screening are biased towards its winner."""
+    attempts: list[tuple[float, Comparison]] = []
+    deadline = time.perf_counter() + max(2 * budget_s, 0.5)  # a load that has lasted so long will not pass
+    while len(attempts) < _ATTEMPTS and time.perf_counter() < deadline:
         before = clock_mhz()
-        result, spread = _attempt(own, baseline, budget_s, threshold)
-        after = clock_mhz()
-        notes = [f"clock {before} to {after} MHz"] if before and after else []
-        clock_moved = before and after and abs(after / before - 1) > _DISTURBED_CLOCK
-        if spread <= _DISTURBED_SPREAD and not clock_moved:
-            return replace(result, notes=notes)
-        attempts.append((spread, replace(result, notes=[*notes, DISTURBED])))
+        result, noise = _attempt(Series(own, stalled_s), Series(baseline, stalled_s), budget_s, is_thorough)
+        if before and (after := clock_mhz()):
+            disturbed = result.disturbed or abs(after / before - 1) > _DISTURBED_CLOCK
+            result = replace(result, disturbed=disturbed, notes=[f"clock {before} to {after} MHz"])
+        if not result.disturbed:
+            return result
+        attempts.append((noise, result))
         budget_s /= 2
     return min(attempts, key=lambda attempt: attempt[0])[1]
 

@@ -8,7 +8,10 @@ _FALL, _COLLAPSE = 0.97, 0.7  # of the speed-up; a collapse is more than a host'
 
 @dataclass(frozen=True)
 class RegressionBaseline:
-    """Load moves a speed-up either way, but only ever adds to a time. So a sound kernel reaches its best time again."""
+    """What a stored record reached.
+
+    Load moves a speed-up either way, but only ever adds to a time. So a sound kernel reaches its best time again.
+    """
 
     best_us: float
     speedup: float
@@ -17,5 +20,5 @@ class RegressionBaseline:
         return best_us <= _TOLERATED_SLOWDOWN * self.best_us and speedup_high >= _COLLAPSE * self.speedup
 
     def is_missed(self, best_us: float, speedup_high: float) -> bool:
-        """It is neither met nor missed on a device that has slowed the baseline as much."""
+        """A baseline is neither met nor missed on a device that has slowed torch as much as our kernel."""
         return not self.is_met(best_us, speedup_high) and speedup_high < _FALL * self.speedup

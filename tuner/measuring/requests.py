@@ -4,13 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.backends.cache import Binary
+from tuner.measuring.race import Comparison
 from tuner.measuring.regression import RegressionBaseline
 from tuner.space import Candidate
-
-# Notes on a race that a later job may want to repeat.
-WITHOUT_INDUCTOR = "Inductor was not raced, for lack of time"
-DISTURBED = "the device was disturbed in every attempt"
-HURRIED = "the race was cut short by an interruption"
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,7 @@ class ReferenceTimes:
 class TrialResult:
     outcome: float | Fault  # the time in µs, if the schedule is right
     reference_times: ReferenceTimes
+    disturbed: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,20 +53,19 @@ class RaceRequest:
     default: Candidate | None = None  # the entry that is the baseline, where the problem has none
     races: int = 1  # on new buffers each time
     regression_baseline: RegressionBaseline | None = None  # ends the races as soon as it is met
+    is_checked: bool = False  # the entries passed the finalists' checks earlier in this job
 
 
 @dataclass(frozen=True)
 class RaceFigures:
-    ranking: Sequence[tuple[Candidate, float]]  # times in screening, fastest first
-    own_us: float
+    ranking: Sequence[tuple[Candidate, float]]  # times in the screening, fastest first
     baseline: str | None  # None if no baseline is right
-    baseline_us: float
-    speedup_low: float
-    speedup_high: float
-    own_best_us: float = 0.0
+    comparison: Comparison
+    without_inductor: bool = False
     host_us: float = 0.0
     baseline_host_us: float = 0.0
     wins_eagerly: bool = True
+    arithmetic: str = ""
     peak_flops_per_s: float = 0.0
     peak_bytes_per_s: float = 0.0
     notes: Sequence[str] = ()
@@ -84,7 +80,7 @@ class RaceResult:
 
 @dataclass(frozen=True)
 class WorkloadFailure:
-    """No schedule is to blame."""
+    """The workload cannot be measured, and no schedule is to blame."""
 
     reason: str
 

@@ -1,7 +1,6 @@
 """The Ray actor that owns one device."""
 
 import gc
-import os
 import pickle
 import signal
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.definitions import Operator
 from tuner.errors import TunerError
@@ -23,8 +23,11 @@ from tuner.workloads.workload import Workload
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """What a worker says once it has started and its device has proved sound."""
+
     device: Device
     toolchain: str
+    caution: str | None
     predecessor: CrashReport
 
 
@@ -55,16 +58,12 @@ def _unpack(packed: bytes) -> Workload:
 
 
 class DeviceActor:
-    def __init__(self, device_kind: str) -> None:
-        """Runs before torch is imported, which is when OpenMP reads its settings."""
+    def __init__(self, device_kind: str, device_id: str | None) -> None:
+        """This runs before torch is imported, which is when OpenMP and CUDA read their settings."""
         # Ray turns SIGTERM into SystemExit, which would be taken for the running schedule's failure.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         gc.set_threshold(50_000)  # a quicker import of torch, and fewer pauses in a timing
-        if device_kind == "cpu":
-            if os.environ.get("OMP_NUM_THREADS") == "1":  # Ray's doing, for an actor that reserves no CPU
-                del os.environ["OMP_NUM_THREADS"]
-            # Two threads that wake on one core spin against each other for milliseconds.
-            os.environ.setdefault("OMP_PROC_BIND", "spread")
+        backend(device_kind).prepare_worker(device_id)
 
     def open(self, open_runner: Callable[[Journal], Any], token: str) -> WorkerInfo:
         journal = Journal(token)
@@ -72,7 +71,7 @@ class DeviceActor:
         self._runner = open_runner(journal)
         self._packed: dict[str, bytes] = {}
         self._workloads: dict[str, Workload] = {}
-        return WorkerInfo(self._runner.device, self._runner.toolchain, predecessor)
+        return WorkerInfo(self._runner.device, self._runner.toolchain, self._runner.caution, predecessor)
 
     def perform(self, message: bytes) -> bytes:
         """Ray passes bytes on as they are, at a fraction of what its own serialiser costs the driver."""

@@ -2,91 +2,217 @@
 
 Left to its defaults, Ray binds the LAN address, finds that address with a socket aimed at a public resolver, and starts
 a dashboard process that queries cloud metadata addresses, even with the dashboard and usage statistics off. No public
-option prevents this, so internals are patched. If Ray renames one, the patch fails before anything has started.
+option prevents this, so internals are patched, and a release whose internals were not checked is refused.
 """
 
+import atexit
+import math
 import os
+import resource
+import secrets
+import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from functools import partial
+from typing import Any
 from unittest import mock
 
-import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
 
-from tuner.errors import TunerError
-from tuner.support.files import stderr_to
+from tuner.backends.cpu.cgroups import cpu_quota
+from tuner.errors import BadInputError, TunerError
 from tuner.workers.cluster import init_quietly
 
 OBJECT_STORE_BYTES = 200 << 20
-_FOR_CHILDREN = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
+_CHECKED_RELEASE = "2.61"
+_BUILDERS, _BUILDERS_FOR_A_GPU = 16, 8  # the most that a job can keep busy
+_DESCRIPTORS, _DESCRIPTORS_FOR_A_BUILDER = 128, 8
+_POLL_S = 0.05
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_PRIVATE = {
     "RAY_worker_niceness": "0",  # by default any other process would push a timing aside
+    "RAY_enable_metrics_collection": "0",
+    "RAY_JOB_CONFIG_JSON_ENV_VAR": None,  # what `ray job submit` gives a program for its own cluster
 }
+# The raylet insists on two agents, for the dashboard and for runtime environments, and waits a second or two for their
+# ports. A job needs neither. `cat` stands in for each, and ends with the raylet, which holds its input open.
+_WITHOUT_AGENTS = (
+    *(f"--{agent}_agent_command=cat -- -" for agent in ("dashboard", "runtime_env")),
+    *(f"--{use}_port=-1" for use in ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")),
+)
+_patching = threading.RLock()  # the patches are process-wide, so one thread must not undo them under another
+_threads: list[threading.Thread] = []  # of the instances that were stopped before they had started
+
+
+@contextmanager
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Restores only these variables, since another thread may set others meanwhile. None unsets a variable."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def _require_checked_release() -> None:
+    if not ray.__version__.startswith(f"{_CHECKED_RELEASE}."):
+        raise BadInputError(
+            f"a private Ray is kept on loopback only with release {_CHECKED_RELEASE}, not {ray.__version__}: "
+            f"run `pip install 'ray=={_CHECKED_RELEASE}.*'`, or join a cluster with --address"
+        )
 
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """Wraps the start of a local instance, or of a test cluster's nodes."""
+    _require_checked_release()
     with (
-        mock.patch.dict(os.environ, _FOR_CHILDREN),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from the environment once, at import
-        mock.patch.object(Node, "start_api_server"),
+        _patching,
+        _environment(_LOOPBACK),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read from the environment at import
+        mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
 
 
-def _start(folder: Path, gpus: int) -> None:
+def _forget_token() -> None:
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+
+
+def _start(folder: str, cpus: int, gpus: int) -> None:
+    start_process = ray._private.services.start_ray_process
+
+    def start_without_agents(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
+        return start_process([*command, *(_WITHOUT_AGENTS if kind == "raylet" else ())], kind, *arguments, **options)
+
     with (
         loopback_only(),
-        # Nothing scales here and no log is forwarded. These two processes would only compete with the timing.
-        mock.patch.object(Node, "start_monitor"),
-        mock.patch.object(Node, "start_log_monitor"),
-        stderr_to(folder / "start.log"),  # Ray's C++ side logs to stderr until it has a folder of its own
+        # The instance has a token of its own, so that nothing need be written under HOME.
+        _environment(_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
+        # Nothing scales here, no log is forwarded and no metric is read. Those processes would only delay the start,
+        # and compete with the timing.
+        mock.patch("ray._private.node.Node.start_monitor"),
+        mock.patch("ray._private.node.Node.start_log_monitor"),
+        mock.patch("ray._private.services.start_ray_process", start_without_agents),
     ):
+        _forget_token()
         init_quietly(
             "local",
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
+            num_cpus=cpus,
             num_gpus=gpus,
-            _temp_dir=str(folder),
+            _temp_dir=folder,
+            _skip_env_hook=True,
         )
 
 
+def _shut_down() -> None:
+    """Ray would first ask its processes to end with SIGTERM, which they block, and wait for each in turn."""
+    if node := ray._private.worker._global_node:
+        kill_all = partial(node.kill_all_processes, check_alive=False, allow_graceful=False, wait=True)
+        node.kill_all_processes = lambda **options: kill_all()
+    ray.shutdown()
+    _forget_token()
+
+
 @contextmanager
-def _swept_up(folder: str) -> Iterator[None]:
-    """Ray's agents would outlive a killed driver or raylet by a minute, and its folder for good. A shell stands by."""
-    assert ray._private.worker._global_node
-    raylet = psutil.Process(ray._private.worker._global_node.all_processes["raylet"][0].process.pid)
-    agents = [str(child.pid) for child in raylet.children() if "agent" in " ".join(child.cmdline()).lower()]
-    command = ["sh", "-c", 'read -r _; kill -9 "$@"; rm -rf "$0"', folder, *agents]
+def _swept_folder() -> Iterator[str]:
+    """A folder that a shell removes as soon as this process is done with it, or is killed."""
+    folder = tempfile.mkdtemp(prefix="tuner-", dir="/tmp")  # a socket's path may hold only about a hundred bytes
+    # After a kill, Ray's workers may write a last log line before they notice.
+    command = ["sh", "-c", 'read -r _ || { rm -rf "$0"; sleep 2; }; rm -rf "$0"', folder]
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as sweeper:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
         try:
-            yield
+            yield folder
         finally:
-            ray.shutdown()
-            sweeper.communicate(b"\n")
+            shell.communicate(b"\n")
+
+
+def _require_descriptors(builders: int) -> None:
+    """Short of them, Ray's processes fail in ways that name another cause, and only after a minute."""
+    limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], _DESCRIPTORS + _DESCRIPTORS_FOR_A_BUILDER * builders
+    if 0 <= limit < needed:
+        raise BadInputError(f"a job needs {needed} file descriptors, and the limit is {limit}: raise `ulimit -n`")
+
+
+class PrivateRay:
+    """Starts in a thread of its own, so that the caller can import torch and answer signals meanwhile.
+
+    The thread lives as long as the instance, because Linux kills Ray's processes when the thread that made them ends.
+    """
+
+    def __init__(self, gpus: int = 0) -> None:
+        _require_checked_release()
+        cores = min(len(os.sched_getaffinity(0)), math.ceil(cpu_quota() or 1 << 20))
+        cpus = min(cores, _BUILDERS + _BUILDERS_FOR_A_GPU * gpus)
+        _require_descriptors(cpus)
+        self._started: Future[None] = Future()
+        self._is_wanted_no_more = threading.Event()
+        self._thread = threading.Thread(target=self._live, args=(cpus, gpus), name="tuner-ray", daemon=True)
+        self._thread.start()
+
+    def _live(self, cpus: int, gpus: int) -> None:
+        # Ray's processes inherit this mask. A signal to the whole process group, as `timeout` and Slurm send it,
+        # then reaches only the job, which still has its workers for the final races.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+        with ExitStack() as stack:
+            try:
+                folder = stack.enter_context(_swept_folder())
+                stack.callback(_shut_down)
+                _start(folder, cpus, gpus)
+            except Exception as error:  # Ray raises plain Exceptions
+                self._started.set_exception(TunerError(f"Ray did not start: {error}"))
+            else:
+                self._started.set_result(None)
+                self._is_wanted_no_more.wait()
+
+    def wait_until_started(self, timeout_s: float | None = None) -> bool:
+        """Raises TunerError if the start failed."""
+        if is_done := bool(wait([self._started], timeout_s).done):
+            self._started.result()
+        return is_done
+
+    def stop(self, is_urgent: Callable[[], bool] = lambda: False) -> None:
+        """A start cannot be cut short. Once the stop is urgent, a start finishes in the background, and is undone."""
+        self._is_wanted_no_more.set()
+        _threads.append(self._thread)
+        while not wait([self._started], _POLL_S).done:
+            if is_urgent():
+                return
+        wait_for_stopped_instances()
+
+
+def is_stopping() -> bool:
+    return any(thread.is_alive() for thread in _threads)
+
+
+@atexit.register
+def wait_for_stopped_instances() -> None:
+    while _threads:
+        _threads[0].join()
+        del _threads[:1]
 
 
 @contextmanager
 def private_ray(gpus: int = 0) -> Iterator[None]:
-    # In /tmp, because a socket's path may hold only about a hundred bytes.
-    with ExitStack() as stack:
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="tuner-", dir="/tmp", ignore_cleanup_errors=True)
-        )
-        stack.callback(ray.shutdown)
-        try:
-            _start(Path(folder), gpus)
-            stack.enter_context(_swept_up(folder))
-        except Exception as error:  # Ray raises plain Exceptions
-            raise TunerError(f"Ray did not start: {error}") from error
+    instance = PrivateRay(gpus)
+    try:
+        instance.wait_until_started()
         yield
+    finally:
+        instance.stop()

@@ -11,10 +11,11 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tuner.backends import backend
 from tuner.measuring.journal import Journal
 from tuner.measuring.requests import MeasureRequest
 from tuner.workers.actor import DeviceActor, Reply, WorkerInfo
-from tuner.workers.cluster import Slot
+from tuner.workers.cluster import Slot, reservation
 
 OpenRunner = Callable[[Journal], Any]
 _START_ATTEMPTS = 4
@@ -22,7 +23,7 @@ _Actor: Any = ray.remote(DeviceActor)
 
 
 class Worker:
-    """Starting, while `info` is None; then at work; or set aside, for the reason in `set_aside`."""
+    """A worker is starting while `info` is None, and then at work. `set_aside` says why it was given up."""
 
     def __init__(self, slot: Slot, device_kind: str, open_runner: OpenRunner) -> None:
         self.slot, self._device_kind, self._open_runner = slot, device_kind, open_runner
@@ -34,9 +35,10 @@ class Worker:
 
     def _start(self) -> None:
         on_node = NodeAffinitySchedulingStrategy(self.slot.node, soft=False)
-        gpus = int(self._device_kind == "cuda")
-        placed = _Actor.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=on_node, enable_task_events=False)
-        self._actor = placed.remote(self._device_kind)
+        is_shared = backend(self._device_kind).USES_HOST_CORES or self.slot.held_id is not None
+        reserved = {"num_cpus": 0} if is_shared else reservation(self._device_kind)
+        placed = _Actor.options(**reserved, scheduling_strategy=on_node, enable_task_events=False)
+        self._actor = placed.remote(self._device_kind, self.slot.held_id)
         self._calls = deque([self._actor.open.remote(self._open_runner, self._token)])
         self._knows: set[str] = set()
         self.info: WorkerInfo | None = None
@@ -57,7 +59,7 @@ class Worker:
         self.last_workload = request.workload
 
     def receive(self) -> WorkerInfo | Reply | None:
-        """None if the actor is lost, and with it every request that it held."""
+        """Returns None if the actor is lost, and with it every request that it held."""
         try:
             answer = ray.get(self._calls.popleft())
         except RayError as error:

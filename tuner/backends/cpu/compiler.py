@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import shlex
+import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
@@ -24,6 +25,11 @@ _TARGET_FLAGS = {
 }
 _FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared"]
 _USES_OPENMP = re.compile(r'^[ \t]*#\s*(pragma\s+omp|include\s*<omp\.h>)|_Pragma\("omp', re.MULTILINE)
+# How GCC and Clang say that one of their own processes was killed or starved, which is not the kernel's fault.
+_KILLED = re.compile(
+    r"(Killed|Terminated) signal terminated|signal (9|15) \[|command: (Killed|Terminated)|"
+    r"virtual memory exhausted|out of memory allocating"
+)
 _BUILD_TIMEOUT_S = 300
 
 
@@ -54,6 +60,10 @@ def libraries(source: Source) -> list[str]:
     return ["-lm", "-fopenmp" if any(_USES_OPENMP.search(text) for _, text in source.files) else "-lgomp"]
 
 
+def compile_command(source: Source, file: str, output: str) -> list[str]:
+    return ["cc", *flags(source.target), file, "-o", f"{output}.so", *libraries(source)]
+
+
 def compile_source(source: Source) -> tuple[bytes, Mapping[str, int]]:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -69,6 +79,8 @@ def compile_source(source: Source) -> tuple[bytes, Mapping[str, int]]:
             )
         except subprocess.TimeoutExpired:
             raise BuildError(f"the compiler took more than {_BUILD_TIMEOUT_S} s") from None
+        if done.returncode in (-signal.SIGKILL, -signal.SIGTERM) or (done.returncode and _KILLED.search(done.stderr)):
+            raise ChildProcessError("the compiler was killed, perhaps for lack of memory")
         if done.returncode:
             raise BuildError(done.stderr)
         return (folder / "kernel.so").read_bytes(), {}

@@ -1,5 +1,6 @@
 """The processor of this machine."""
 
+import math
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from tuner.backends import Timer
+from tuner.backends.cpu import cgroups
 from tuner.backends.cpu.timer import CpuTimer
 from tuner.backends.device import Device
 
@@ -46,12 +48,27 @@ def _cpu() -> Device:
 
 
 def cpu_device(threads: int | None = None) -> Device:
-    """By default with as many threads as torch uses now."""
+    """This processor, by default with as many threads as torch uses now."""
     return replace(_cpu(), cores=threads or torch.get_num_threads())
 
 
 def why_unavailable() -> str | None:
     return None
+
+
+def why_unusable() -> str | None:
+    return None
+
+
+def caution(device: Device) -> str | None:
+    """Torch ignores CPU quotas. The job cannot just use fewer threads, since a record serves only its own count."""
+    quota = cgroups.cpu_quota()
+    if quota is None or math.ceil(quota) >= device.cores:
+        return None
+    return (
+        f"{device.cores} threads share a CPU quota of {quota:.3g} cores, and will be throttled: "
+        f"set OMP_NUM_THREADS={max(1, int(quota))}, both to tune and to serve"
+    )
 
 
 def torch_devices() -> Sequence[torch.device]:
@@ -64,9 +81,7 @@ def describe(torch_device: torch.device, threads: int | None = None) -> Device:
 
 def memory_bytes(torch_device: torch.device) -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(physical, int(limit)) if limit.isdigit() else physical
+    return min(physical, cgroups.memory_limit_bytes() or physical)
 
 
 def lock_name(torch_device: torch.device) -> str:

@@ -1,37 +1,27 @@
 """Timing on a CPU. A call's time includes allocating its outputs, for us as for torch."""
 
-import ctypes
 import itertools
 import math
 import time
 from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
-from tuner.backends import Sampler, cache
+from tuner.backends import Sampler
+from tuner.backends.cpu import team
+from tuner.backends.cpu.peaks import Peaks
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
-from tuner.source import Source
 
 _SAMPLE_S = 500e-6  # long enough to make the clock's own cost vanish
-_FMA_STEPS, _FMA_CHAINS = 1_000_000, 12
-
-
-def _fastest_s(call: Call, repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 class CpuTimer:
     torch_device = torch.device("cpu")
     lock_name = "cpu"
-    trial_budget_s = 0.08
+    trial_budget_s = 0.05
     # Large weights then come from memory, as in a model, and small arguments stay in the cache, as in a model.
     most_argument_sets = 8
 
@@ -39,6 +29,8 @@ class CpuTimer:
         self.device = device
         self._turns = itertools.count()  # shared, so that no contender finds the data that another just read
         torch.set_num_threads(device.cores)
+        self._team = team.Team(device.cores)
+        self._peaks = Peaks(device, self.stalled_s)
 
     def synchronize(self) -> None:
         """A CPU call has finished when it returns."""
@@ -49,38 +41,42 @@ class CpuTimer:
     def clock_mhz(self) -> int | None:
         return None
 
-    def sampler(self, call: Call, sets: Sequence[Arguments], racing: bool = False) -> Sampler:
-        def run(calls: int) -> float:
-            batch = [sets[next(self._turns) % len(sets)] for _ in range(calls)]
+    def stalled_s(self) -> float:
+        return self._team.stalled_s()
+
+    def unpinned(self) -> AbstractContextManager[Any]:
+        return team.unpinned()
+
+    def calibrate(self, call: Call, sets: Sequence[Arguments]) -> int:
+        """A CPU's samples have no fixed cost to spread, so each sampler finds its own count."""
+        return 1
+
+    def sampler(
+        self, call: Call, sets: Sequence[Arguments], racing: bool = False, launches: int | None = None
+    ) -> Sampler:
+        """The count of calls follows the fastest sample so far, so that one stall cannot leave it too low."""
+        fastest_s = math.inf
+
+        def sample() -> float:
+            nonlocal fastest_s
+            batch = [sets[next(self._turns) % len(sets)] for _ in range(math.ceil(_SAMPLE_S / fastest_s) or 1)]
             start = time.perf_counter()
             for arguments in batch:
                 call(*arguments)
-            return (time.perf_counter() - start) / calls
+            each_s = (time.perf_counter() - start) / len(batch)
+            fastest_s = min(fastest_s, each_s)
+            return each_s * 1e6
 
-        calls = math.ceil(_SAMPLE_S / min(run(1), run(1)))  # these two also warm up
-        return lambda: run(calls) * 1e6
+        if sample() < 1e6 * _SAMPLE_S:  # the first call warms up, and only a short one needs a second
+            sample()
+        return sample
 
     def launch_us(self, call: Call, arguments: Arguments) -> float:
-        """Host time that a sample leaves out: none here."""
+        """A sample already includes all of the host's time."""
         return 0.0
 
     def eager_us(self, device_us: float, host_us: float) -> float:
         return device_us + host_us
 
-    @cached_property
-    def _peaks(self) -> tuple[float, float]:
-        device = self.device
-        defines = {"VECTOR_BYTES": device.vector_bytes, "CHAINS": _FMA_CHAINS}
-        module = cache.load(cache.build(Source.from_file(Path(__file__).with_name("peaks.c"), device.target, defines)))
-        multiply_add = module.function("multiply_add", ctypes.c_long, ctypes.c_float, ctypes.c_int)
-        read = module.function("read_all", ctypes.c_void_p, ctypes.c_long, ctypes.c_int)
-        flops = 2 * _FMA_STEPS * _FMA_CHAINS * device.vector_bytes // 4 * device.cores
-        data = torch.ones(min(4 * device.last_cache_bytes, 512 << 20) // 4)
-        return (
-            flops / _fastest_s(lambda: multiply_add(_FMA_STEPS, 0.5, device.cores), 8),
-            data.nbytes / _fastest_s(lambda: read(data.data_ptr(), data.nbytes, device.cores), 5),
-        )
-
     def peaks(self, dtype: torch.dtype) -> tuple[float, float]:
-        """FLOP/s and bytes/s."""
-        return self._peaks
+        return self._peaks.of(dtype)
