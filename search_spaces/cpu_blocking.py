@@ -56,12 +56,12 @@ class Matmul:
 
 def block_parameters(workload: Workload, device: Device, splits_rows: bool) -> dict[str, Sequence[Value]]:
     """`splits_rows` says whether threads should by default divide the rows, rather than the columns."""
-    l2_kib = device.l2_bytes >> 10
+    l2_kib, prepacked = device.l2_bytes >> 10, is_prepacked(workload)
     return {
         # Prepacked weights are laid out by these blocks, and all schedules share them.
-        "block_steps": _BLOCK_STEPS[:1] if is_prepacked(workload) else _BLOCK_STEPS,
-        "panels_kib": (l2_kib // 4, l2_kib // 2, l2_kib * 3 // 8, l2_kib // 8),
-        "strip_prefetch_every": (0, 64, 16),
+        "block_steps": _BLOCK_STEPS[:1] if prepacked else _BLOCK_STEPS,
+        "panels_kib": tuple(l2_kib * eighths // 8 for eighths in ((2, 1, 3, 4) if prepacked else (4, 3, 2, 1))),
+        "strip_prefetch_every": (0, 64) if prepacked else (64, 0, 16),
         "row_parts": sorted(divisors(device.cores), reverse=splits_rows),
     }
 

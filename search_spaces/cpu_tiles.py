@@ -54,6 +54,25 @@ def tile_constraints(device: Device, columns: Callable[[Any], int]) -> Constrain
     }
 
 
+def tile_costs(device: Device, sizes: Callable[[Any], tuple[int, int]]) -> dict[str, Callable[[Any], float]]:
+    """What the search can carry from one shape to another. `sizes` gives a schedule's rows and columns."""
+
+    def waste(s: Any) -> float:
+        rows, columns = sizes(s)
+        return (
+            max(rows, ceil_div(rows, s.tile_rows) * (s.tile_rows - 1))
+            / rows
+            * round_up(columns, s.tile_vectors * lanes(device))
+            / columns
+        )
+
+    return {
+        "tile waste": waste,
+        "loads for each multiply-add": lambda s: 1 / s.tile_rows + 1 / s.tile_vectors,
+        "reads of the packed operand": lambda s: 1 + getattr(s, "row_parts", 1) / sizes(s)[0],
+    }
+
+
 def tile_defines(workload: Workload, schedule: Schedule) -> dict[str, int]:
     sizes = {name.upper(): schedule[name] for name in ("tile_rows", "tile_vectors", "prefetch_steps")}
     return sizes | {"PREPACKED": is_prepacked(workload)}

@@ -58,7 +58,11 @@ def prepared(call: Call, arguments: Arguments) -> Arguments:
 
 
 class Implementation(Protocol):
-    """A template's space and launch code: a module or an object with these four functions."""
+    """A template's space and launch code: a module or an object with these four functions.
+
+    It may have a fifth, `suits_constants(workload, arguments)`, which sees the real weights when they are frozen, and
+    returns False if the template must not be used with those values.
+    """
 
     def declines(self, workload: Workload, device: Device) -> str | None:
         """Why the template cannot take this workload on this device, if it cannot."""

@@ -32,6 +32,17 @@ INLINE Bits zero_extended(Halves halves) {
 #endif
 }
 
+// For values that fit.
+INLINE Halves truncated(Bits bits) {
+#if USES_AVX2
+  Halves halves;
+  __asm__("vextracti128 $1, %1, %0; vpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(bits));
+  return halves;
+#else
+  return __builtin_convertvector(bits, Halves);
+#endif
+}
+
 INLINE Vector widen(int type, Halves halves) {
   if (type == BFLOAT16) return (Vector)(zero_extended(halves) << 16);
   Vector value;
@@ -52,7 +63,7 @@ INLINE Halves narrow(int type, Vector value) {
   const Bits bits = (Bits)value;
   if (type == BFLOAT16) {
     const Bits rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return __builtin_convertvector((Bits)choose(value == value, (Vector)rounded, splat(__builtin_nanf(""))) >> 16, Halves);
+    return truncated((Bits)choose(value == value, (Vector)rounded, splat(__builtin_nanf(""))) >> 16);
   }
   Halves halves;
 #if USES_AVX512 || USES_AVX2
@@ -65,7 +76,7 @@ INLINE Halves narrow(int type, Vector value) {
   const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   const Bits special = 0x7c00 | ((Bits)(magnitude > 0x7f800000) & 0x200);
   const Vector finite = choose(magnitude < 113u << 23, (Vector)subnormal, (Vector)normal);
-  halves = __builtin_convertvector((Bits)choose(magnitude < 143u << 23, finite, (Vector)special) | (bits >> 16 & 0x8000), Halves);
+  halves = truncated((Bits)choose(magnitude < 143u << 23, finite, (Vector)special) | (bits >> 16 & 0x8000));
 #endif
   return halves;
 }
@@ -106,6 +117,13 @@ INLINE Vector rounded_to(int type, Vector value) { return type == FLOAT32 ? valu
 
 INLINE Vector load_elements(const Element* from) { return load_as(ELEMENT, from); }
 INLINE void store_elements(Element* to, Vector value) { store_as(ELEMENT, to, value); }
-INLINE Vector load_elements_up_to(const Element* from, long available) { return load_up_to_as(ELEMENT, from, available); }
-INLINE void store_elements_up_to(Element* to, Vector value, long available) { store_up_to_as(ELEMENT, to, value, available); }
+
+INLINE Vector load_elements_up_to(const Element* from, long available) {
+  return load_up_to_as(ELEMENT, from, available);
+}
+
+INLINE void store_elements_up_to(Element* to, Vector value, long available) {
+  store_up_to_as(ELEMENT, to, value, available);
+}
+
 INLINE float load_element(const Element* from) { return load_elements_up_to(from, 1)[0]; }

@@ -4,6 +4,8 @@
 #include "threads.h"
 #include "words.h"
 
+enum { RUN_VECTORS = 32 };
+
 // Strides count values. The stride of scales is 0 or 1.
 typedef struct {
   long activation, output_stride, residual_stride, row_scale_stride, column_scale_stride;
@@ -43,16 +45,39 @@ INLINE Vector scaled(const Epilogue* e, int matrix, Vector sums, long row, long 
   return by_row * (e->plan->column_scale_stride ? load_up_to(floats + column, available) : splat(*floats));
 }
 
-// Writes as much of one vector as is available. With `clamps`, the activation only clamps and there is no gate.
-INLINE void write_vector(const Epilogue* e, int clamps, Vector sums, const float* gate, long row, long column,
-                         long available) {
-  const EpiloguePlan* plan = e->plan;
+INLINE Vector with_addends(const Epilogue* e, Vector sums, long row, long column, long available) {
   Vector value = scaled(e, 0, sums, row, column, available);
   if (e->bias) value += load_elements_up_to(e->bias + column, available);
-  if (e->residual) value += load_elements_up_to(e->residual + row * plan->residual_stride + column, available);
-  value = clamps ? clamped(value, plan->activation) : activate(value, plan->activation);
-  if (!clamps && gate) value *= scaled(e, 1, load(gate), row, column, available);
-  store_elements_up_to(e->output + row * plan->output_stride + column, value, available);
+  if (e->residual) value += load_elements_up_to(e->residual + row * e->plan->residual_stride + column, available);
+  return value;
+}
+
+// Writes up to RUN_VECTORS vectors of one row. `available` is LANES, unless there is only one.
+INLINE void write_run(const Epilogue* e, const float* sums, long gate_offset, long row, long column, long vectors,
+                      long available) {
+  const long activation = e->plan->activation;
+  Element* to = e->output + row * e->plan->output_stride + column;
+  Vector values[RUN_VECTORS], powers[RUN_VECTORS];
+  if (only_clamps(activation)) {
+    for (long v = 0, at = 0; v < vectors; ++v, at += LANES) {
+      values[v] = clamped(with_addends(e, load(sums + at), row, column + at, available), activation);
+      if (!gate_offset) store_elements_up_to(to + at, values[v], available);
+    }
+  } else {
+    for (long v = 0, at = 0; v < vectors; ++v, at += LANES) {
+      values[v] = with_addends(e, load(sums + at), row, column + at, available);
+      powers[v] = exponent_for(activation, values[v]);
+    }
+    for (long v = 0; v < vectors; ++v) powers[v] = exp2_of(powers[v]);
+    for (long v = 0, at = 0; v < vectors; ++v, at += LANES) {
+      values[v] = activated(activation, values[v], powers[v]);
+      if (!gate_offset) store_elements_up_to(to + at, values[v], available);
+    }
+  }
+  for (long v = 0, at = 0; gate_offset && v < vectors; ++v, at += LANES) {
+    const Vector gate = scaled(e, 1, load(sums + gate_offset + at), row, column + at, available);
+    store_elements_up_to(to + at, values[v] * gate, available);
+  }
 }
 
 // Reads whole vectors of sums.
@@ -61,16 +86,12 @@ OUTLINED void write_output(const Epilogue* given, Range rows, Range columns, Sum
   const EpiloguePlan plan = *given->plan;
   Epilogue e = *given;
   e.plan = &plan;
-  const int clamps = only_clamps(plan.activation) && !sums.gate_offset;
+  const long vectors = length_of(columns) / LANES, whole = vectors * LANES;
   for (long row = rows.first; row < rows.end; ++row, sums.start += sums.stride) {
-    const float* from = sums.start;
-    long column = columns.first;
-    if (clamps)
-      for (; column + LANES <= columns.end; column += LANES, from += LANES)
-        write_vector(&e, 1, load(from), 0, row, column, LANES);
-    for (; column + LANES <= columns.end; column += LANES, from += LANES)
-      write_vector(&e, 0, load(from), sums.gate_offset ? from + sums.gate_offset : 0, row, column, LANES);
-    if (column < columns.end)
-      write_vector(&e, 0, load(from), sums.gate_offset ? from + sums.gate_offset : 0, row, column, columns.end - column);
+    for (long v = 0; v < vectors; v += RUN_VECTORS)
+      write_run(&e, sums.start + v * LANES, sums.gate_offset, row, columns.first + v * LANES,
+                MIN(RUN_VECTORS, vectors - v), LANES);
+    if (whole < length_of(columns))
+      write_run(&e, sums.start + whole, sums.gate_offset, row, columns.first + whole, 1, length_of(columns) - whole);
   }
 }

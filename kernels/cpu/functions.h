@@ -31,35 +31,25 @@ INLINE Vector exp_of(Vector x) {
   return (((high * f + 0.499991493f) * f + 0.999999707f) * f + 1) * power_of_two(rounded);
 }
 
-INLINE Vector sigmoid_of(Vector x) {
-  const Vector small = exp_of(-absolute(x));
-  return choose(x < 0, small, splat(1)) / (1 + small);
-}
-
-// The normal distribution's tail beyond x, for x from 0 up. As a power of two, it falls to exactly 0.
-INLINE Vector normal_tail(Vector x) {
-  x = minimum(splat(16), x);
+// The logarithm, to base 2, of the normal distribution's tail beyond |x|. As a power of two, the tail falls to exactly 0.
+INLINE Vector log2_normal_tail(Vector x) {
+  x = minimum(splat(16), absolute(x));
   const Vector square = x * x;
   const Vector low = (0.00715906965f * x - 0.0525533409f) * square + (-0.459192716f * x - 1.15110655f);
   const Vector high = (-2.08540874e-06f * x + 3.09337037e-05f) * square + (-0.000148938419f * x - 0.000219026972f);
-  return exp2_of((high * (square * square) + low) * x - 1);
+  return (high * (square * square) + low) * x - 1;
 }
 
-INLINE Vector gelu_of(Vector x) {
-  const Vector tail = normal_tail(absolute(x));
-  return x * choose(x < 0, tail, 1 - tail);
+// Each smooth activation is x times a function of one power of two. The three stages of that are apart, so that a kernel
+// can run each over many vectors: as one chain, they are too long for a processor to overlap with the next vector's.
+INLINE Vector exponent_for(enum Activation activation, Vector x) {
+  if (activation == GELU) return log2_normal_tail(x);
+  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+  return -LOG2_E * absolute(activation == GELU_TANH ? x * (1.59576912f + 0.0713548163f * x * x) : x);
 }
 
-// (1 + tanh(u)) / 2 is the sigmoid of 2u.
-INLINE Vector gelu_tanh_of(Vector x) { return x * sigmoid_of(x * (1.59576912f + 0.0713548163f * x * x)); }
-
-INLINE Vector activate(Vector x, enum Activation activation) {
-  switch (activation) {
-    case RELU: return maximum(splat(0), x);
-    case GELU: return gelu_of(x);
-    case GELU_TANH: return gelu_tanh_of(x);
-    case SILU: return x * sigmoid_of(x);
-    case RELU6: return minimum(splat(6), maximum(splat(0), x));
-    default: return x;
-  }
+// `power` is 2 to that exponent.
+INLINE Vector activated(enum Activation activation, Vector x, Vector power) {
+  if (activation == GELU) return x * choose(x < 0, power, 1 - power);
+  return x * (choose(x < 0, power, splat(1)) / (1 + power));
 }

@@ -59,6 +59,7 @@ def space(workload: Workload, device: Device) -> Space:
             **cpu_tiles.tile_constraints(device, lambda s: filters),
             **cpu_blocking.block_constraints(workload, device, _k(workload)),
         },
+        derived=cpu_tiles.tile_costs(device, lambda s: (_pixels(workload), filters)),
     )
 
 

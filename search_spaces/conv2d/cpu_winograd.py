@@ -83,7 +83,7 @@ def space(workload: Workload, device: Device) -> Space:
     }
     if prepacked:
         sides = (4, 2) if _squares(workload, 4) >= _SQUARES_THAT_REPAY_4X4 else (2, 4)
-        return Space({"square": sides, **parameters, "block_squares": (24, 48, 12, 96)}, constraints)
+        return Space({"square": sides, **parameters, "block_squares": (48, 24, 12, 96)}, constraints)
     return Space(
         {"square": (2,), **parameters, "block_squares": (96, 48, 24, 12, 192), "block_channels": (64, 128, 256)},
         {

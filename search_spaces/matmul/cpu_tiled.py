@@ -59,7 +59,9 @@ def space(workload: Workload, device: Device) -> Space:
             "instruction": instructions(workload, device, whole_words=workload["layout"] == "nt"),
             "packed": packed,
             **cpu_tiles.tile_parameters(device, n if prepacked else None),
-            **cpu_blocking.block_parameters(workload, device, splits_rows=m > n if packed[0] == "b" else True),
+            **cpu_blocking.block_parameters(
+                workload, device, splits_rows=m > n if packed[0] == "b" else m < 2 * _ROWS_THAT_REPAY_PACKING
+            ),
         },
         {
             "weights are packed only if enough rows reuse them": lambda s: (
@@ -68,6 +70,7 @@ def space(workload: Workload, device: Device) -> Space:
             **cpu_tiles.tile_constraints(device, lambda s: m if s.packed == "a" else n),
             **cpu_blocking.block_constraints(workload, device, workload["k"]),
         },
+        derived=cpu_tiles.tile_costs(device, lambda s: (n, m) if s.packed == "a" else (m, n)),
     )
 
 
