@@ -1,11 +1,14 @@
 import gzip
 import itertools
+import json
 import subprocess
 import sys
 
 import pytest
 from database_samples import make_database, trial
 from support import tuner_command
+
+from tuner.search.recordings import read_recordings
 
 POINTS = list(itertools.product((8, 16, 32, 64, 128), range(1, 9), ("a", "b")))
 
@@ -76,6 +79,12 @@ def test_a_file_as_people_save_it_gives_the_same_search(file, save):
     ("content", "cause"),
     [
         ("", ":1: expected a header"),
+        ('{"cache": {}}', "missing required field `tune_params_keys`"),
+        ('{"tune_params_keys": ["a"], "cache": {"1": {"time": 2}}}', "lacks the parameter 'a'"),
+        ('{"results": [{"configuration": {"a": 1}}, {"configuration": {}}]}', "result 1 has other parameters"),
+        ('{"results": [{"configuration": {}, "times": {"runtimes": [1]}}], "metadata": {"timeunit": "h"}}', "unit"),
+        ('{"results": [{"configuration": {"a": 1', "not a Kernel Tuner cache file or a T4 file"),
+        ('{"results": []}', "no row has a time"),
         ("tile,ms\n1,2\n", ":1: expected a header"),
         ("tile,us\n1,\n", "no row has a time"),
         ("tile,us\n1,2\n2,-3\n", ":3: the time must be"),
@@ -94,6 +103,38 @@ def test_a_bad_file_is_refused_with_its_line(file, content, cause):
     done = tuner_command("replay", file)
     assert (done.status, done.stdout) == (2, "")
     assert cause in done.stderr
+
+
+NAMES = ["Tile", "stages", "order"]
+
+
+def kernel_tuner_cache():
+    entries = {
+        ",".join(map(str, point)): dict(zip(NAMES, point, strict=True))
+        | {"time": (time_us(*point) or 0) / 1000 or "RuntimeFailedConfig", "compile_time": 9}
+        for point in POINTS
+    }
+    return json.dumps({"kernel_name": "k", "tune_params_keys": NAMES, "cache": entries})
+
+
+def t4_results():
+    results = [
+        {
+            "configuration": dict(zip(NAMES, point, strict=True)),
+            "invalidity": "correct" if time_us(*point) else "runtime",
+            "measurements": [{"name": "time", "value": (time_us(*point) or 1) / 1000, "unit": ""}],
+        }
+        for point in POINTS
+    ]
+    return json.dumps({"metadata": {"timeunit": "miliseconds"}, "results": results})
+
+
+@pytest.mark.parametrize("text", [kernel_tuner_cache(), kernel_tuner_cache()[:-2] + ",\n", t4_results()], ids=len)
+def test_kernel_tuners_files_read_as_the_same_table_does(file, tmp_path, text):
+    (published := tmp_path / "space.json.gz").write_bytes(gzip.compress(text.encode()))
+    (table,), (found,) = read_recordings(file), read_recordings(published)
+    assert (found.rows, found.times_us) == (table.rows, pytest.approx(table.times_us))
+    assert replayed(file, "--trials", 1, "--prior", published)[0]["score"] == 1
 
 
 def test_headings_may_be_written_as_words(file, tmp_path):
@@ -116,6 +157,7 @@ def test_the_trials_of_a_database_replay_by_workload(db, file):
     assert [sorted(item["visited"]) for item in items] == [list(range(5)), list(range(5, 11))]
 
 
+@pytest.mark.slow
 def test_a_replay_needs_neither_torch_nor_ray(file):
     program = "import sys; sys.modules.update(torch=None, ray=None); from tuner.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "replay", file, "--trials", "12"], capture_output=True)

@@ -1,8 +1,10 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 from statistics import fmean
+from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -10,6 +12,7 @@ from threadpoolctl import threadpool_info
 
 from tuner.errors import BadInputError
 from tuner.search import SAMPLERS
+from tuner.search.priors import Prior
 from tuner.search.replay import replay
 from tuner.search.search import Search
 from tuner.space import Candidate, Space
@@ -108,14 +111,17 @@ def test_what_is_known_or_in_flight_is_never_asked(sampler, priors):
 
 
 @pytest.mark.parametrize("sampler", ["model", "tpe", "random"])
+@pytest.mark.slow
 def test_a_seed_fixes_the_search(sampler):
     assert visit(20, sampler=sampler) == visit(20, sampler=sampler) != visit(20, sampler=sampler, seed=1)
 
 
+@pytest.mark.slow
 def test_the_model_finds_in_tens_of_trials_what_random_search_does_not():
     assert mean_score(40) > 0.98 > 0.92 > mean_score(40, sampler="random")
 
 
+@pytest.mark.slow
 def test_many_trials_in_flight_do_not_blind_the_model():
     visited = list(replay(Search({"tiled": TILED}, sampler="model", seed=0), TIMES_US, 96, in_flight=16))
     assert len(set(visited)) == 96
@@ -136,12 +142,14 @@ def test_the_model_learns_to_avoid_failures():
     assert fmean(times_us[each] is None for each in later) < 0.6 * share_at_random
 
 
+@pytest.mark.slow
 def test_hopeless_templates_get_few_trials():
     times_us = measured("slow", factor=4) | dict.fromkeys(measured("broken")) | TIMES_US
     counts = Counter(each.template for seed in range(4) for each in visit(40, times_us, seed))
     assert max(counts["slow"], counts["broken"]) <= 4 * 5
 
 
+@pytest.mark.slow
 def test_a_template_with_a_poor_default_can_still_win():
     steady = {each: 130 + time_us / 20 for each, time_us in measured("steady").items()}
     assert mean_score(50, steady | TIMES_US) > 0.95
@@ -159,6 +167,7 @@ def test_a_prior_whose_winner_is_not_legal_here_points_to_its_neighbourhood():
     assert TIMES_US[visit(1, priors=priors)[0]] == 100
 
 
+@pytest.mark.slow
 def test_a_misleading_prior_does_not_keep_the_search_from_converging():
     backwards = {candidate: 1 / time_us for candidate, time_us in TIMES_US.items()}
     assert mean_score(50, priors=[backwards]) > 0.97
@@ -195,6 +204,66 @@ def test_a_noisy_search_converges_near_the_best_after_tens_of_trials(seed):
     assert search.likely_gain < early_gain / 10
 
 
+def test_a_search_stops_once_its_schedules_differ_by_less_than_the_noise():
+    noise = random.Random(0)
+    flat = run_until_converged(Search({"tiled": TILED}, sampler="model", seed=0), lambda _: noise.gauss(100, 1))
+    assert len(flat) <= 12
+    few = Search({"t": Space({"size": range(12)})}, sampler="model", seed=0)
+    assert len(run_until_converged(few, lambda _: 1.0)) == 12
+
+
+def test_a_search_stops_early_only_where_like_workloads_on_its_device_have_explored():
+    explored = [{each: TIMES_US[each] for each in visit(30, seed=seed)} for seed in range(3)]
+
+    def tried(is_same_device, times_us=TIMES_US):
+        priors = [Prior(each, 1.0, is_same_device) for each in explored]
+        return run_until_converged(Search({"tiled": TILED}, sampler="model", seed=0, priors=priors), times_us.get)
+
+    assert len(short := tried(True)) <= 12 < 24 <= len(tried(False))
+    assert min(map(TIMES_US.get, short)) < 107
+    elsewhere = measured(tile_m=16, tile_n=96)
+    assert min(map(elsewhere.get, tried(True, elsewhere))) < 115
+
+
+def test_disturbed_times_neither_mislead_nor_end_a_search():
+    """Load tripled the times of the schedules nearest to the best."""
+    clean = {each: TIMES_US[each] for each in visit(25, sampler="random")}
+    loaded = {each: 3 * TIMES_US[each] for each in sorted(TIMES_US, key=TIMES_US.get)[20:60] if each not in clean}
+    flagged = mean_score(8, history=clean | loaded, disturbed=loaded)
+    assert flagged > mean_score(8, history=clean | loaded) + 0.05
+    search = Search({"tiled": TILED}, sampler="model", seed=0)
+    for candidate in islice(TIMES_US, 80):
+        search.tell(candidate, 100.0, disturbed=True)
+    assert not search.converged
+
+
+def test_a_prior_seeds_a_search_whose_parameters_were_renamed_added_and_removed():
+    former = {"bm": 96, "tile_n": 24, "stages": 4, "order": "columns", "removed": 7}
+    space = replace(TILED, renamed={"bm": "tile_m"})
+    (first,) = Search({"tiled": space}, sampler="model", seed=0, priors=[{Candidate("tiled", former): 1.0}]).ask(1)
+    assert first.schedule == {"tile_m": 96, "tile_n": 24, "stages": 4, "order": "columns", "pack": False}
+
+
+def test_derived_quantities_carry_what_was_learned_to_another_shape():
+    def space_of(rows, derived):
+        quantities = {"tile waste": lambda s: -(-rows // s.tile) * s.tile / rows} if derived else {}
+        return Space({"tile": range(20, 80, 3), "order": ("a", "b")}, derived=quantities)
+
+    def times_of(rows):
+        waste = space_of(rows, True).derived["tile waste"]
+        schedules = space_of(rows, True).legal()
+        return {Candidate("t", each): waste(SimpleNamespace(**each)) + (each["order"] == "a") for each in schedules}
+
+    def score(rows, derived):
+        others = [(dict(islice(times_of(n).items(), n % 5, None, 5)), space_of(n, derived)) for n in (61, 92, 128)]
+        priors = [Prior(times_us, space_of=lambda name, space=space: space) for times_us, space in others]
+        (first,) = Search({"t": space_of(rows, derived)}, sampler="model", seed=0, priors=priors).ask(1)
+        return min(times_of(rows).values()) / times_of(rows)[first]
+
+    with_them, without = (fmean(score(rows, derived) for rows in range(50, 150, 11)) for derived in (True, False))
+    assert with_them > 0.98 > 0.93 > without
+
+
 def test_an_exhaustive_search_converges_only_at_its_end():
     search = Search({"t": Space({"size": range(150)})}, sampler="exhaustive", seed=0)
     assert len(run_until_converged(search, lambda candidate: 1.0)) == 150
@@ -205,6 +274,7 @@ def test_a_search_in_which_everything_fails_gives_up(sampler):
     assert len(run_until_converged(Search({"tiled": TILED}, sampler=sampler, seed=0), lambda candidate: None)) < 100
 
 
+@pytest.mark.slow
 def test_a_billion_points_are_searched_beyond_their_sample():
     space = Space({f"p{at}": range(1, 11) for at in range(9)}, {"the first two differ": lambda s: s.p0 != s.p1})
 

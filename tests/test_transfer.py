@@ -4,7 +4,8 @@ import pytest
 from database_samples import A100, CPU, race, trial
 
 from tuner import fields
-from tuner.database.exchange import export
+from tuner.database.exchange import stored_rows
+from tuner.database.exporting import export
 from tuner.database.rows import DeviceModel
 from tuner.database.store import Database
 from tuner.definitions import Operator, Template
@@ -27,7 +28,7 @@ def own_trial(m, device=CPU, extra="", **changes):
 
 def tiles(source, m):
     priors = source.priors(make_workload(OPERATOR, {"m": m}), CPU)
-    return [sorted(candidate.schedule["tile"] for candidate in prior) for prior in priors]
+    return [sorted(candidate.schedule["tile"] for candidate in prior.times_us) for prior in priors]
 
 
 @pytest.fixture
@@ -61,16 +62,18 @@ def test_failures_are_passed_on_but_make_no_prior_by_themselves(database):
     failed = {"status": "wrong", "time_us": None, "schedule": {"tile": 1}}
     database.add([own_trial(32), own_trial(32, **failed), own_trial(16, **failed), own_trial(8, template="removed")])
     priors = Transfer(database).priors(make_workload(OPERATOR, {"m": 64}), CPU)
-    assert priors == [{Candidate("tiled", {"tile": 32}): 10.0, Candidate("tiled", {"tile": 1}): None}]
+    assert [prior.times_us for prior in priors] == [
+        {Candidate("tiled", {"tile": 32}): 10.0, Candidate("tiled", {"tile": 1}): None}
+    ]
 
 
 def test_races_without_trials_lend_their_finalists_as_do_shipped_results(database, tmp_path, monkeypatch, request):
     finalists = [{"template": "tiled", "schedule": {"tile": 4}, "time_us": 11.0}]
     database.add([race(32, workload="own:m=32", finalists=finalists)])
     assert tiles(Transfer(database), 64) == [[4, 8]]
-    export(database, tmp_path / "results.jsonl", records_only=True)
+    export(stored_rows(database, records_only=True), tmp_path / "results.jsonl", database.path)
     monkeypatch.setattr(transfer, "files", lambda package: tmp_path)
-    transfer._shipped_finalists.cache_clear()
-    request.addfinalizer(transfer._shipped_finalists.cache_clear)
+    transfer._shipped_rows.cache_clear()
+    request.addfinalizer(transfer._shipped_rows.cache_clear)
     with Database.read(tmp_path / "none.db", missing_ok=True) as empty:
         assert tiles(Transfer(empty), 64) == [[4, 8]]

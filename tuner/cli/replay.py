@@ -37,10 +37,10 @@ def _results(
     recording: Recording, others: Sequence[Recording], sampler: str, trials: int, seeds: int, in_flight: int
 ) -> Iterator[dict[str, Any]]:
     spaces = recording.spaces()
-    priors = nearest_priors(recording.place, [(other.place, other.times_us) for other in others])
+    priors = nearest_priors(recording.key, [(other.key, other.times_us) for other in others])
     names = {"workload": recording.workload, "device": recording.device} if recording.workload else {}
     for seed in range(seeds):
-        search = Search(spaces, sampler=sampler, seed=seed, priors=priors)
+        search = Search(spaces, sampler=sampler, seed=seed, trials=trials, priors=priors)
         visited = list(replay(search, recording.times_us, trials, in_flight))
         rows = [recording.rows[candidate] for candidate in visited]
         yield names | {"seed": seed, "score": recording.score(visited), "visited": rows}
@@ -59,7 +59,8 @@ def command(
 ) -> None:
     """Search a recorded space, and score the search: the best possible time ÷ the best time found.
 
-    FILE is CSV, plain or gzipped: a column for each parameter and then `us`, or the output of `tuner trials --csv`.
+    FILE may be gzipped. It is a Kernel Tuner cache file, a T4 results file, the output of `tuner trials --csv`, or a
+    CSV file with a column for each parameter and then `us`.
     """
     recordings = read_recordings(file)
     others = _read_priors(priors, recordings)
@@ -71,7 +72,7 @@ def command(
     for recording, items in zip(recordings, results, strict=True):
         scores = [item["score"] for item in items]
         counts = [f"{len(recording.times_us):,}", f"{len(items[0]['visited']):,}"]
-        name = "\n".join(filter(None, recording.place)) or file.name
+        name = "\n".join(filter(None, recording.key)) or file.name
         rows.append([name, *counts, *(f"{summary(scores):.3f}" for summary in (fmean, min, max))])
     headers = ("space", "schedules", "trials", "mean score", "worst", "best")
     console().print(tables.Listing(headers, rows, numeric=headers[1:]))

@@ -1,8 +1,8 @@
 """How far apart two schedules of a template are.
 
-The distance is a weighted sum over the parameters, and over three aspects of each: whether the values differ, how
-far apart they lie on a log scale, and whether just one is a power of two. A value has a coordinate for each aspect,
-chosen so that every aspect's distance is min(|difference|, 1).
+The distance is a weighted sum over the parameters, and over four aspects of each: whether the values differ, whether
+just one is a power of two, and how far apart they lie on a log scale, taken once linearly and once smoothly. A value
+has a coordinate for each aspect, and each aspect's distance lies between 0 and 1.
 """
 
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from scipy.sparse import csr_array
 
 from tuner.space import Value
 
-_IDENTITY, _SCALE, _ODDNESS = _ASPECTS = range(3)
-# Before anything is measured, a change in one parameter is expected to matter little.
-_CHOICE_WEIGHT = 0.11
-_NUMBER_WEIGHTS = (0.035, 0.15, 0.13)
+_IDENTITY, _ODDNESS, _SCALE, _SMOOTH_SCALE = _ASPECTS = range(4)
+# The weights before anything is measured, for a flag or a name and for a number.
+_CHOICE_WEIGHT = 0.24
+_NUMBER_WEIGHTS = (0.015, 0.28, 0.1, 0.42)
 
 
 def _aspects(values: Sequence[Value]) -> tuple[np.ndarray, np.ndarray]:
@@ -23,13 +23,20 @@ def _aspects(values: Sequence[Value]) -> tuple[np.ndarray, np.ndarray]:
     coordinates = np.zeros((len(_ASPECTS), len(values)), np.float32)
     coordinates[_IDENTITY] = np.arange(len(values))
     if len(values) <= 2 or not all(isinstance(value, int | float) and abs(value) < 1e15 for value in values):
-        return coordinates, np.array([_CHOICE_WEIGHT * (len(values) > 1), 0, 0])
+        return coordinates, np.array([_CHOICE_WEIGHT * (len(values) > 1), 0, 0, 0])
     numbers = np.array(values, float)
     scale = np.log(numbers) if numbers.min() > 0 else numbers.argsort().argsort()
-    coordinates[_SCALE] = (scale - scale.min()) / (np.ptp(scale) or 1)
+    coordinates[_SCALE] = coordinates[_SMOOTH_SCALE] = (scale - scale.min()) / (np.ptp(scale) or 1)
     if numbers.min() > 0:  # a list that holds 0 is more often of modes than of sizes
         coordinates[_ODDNESS] = np.frexp(numbers)[0] != 0.5
     return coordinates, (np.ptp(coordinates, axis=1) > 0) * _NUMBER_WEIGHTS
+
+
+def _gaps(differences: np.ndarray) -> np.ndarray:
+    """Turns differences of coordinates, with the aspects first, into distances. One minus each is a covariance."""
+    gaps = np.minimum(np.abs(differences), 1)
+    gaps[_SMOOTH_SCALE] = 1 - np.cos(np.pi / 2 * gaps[_SMOOTH_SCALE])
+    return gaps
 
 
 class Geometry:
@@ -51,9 +58,9 @@ class Geometry:
         return self._coordinates[_ODDNESS][self._slots(codes)].sum(axis=1)
 
     def distances(self, many: np.ndarray, few: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """With the shape (many, few). Each of the many just adds up its slots' distances to the few."""
+        """The result has the shape (many, few). Each of the many just adds up its slots' distances to the few."""
         coordinates_of_few = self._coordinates[:, self._slots(few).T[self._parameter_of]]
-        gaps = np.minimum(np.abs(coordinates_of_few - self._coordinates[:, :, None]), 1)
+        gaps = _gaps(coordinates_of_few - self._coordinates[:, :, None])
         from_slots = np.einsum("sa,asf->sf", weights[self._parameter_of].astype(np.float32), gaps)
         slots = self._slots(many).ravel()
         starts = np.arange(0, slots.size + 1, many.shape[1], dtype=np.int32)
@@ -61,6 +68,6 @@ class Geometry:
 
     def gaps(self, codes: np.ndarray) -> np.ndarray:
         """The unweighted distances of all pairs of the rows, with the shape (parameter, aspect, pair)."""
-        coordinates = self._coordinates[:, self._slots(codes)].transpose(2, 0, 1).copy()
-        gaps = np.minimum(np.abs(coordinates[..., :, None] - coordinates[..., None, :]), 1)
-        return gaps.reshape(*self.usual_weights.shape, -1)
+        coordinates = self._coordinates[:, self._slots(codes).T]
+        gaps = _gaps(coordinates[..., :, None] - coordinates[..., None, :])
+        return gaps.reshape(*gaps.shape[:2], -1).swapaxes(0, 1)

@@ -1,82 +1,129 @@
-"""Turns measurements of other workloads and devices into a score for each schedule of this one."""
+"""One model of what other workloads and devices have measured, which scores each schedule of this one."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tuner.search.derived import Derived
 from tuner.search.geometry import Geometry
 from tuner.search.pool import Pool
 from tuner.search.surrogate import Points, Surrogate
-from tuner.space import Schedule
+from tuner.space import Candidate, Space
 
-Speeds = Sequence[tuple[Schedule, float]]  # fastest first, as fractions of the fastest; a failure has 0
-_MOST_POINTS = 64
+Observations = Mapping[Candidate, float | None]  # time_us; None is a failure
+_MOST_POINTS, _FEWEST_POINTS_EACH = 192, 16
 _CHUNK = 4096
+_LEAST_SPREAD = 0.02  # of slowness
+_FAILURE = 1.5  # a failure counts as this many times the slowest result
+# The rest is in standard scores.
+_NOISE, _NOISE_A_STEP = 0.1, 0.1  # variances; the second is for each step that a prior is farther than the nearest
+_OFFSET_WIDTH, _ODD_WIDTH, _DERIVED_WIDTH = 0.7, 0.2, 0.6
+_UNTRIED = 1.0  # searches and races report mostly good schedules, so those that they left out are taken to be slower
 
 
-def _points(codes: np.ndarray) -> Points:
-    return Points(codes, np.zeros((len(codes), 0), np.float32))
+@dataclass(frozen=True)
+class Prior:
+    """What was measured of another workload, or on another device, or of an earlier version of the kernel."""
+
+    times_us: Observations
+    distance: float = 0.0  # in doublings of one size
+    is_same_device: bool = False
+    space_of: Callable[[str], Space | None] = field(default=lambda template: None, compare=False)  # as it was there
+
+    def best_us(self, template: str | None = None) -> float:
+        times_us = (time_us for each, time_us in self.times_us.items() if template in (None, each.template))
+        return min(filter(None, times_us), default=math.inf)
 
 
-class _Prior:
-    def __init__(self, pool: Pool, geometry: Geometry, speeds: Speeds) -> None:
-        self._pool, self._surrogate = pool, Surrogate(geometry)
-        self._codes = pool.nearest_codes(schedule for schedule, _ in speeds)
-        self._speeds = np.array([speed for _, speed in speeds], np.float32)
-        pool.index_of(pool.space.translated(speeds[0][0]))  # a sampled space may lack the winner
-
-    def speeds(self, start: int) -> np.ndarray:
-        """For the pool's rows from `start` on: as measured where they were, and else predicted."""
-        speeds = np.full(len(self._pool), np.nan, np.float32)
-        indices = self._pool.locate(self._codes)
-        np.fmax.at(speeds, indices[indices >= 0], self._speeds[indices >= 0])
-        missing = start + np.flatnonzero(np.isnan(speeds[start:]))
-        # Searches and races report mostly good schedules, so those that they left out are taken to be mediocre.
-        usual = min(self._speeds.mean(), 0.5)
-        count = len(self._speeds)
-        chosen = np.arange(count) if count <= _MOST_POINTS else _thinned(count)
-        known, targets = _points(self._codes[chosen]), self._speeds[chosen] - usual
-        for first in range(0, len(missing), _CHUNK):
-            part = missing[first : first + _CHUNK]
-            wanted = _points(self._pool.codes[part])
-            speeds[part] = usual + self._surrogate.predict(known, targets, np.zeros(len(chosen)), wanted)[0]
-        return speeds[start:]
+def slowness(times_us: np.ndarray) -> np.ndarray:
+    """0 for the fastest time. It follows the log at first and then levels off, since slow schedules matter little."""
+    slowest_us = times_us.max(where=np.isfinite(times_us), initial=1e-9)
+    times_us = np.minimum(times_us, _FAILURE * slowest_us)
+    return 2 * (1 - np.sqrt(times_us.min(initial=math.inf) / times_us))
 
 
-def _thinned(count: int) -> np.ndarray:
+def _thinned(count: int, most: int) -> np.ndarray:
     """All of the first positions, and ever fewer of the later ones."""
-    first = np.arange(_MOST_POINTS)
-    return first + (np.linspace(0, 1, _MOST_POINTS) ** 4 * (count - _MOST_POINTS)).astype(int)
+    if count <= most:
+        return np.arange(count)
+    return np.arange(most) + (np.linspace(0, 1, most) ** 4 * (count - most)).astype(int)
 
 
-class Hints:
-    """A column for each prior, with a row for each schedule of the pool: a standardised score, lower for faster."""
+class _Results:
+    """One prior's results for the template, fastest first."""
 
-    def __init__(self, pool: Pool, geometry: Geometry, priors: Sequence[Speeds]) -> None:
-        self._pool = pool
-        self._priors = [_Prior(pool, geometry, speeds) for speeds in priors]
-        speeds = self._speeds(0)
-        self._mean, self._spread = speeds.mean(axis=0), speeds.std(axis=0) + 0.02
-        self._scores = (self._mean - speeds) / self._spread
-        relevance = 1 / np.arange(1, len(priors) + 1, dtype=np.float32)
-        self.weights = relevance / relevance.sum()
+    def __init__(self, prior: Prior, template: str, pool: Pool, derived: Derived, most_points: int) -> None:
+        results = [(us or math.inf, each.schedule) for each, us in prior.times_us.items() if each.template == template]
+        results.sort(key=lambda result: result[0])
+        schedules = [schedule for _, schedule in results]
+        pool.index_of(pool.space.translated(schedules[0]))  # a sampled space may lack the winner
+        self.codes = pool.nearest_codes(schedules)
+        self.slowness = slowness(np.array([time_us for time_us, _ in results]))
+        self.derived = derived.columns_in(prior.space_of(template) if len(derived) else None, schedules)
+        self.modelled = _thinned(len(results), most_points)
 
-    def _speeds(self, start: int) -> np.ndarray:
-        columns = [prior.speeds(start) for prior in self._priors]
-        return np.array(columns, np.float32).reshape(len(columns), len(self._pool) - start).T
+
+class PriorModel:
+    """A Gaussian process over the results of all the priors, in which each prior has an offset of its own.
+
+    The derived quantities, taken where each result was measured, explain what differs between shapes and devices.
+    `scores` holds the rest: for each schedule of the pool, a standard score that is lower for a faster one.
+    """
+
+    def __init__(
+        self, template: str, priors: Sequence[Prior], pool: Pool, geometry: Geometry, derived: Derived
+    ) -> None:
+        self._pool, self._geometry, self._surrogate = pool, geometry, Surrogate(geometry)
+        most_points = max(_MOST_POINTS // len(priors), _FEWEST_POINTS_EACH)
+        self._results = [_Results(prior, template, pool, derived, most_points) for prior in priors]
+        distances = np.array([prior.distance for prior in priors])
+        self._noises = _NOISE + _NOISE_A_STEP * (distances - distances.min())
+        self._fit()
+        self._slowness = self._predict(0)
+        self._mean = self._slowness.mean()
+        self.spread = float(max(self._slowness.std(), 0.5 * self._unit) + _LEAST_SPREAD)  # one standard score
+        self.derived_slopes = self._slopes / self.spread
+
+    def _fit(self) -> None:
+        codes, targets, derived = (
+            np.concatenate([getattr(each, name)[each.modelled] for each in self._results])
+            for name in ("codes", "slowness", "derived")
+        )
+        owners = np.repeat(np.arange(len(self._results)), [len(each.modelled) for each in self._results])
+        self._unit = targets.std() + _LEAST_SPREAD
+        self._usual = targets.mean() + _UNTRIED * self._unit
+        self._usual_oddness = self._geometry.oddness(codes).mean()
+        offsets = _OFFSET_WIDTH * np.eye(len(self._results))[owners] * (len(self._results) > 1)
+        trends = np.hstack([self._points(codes).trends, _DERIVED_WIDTH * derived, offsets]).astype(np.float32)
+        standard = (targets - self._usual) / self._unit
+        coefficients = self._surrogate.coefficients(Points(codes, trends), standard, self._noises[owners])
+        self._known, self._coefficients = self._points(codes), self._unit * coefficients
+        self._slopes = _DERIVED_WIDTH**2 * derived.T @ self._coefficients
+
+    def _points(self, codes: np.ndarray) -> Points:
+        return Points(codes, _ODD_WIDTH * (self._geometry.oddness(codes) - self._usual_oddness)[:, None])
+
+    def _predict(self, start: int) -> np.ndarray:
+        """The slowness of the pool's rows from `start` on. A prior too large for the model is also read directly."""
+        weights = 1 / self._noises / (1 / self._noises).sum()
+        total, share = np.zeros(len(self._pool)), np.zeros(len(self._pool))
+        for results, weight in zip(self._results, weights, strict=True):
+            if len(results.modelled) < len(results.codes):
+                indices, first = np.unique(self._pool.locate(results.codes), return_index=True)
+                indices, first = indices[indices >= 0], first[indices >= 0]
+                total[indices] += weight * (results.slowness[first] - results.derived[first] @ self._slopes)
+                share[indices] += weight
+        missing = start + np.flatnonzero(share[start:] < 0.999)
+        for first_row in range(0, len(missing), _CHUNK):
+            part = missing[first_row : first_row + _CHUNK]
+            covariance = self._surrogate.covariance(self._points(self._pool.codes[part]), self._known)
+            total[part] += (1 - share[part]) * (self._usual + covariance @ self._coefficients)
+        return total[start:]
 
     @property
     def scores(self) -> np.ndarray:
-        if len(self._scores) < len(self._pool):
-            added = (self._mean - self._speeds(len(self._scores))) / self._spread
-            self._scores = np.concatenate([self._scores, added])
-        return self._scores
-
-    def best(self, count: int) -> np.ndarray:
-        """The free schedules that the priors together like most, in no order."""
-        free = np.flatnonzero(self._pool.free)
-        return free if len(free) <= count else free[np.argpartition((self.scores @ self.weights)[free], count)[:count]]
-
-    def favourites(self) -> list[int]:
-        """What the priors agree on, then the best of each."""
-        return [*self.best(1).tolist(), *self.scores.argmin(axis=0).tolist()] if self._priors else []
+        if len(self._slowness) < len(self._pool):
+            self._slowness = np.concatenate([self._slowness, self._predict(len(self._slowness))])
+        return (self._slowness - self._mean) / self.spread

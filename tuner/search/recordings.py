@@ -1,4 +1,4 @@
-"""Reads recorded spaces: a column for each parameter and then `us`, or the output of `tuner trials --csv`."""
+"""Reads recorded spaces: a column for each parameter and then `us`, the output of `tuner trials --csv`, or JSON."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from pathlib import Path
 from tuner.errors import BadInputError
 from tuner.inputs.arguments import read_text
 from tuner.inputs.cells import column_names, find_row, refuse_swallowed_rows, rows
+from tuner.search.kernel_tuner import read_json_recording
 from tuner.search.replay import Recording
 from tuner.space import Candidate, Value
 
@@ -75,9 +76,7 @@ def _measurement(columns: list[str], cells: list[str]) -> tuple[tuple[str, str],
     return ("", ""), Candidate("", {name: _value(cell) for name, cell in entry.items()}), time_us
 
 
-def read_recordings(path: Path) -> list[Recording]:
-    """One for each workload and device that has a time. Of a schedule that is listed twice, the later row holds."""
-    text = read_text(path)
+def _read_table(path: Path, text: str) -> list[Recording]:
     if not (found := find_row(text, _is_header)):
         raise BadInputError(f"{path}:1: expected a header with a column for each parameter, then us")
     number, delimiter = found
@@ -94,14 +93,27 @@ def read_recordings(path: Path) -> list[Recording]:
                 refuse_swallowed_rows(cells, delimiter)
             if delimiter == ";":  # the mark of a locale that writes 1,5 for 1.5
                 cells = [_DECIMAL_COMMA.sub(r"\1.\2", cell) for cell in cells]
-            place, candidate, time_us = _measurement(columns, cells)
-            if candidate.schedule.keys() != names.setdefault((place, candidate.template), candidate.schedule.keys()):
+            key, candidate, time_us = _measurement(columns, cells)
+            if candidate.schedule.keys() != names.setdefault((key, candidate.template), candidate.schedule.keys()):
                 raise BadInputError(f"earlier rows give {candidate.template[:80]!r} other parameters; keep one version")
         except BadInputError as error:
             raise BadInputError(f"{path}:{line}: {error}") from None
-        recording = recordings.get(place) or recordings.setdefault(place, Recording(*place))
+        recording = recordings.get(key) or recordings.setdefault(key, Recording(*key))
         recording.times_us[candidate], recording.rows[candidate] = time_us, row
-    timed = [recording for recording in recordings.values() if any(recording.times_us.values())]
+    return list(recordings.values())
+
+
+def read_recordings(path: Path) -> list[Recording]:
+    """One for each workload and device that has a time. Of a schedule that is listed twice, the later row holds."""
+    text = read_text(path)
+    if re.match(r"\s*\{", text):
+        try:
+            recordings = [read_json_recording(text)]
+        except BadInputError as error:
+            raise BadInputError(f"{path}: {error}") from None
+    else:
+        recordings = _read_table(path, text)
+    timed = [recording for recording in recordings if any(recording.times_us.values())]
     if not timed:
         raise BadInputError(f"{path}: no row has a time")
     return timed

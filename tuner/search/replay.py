@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tuner.search.search import Observations, Search
+from tuner.search.priors import Observations
+from tuner.search.search import Search
 from tuner.space import LISTABLE_POINTS, Candidate, Schedule, Space
 
 IN_FLIGHT = 4
@@ -20,7 +21,7 @@ class Recording:
     rows: dict[Candidate, int] = field(default_factory=dict)  # the file's data rows, numbered from 0
 
     @property
-    def place(self) -> tuple[str, str]:
+    def key(self) -> tuple[str, str]:
         return self.workload, self.device
 
     def spaces(self) -> dict[str, Space]:

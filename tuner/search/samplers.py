@@ -17,7 +17,6 @@ from optuna.trial import FrozenTrial, TrialState
 from tuner.errors import BadInputError, TunerError
 from tuner.search import Sampler
 from tuner.search.pool import Pool
-from tuner.search.priors import Speeds
 from tuner.search.ranker import Ranker
 from tuner.search.studies import DISTURBED
 from tuner.space import Schedule
@@ -91,9 +90,6 @@ class ModelSampler(PoolSampler):
     def __init__(self, pool: Pool, seed: int, is_built: Callable[[Schedule], bool] = lambda schedule: False) -> None:
         super().__init__(pool, seed)
         self.ranker = Ranker(pool, seed, is_built)
-
-    def learn_from(self, priors: Sequence[Speeds]) -> None:
-        self.queue = self.ranker.learn_from(priors) or self.queue
 
     def choose(self, study: Study, trial: FrozenTrial) -> int:
         return self.ranker.choose()

@@ -12,16 +12,19 @@ from threadpoolctl import ThreadpoolController
 
 from tuner.search import Sampler, sampler_name
 from tuner.search.pool import Pool
-from tuner.search.priors import Speeds
+from tuner.search.priors import Observations, Prior
 from tuner.search.template_search import TemplateSearch
 from tuner.space import Candidate, Schedule, Space
 
-Observations = Mapping[Candidate, float | None]  # time_us; None is a failure
 _NEXT_TRIALS = 4  # how many `likely_gain` looks ahead
 _GAP_OF_A_FAILURE = 0.35  # in log time, for a template that has had nothing else
 _REAL_GAIN = 0.02  # a smaller step may be timing noise
 _SMALL_GAIN = 0.005
+_TOLERATED_ERROR = 0.05  # of the priors' predictions, in log time
 _PATIENCE = 2.5  # trials without a real gain, for each doubling of the number of legal schedules
+_SHORTEST_RUN, _FLAT_RUN = 5, 8  # of trials without a real gain: in any search, and where all times are alike
+_FEW_SCHEDULES = 32  # so few that stopping early saves little
+_HALVING_DISTANCE = 3.0  # at which a prior's trials are worth half
 
 
 @cache
@@ -38,21 +41,16 @@ def _cost_us(time_us: float | None) -> float:
     return time_us if time_us is not None and time_us > 0 else math.inf
 
 
-def _speeds(priors: Sequence[Observations], template: str) -> tuple[list[Speeds], float]:
-    """What the priors know of a template's schedules, and the least that its log time trailed the best in any."""
-    speeds: list[Speeds] = []
-    gaps = []
-    for prior in priors:
-        results = [(each.schedule, _cost_us(time_us)) for each, time_us in prior.items() if each.template == template]
-        results.sort(key=lambda result: result[1])
-        if results and (best_us := results[0][1]) < math.inf:
-            speeds.append([(schedule, best_us / time_us) for schedule, time_us in results])
-            gaps.append(math.log(best_us / min(map(_cost_us, prior.values()))))
-    return speeds, min(gaps, default=0.0)
+def _trials_worth(prior: Prior) -> float:
+    """How many trials of this search the prior saves. Another device often has another winner, so it saves none."""
+    return prior.is_same_device * len(prior.times_us) * 0.5 ** (prior.distance / _HALVING_DISTANCE)
 
 
 class Search:
-    """`history` holds this workload's own earlier trials. `priors`, the most relevant first, only guide the order."""
+    """`history` holds this workload's own earlier trials. `priors`, the most relevant first, only guide the order.
+
+    With a budget of `trials`, history included, the model explores early and spends the last trials near the best.
+    """
 
     def __init__(
         self,
@@ -60,9 +58,10 @@ class Search:
         *,
         sampler: Sampler,
         seed: int,
+        trials: int | None = None,
         history: Observations = MappingProxyType({}),
         disturbed: Collection[Candidate] = (),
-        priors: Sequence[Observations] = (),
+        priors: Sequence[Prior | Observations] = (),
         is_built: Callable[[Candidate], bool] = lambda candidate: False,
     ) -> None:
         self._sampler = sampler_name(sampler)
@@ -70,7 +69,7 @@ class Search:
         self._templates: dict[str, TemplateSearch] = {}
         self._prior_gaps: dict[str, float] = {}
         self._milestone_us = math.inf  # the best time, as of the last real gain
-        self._stalled = 0
+        self._stalled, self._trials = 0, trials
         self._likely_gain: float | None = None
 
         def schedule_is_built(name: str, schedule: Schedule) -> bool:
@@ -87,14 +86,19 @@ class Search:
             if not template.pool.taken and name not in self._prior_gaps:
                 template.queue_default()
 
-    def learn_from(self, priors: Sequence[Observations]) -> None:
+    def learn_from(self, priors: Sequence[Prior | Observations]) -> None:
         """Replace the priors, as when other workloads have been tuned since this search began."""
-        for name, template in self._templates.items():
-            speeds, gap = _speeds(priors if self._sampler == "model" else (), name)
-            if speeds:
-                self._prior_gaps[name], self._likely_gain = gap, None
+        given = [each if isinstance(each, Prior) else Prior(each, rank) for rank, each in enumerate(priors)]
+        self._borrowed_trials = 0.0
+        for name, template in self._templates.items() if self._sampler == "model" else ():
+            gaps = [
+                (each, math.log(each.best_us(name) / each.best_us())) for each in given if each.best_us() < math.inf
+            ]
+            if useful := [each for each, gap in gaps if gap < math.inf]:
+                self._prior_gaps[name], self._likely_gain = min(gap for _, gap in gaps), None
+                self._borrowed_trials = max(self._borrowed_trials, sum(map(_trials_worth, useful)))
                 with _one_thread():
-                    template.learn_from(speeds)
+                    template.learn_from(name, useful)
 
     def _open_templates(self) -> dict[str, TemplateSearch]:
         return {name: template for name, template in self._templates.items() if template.pool.free.any()}
@@ -123,9 +127,12 @@ class Search:
         with _one_thread():
             while len(candidates) < count and (names := list(self._open_templates())):
                 name = self._next_template(names)
-                candidates.append(Candidate(name, self._templates[name].ask()))
+                candidates.append(Candidate(name, self._templates[name].ask(self._trials_left())))
                 self._likely_gain = None
         return candidates
+
+    def _trials_left(self) -> int | None:
+        return self._trials and self._trials - sum(template.pool.taken for template in self._templates.values())
 
     def _index_of(self, candidate: Candidate) -> int | None:
         template = self._templates.get(candidate.template)
@@ -162,11 +169,29 @@ class Search:
             self._likely_gain = -math.expm1(-_NEXT_TRIALS * promise)
         return self._likely_gain
 
+    def _is_flat(self) -> bool:
+        """Whether the schedules that the search thought best to try differ by no more than the noise."""
+        times_us = np.concatenate([template.pool.results()[1] for template in self._templates.values()])
+        return self._stalled >= _FLAT_RUN and np.mean(times_us <= (1 + 2 * _REAL_GAIN) * self._milestone_us) >= 0.75
+
+    def _trials_saved(self) -> float:
+        """Like workloads have explored the space already, as far as the results here are what theirs predicted."""
+        if not self._borrowed_trials:
+            return 0.0
+        error = min(self._templates.values(), key=lambda template: template.best_us).error_of_priors
+        return 3 * self._borrowed_trials * math.exp(-((error / _TOLERATED_ERROR) ** 2))
+
     @property
     def converged(self) -> bool:
         if self.exhausted:
             return True
-        patience = _PATIENCE * math.log2(sum(len(template.pool) for template in self._templates.values()) + 1)
-        if self._sampler == "exhaustive" or self._stalled < patience:
+        size = sum(len(template.pool) for template in self._templates.values())
+        if self._sampler == "exhaustive" or self._stalled < _SHORTEST_RUN:
+            return False
+        patience = _PATIENCE * math.log2(size + 1)
+        may_stop_early = size > _FEW_SCHEDULES and self._milestone_us < math.inf
+        if may_stop_early and (self._is_flat() or self._stalled * (patience + self._trials_saved()) >= 2 * patience**2):
+            return True
+        if self._stalled < patience:
             return False
         return self._stalled >= 2 * patience or (self._milestone_us < math.inf and self.likely_gain < _SMALL_GAIN)

@@ -10,14 +10,14 @@ from scipy.special import ndtri
 
 from tuner.search import Sampler
 from tuner.search.pool import Pool
-from tuner.search.priors import Speeds
+from tuner.search.priors import Prior
 from tuner.search.samplers import ModelSampler, make_sampler
 from tuner.search.studies import DISTURBED, quiet_study
 from tuner.space import Schedule
 
 _USUAL_SPREAD = 0.3  # of log times among a template's better schedules
 _USUAL_SPREAD_RESULTS = 3  # how many results that belief is worth
-_MODEL_DOUBT = 0.2  # the chance that a model which expects nothing more is wrong
+_MODEL_ERROR = 0.2  # the chance that a model which expects nothing more is wrong
 
 
 class TemplateSearch:
@@ -32,16 +32,19 @@ class TemplateSearch:
         self._running: dict[int, optuna.Trial] = {}  # by the schedule's index
         self._spread: float | None = None
 
-    def learn_from(self, priors: Sequence[Speeds]) -> None:
-        if isinstance(self._sampler, ModelSampler):
-            self._sampler.learn_from(priors)
+    def learn_from(self, template: str, priors: Sequence[Prior]) -> None:
+        if self._ranker:
+            self._ranker.learn_from(template, priors)
+            self._sampler.queue = []  # the priors know better than the default
 
     def queue_default(self) -> None:
         default = self.pool.space.default()
         if default is not None and (index := self.pool.index_of(default)) is not None:
             self._sampler.queue.append(index)
 
-    def ask(self) -> Schedule:
+    def ask(self, trials_left: int | None) -> Schedule:
+        if self._ranker:
+            self._ranker.trials_left = trials_left
         trial = self.study.ask(self._sampler.distributions)
         self._sampler.read(self.study)
         index = next(reversed(self.pool.in_flight))
@@ -63,7 +66,7 @@ class TemplateSearch:
                 )
             )
         self._sampler.read(self.study)
-        self.best_us, self._spread = min(self.best_us, time_us), None
+        self.best_us, self._spread = min(self.pool.times_us.values()), None
 
     @property
     def spread(self) -> float:
@@ -77,9 +80,13 @@ class TemplateSearch:
             self._spread = (worth * seen + _USUAL_SPREAD_RESULTS * _USUAL_SPREAD) / (worth + _USUAL_SPREAD_RESULTS)
         return self._spread
 
+    @property
+    def error_of_priors(self) -> float:
+        return self._ranker.error_of_priors() if self._ranker else math.inf
+
     def expected_gain(self) -> float:
         """By how much the next trial is expected to lower the log of this template's best time."""
         by_chance = 0.8 / (self.pool.taken + 1)  # in standard scores, about what one more random draw brings
         if self._ranker and self._ranker.is_ready:
-            return self.spread * max(self._ranker.expected_improvement(), _MODEL_DOUBT * by_chance)
+            return self.spread * max(self._ranker.expected_improvement(), _MODEL_ERROR * by_chance)
         return self.spread * by_chance
