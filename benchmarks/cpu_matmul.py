@@ -14,7 +14,7 @@ from torch import Tensor
 import tuner
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.backends.cpu.timer import CpuTimer
-from tuner.measuring.race import heats
+from tuner.measuring.race import screen
 from tuner.workloads.workload import parse_workload
 
 RACE_S = 4.0
@@ -29,7 +29,7 @@ def race_us(text: str, timer: CpuTimer) -> dict[str, float]:
     a, b, *_ = workload.operator.problem().make_arguments(workload, torch.Generator().manual_seed(0))
     torch.testing.assert_close(tuner.ops.matmul(a, b), onednn(a, b), rtol=1e-4, atol=1e-4)
     calls = {"ours": tuner.ops.matmul, "torch.mm": torch.mm, "oneDNN": onednn}
-    return heats({name: timer.sampler(call, [(a, b)]) for name, call in calls.items()}, RACE_S)
+    return screen({name: timer.sampler(call, [(a, b)]) for name, call in calls.items()}, RACE_S)
 
 
 def main() -> None:

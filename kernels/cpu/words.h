@@ -92,6 +92,14 @@ INLINE Integers field_of(Vector words, int field) {
   return (Integers)((Bits)words << (32 - 32 / WORD_VALUES * (field + 1))) >> (32 - 32 / WORD_VALUES);
 }
 
+// Clang assembles an optional instruction only if the whole file is built for it, so Arm's are given by their opcodes.
+#if USES_NEON
+__asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+        ".set .Lv\\n, \\n\n.endr");
+#define ARM_INSTRUCTION(opcode, sum, a, b) \
+  __asm__ volatile(".inst " opcode " | .L%0 | (.L%1 << 5) | (.L%2 << 16)" : "+w"(sum) : "w"(a), "w"(b) : "memory")
+#endif
+
 // sum + the dot product of the words of a and b, lane by lane.
 INLINE Vector add_dot(Vector sum, Vector a, Vector b) {
 #if WORD == ONE_FLOAT
@@ -106,9 +114,9 @@ INLINE Vector add_dot(Vector sum, Vector a, Vector b) {
 #elif WORD == TWO_BFLOAT16S && USES_AVX512
   __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif WORD == FOUR_BYTES && USES_NEON
-  __asm__ volatile(".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b) : "memory");
+  ARM_INSTRUCTION("0x4e809400 /* sdot */", sum, a, b);
 #elif WORD == TWO_BFLOAT16S && USES_NEON
-  __asm__ volatile(".arch armv8.2-a+bf16\nbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b) : "memory");
+  ARM_INSTRUCTION("0x6e40fc00 /* bfdot */", sum, a, b);
 #elif WORD == TWO_BFLOAT16S
   sum += (Vector)((Bits)a << 16) * (Vector)((Bits)b << 16);
   sum += (Vector)((Bits)a & 0xffff0000) * (Vector)((Bits)b & 0xffff0000);
