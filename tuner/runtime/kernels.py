@@ -17,7 +17,7 @@ from tuner.runtime.policy import Resolution
 from tuner.source import Source
 from tuner.workloads.workload import Workload
 
-_modules: dict[tuple[str, int], Any] = {}  # by source and device index; a failure is kept too, and not tried again
+_modules: dict[tuple[Source, int], Any] = {}  # with the device's index; a failure is kept too, and not tried again
 
 
 class NotLoadedError(Exception):
@@ -28,8 +28,8 @@ def capturing(torch_device: torch.device) -> bool:
     return torch_device.type in DEVICE_KINDS and hardware(torch_device.type).capturing(torch_device)
 
 
-def _key(source: Source, torch_device: torch.device) -> tuple[str, int]:
-    return source.digest, torch_device.index or 0
+def _key(source: Source, torch_device: torch.device) -> tuple[Source, int]:
+    return source, torch_device.index or 0  # a source hashes far faster than it digests
 
 
 def load_source(source: Source, torch_device: torch.device) -> Any:
