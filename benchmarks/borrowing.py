@@ -12,8 +12,7 @@ from pathlib import Path
 import torch
 
 import tuner
-from tuner.backends.cpu.timer import CpuTimer
-from tuner.backends.cuda.timer import CudaTimer
+from tuner.backends import hardware
 from tuner.backends.discovery import device_at, resolve_kind
 from tuner.checking.check import copy_arguments
 from tuner.runtime import kernels
@@ -30,14 +29,14 @@ SERIES = [
 ROUNDS, ARGUMENT_SETS = 61, 8
 
 
-def times_us(borrowed: Resolution, own: Resolution, place: torch.device) -> list[float]:
+def times_us(borrowed: Resolution, own: Resolution, torch_device: torch.device) -> list[float]:
     """Of the borrowed schedule, the size's own best, and eager torch, interleaved."""
     workload, device = own.workload, own.device
-    problem, timer = workload.operator.problem(), (CudaTimer if place.type == "cuda" else CpuTimer)(device)
-    arguments = problem.make_arguments(workload, torch.Generator(place).manual_seed(0))
+    problem, timer = workload.operator.problem(), hardware(device.kind).timer(device)
+    arguments = problem.make_arguments(workload, torch.Generator(torch_device).manual_seed(0))
     sets = [copy_arguments(arguments) for _ in range(ARGUMENT_SETS)]
     own = replace(own, template=template_allowing(workload, own.race.candidate, device))  # even where torch won
-    calls = kernels.bind(borrowed, place, arguments), kernels.bind(own, place, arguments), problem.compute
+    calls = kernels.bind(borrowed, torch_device, arguments), kernels.bind(own, torch_device, arguments), problem.compute
     samplers = [timer.sampler(call, sets, racing=True) for call in calls]
     rounds = [[sample() for sample in samplers] for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
@@ -46,22 +45,22 @@ def times_us(borrowed: Resolution, own: Resolution, place: torch.device) -> list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=24)
-    trials, place = parser.parse_args().trials, torch.device(resolve_kind())
-    lenders, borrowers = ([text.format(size) for text, *sizes in SERIES for size in sizes[side]] for side in (0, 1))
-    device, losses = device_at(place), []
+    trials, torch_device = parser.parse_args().trials, torch.device(resolve_kind())
+    neighbours, borrowers = ([text.format(size) for text, *sizes in SERIES for size in sizes[side]] for side in (0, 1))
+    device, losses = device_at(torch_device), []
     with tempfile.TemporaryDirectory() as folder:
-        lenders_db, own_db = Path(folder, "lenders.db"), Path(folder, "own.db")
-        tuner.tune(lenders, trials=trials, db=lenders_db)
+        neighbours_db, own_db = Path(folder, "neighbours.db"), Path(folder, "own.db")
+        tuner.tune(neighbours, trials=trials, db=neighbours_db)
         tuner.tune(borrowers, trials=trials, db=own_db)
         print(f"{device.key}, {trials} trials a workload\n")
         print("| Workload | Borrowed µs | Tuned µs | Eager µs | Borrowed ÷ tuned |\n|---|--:|--:|--:|--:|")
         for text in borrowers:
-            workload = parse_workload(text, place.type)
-            borrowed, own = (Policy.open(db).resolve(workload, device) for db in (lenders_db, own_db))
+            workload = parse_workload(text, torch_device.type)
+            borrowed, own = (Policy.open(db).resolve(workload, device) for db in (neighbours_db, own_db))
             if not (borrowed.template and own.race):
                 print(f"| `{text}` | nothing is lent | | | |")
                 continue
-            borrowed_us, own_us, eager_us = times_us(borrowed, own, place)
+            borrowed_us, own_us, eager_us = times_us(borrowed, own, torch_device)
             losses.append(borrowed_us / own_us)
             print(f"| `{text}` | {borrowed_us:.1f} | {own_us:.1f} | {eager_us:.1f} | {losses[-1]:.2f} |")
     if losses:

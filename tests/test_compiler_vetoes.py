@@ -1,13 +1,16 @@
-import time
+import math
 
 import pytest
 import torch
 from graph_support import tensors
 from support import made_up_race, plant
+from torch._dynamo.utils import counters
 
 import tuner
+from tuner.compiler.model_timing import ModelTimer
 from tuner.compiler.vetoes import find_vetoes
-from tuner.runtime import kernels
+from tuner.database.rows import ModelResult
+from tuner.database.store import Database
 
 TEXTS = ("matmul:m=8,n=8,k=8", "matmul:m=16,n=8,k=8", "layer_norm:rows=8,cols=8", "layer_norm:rows=16,cols=8")
 
@@ -37,27 +40,51 @@ def product(a, b):
     return a @ b
 
 
+def plant_instead_of_tuning(requests, db, **_):
+    races = plant(db, *(request.workload.text for request in requests))
+    return [tuner.lookup(race.workload, db=db, device="cpu") for race in races]
+
+
+def stored_models(db):
+    with Database.read(db) as database:
+        return database.rows(ModelResult)
+
+
 @pytest.mark.slow
-def test_tune_model_vetoes_a_record_for_the_model_that_it_slows(db, monkeypatch, capsys):
-    text, inputs, bind = "matmul:m=16,n=8,k=8,layout=nn,dtype=float32", tensors((16, 8), (8, 8)), kernels.bind
+def test_tune_model_traces_once_and_vetoes_a_record_for_the_model_that_it_slows(db, monkeypatch, capsys):
+    text, inputs, call_us = "matmul:m=16,n=8,k=8,layout=nn,dtype=float32", tensors((16, 8), (8, 8)), ModelTimer._call_us
 
-    def bind_slowly(*arguments):
-        call = bind(*arguments)
-        return call and (lambda *given: time.sleep(0.02) or call(*given))
+    def made_up_call_us(timer, variant):
+        """The first variant to run is the one with the record."""
+        call_us(timer, variant)
+        variants.append(variant)
+        return 9000.0 if variant is variants[0] else 3000.0
 
-    def plant_instead_of_tuning(requests, **_):
-        plant(db, *(request.workload.text for request in requests))
-        return [tuner.lookup(text, db=db, device="cpu")]
-
-    monkeypatch.setattr(kernels, "bind", bind_slowly)
+    variants, earlier_graphs, earlier_calls = [], counters["stats"]["unique_graphs"], tuner.stats()
+    monkeypatch.setattr(ModelTimer, "_call_us", made_up_call_us)
+    monkeypatch.setattr("tuner.compiler.model_timing._MOST_BUDGET_S", 0.01)
     monkeypatch.setattr("tuner.compiler.model_tuning.tune", plant_instead_of_tuning)
     result = tuner.tune_model(product, inputs, db=db)
     assert list(result.vetoes) == [record.workload for record in result.records] == [text]
-    assert result.speedup == 1
+    assert (result.speedup, counters["stats"]["unique_graphs"] - earlier_graphs, tuner.stats()) == (1, 1, earlier_calls)
     assert str(result) in capsys.readouterr().err
+    (stored,) = stored_models(db)
+    assert (stored.name, stored.inputs, stored.tuned_us) == ("product", "(16, 8) float32, (8, 8) float32", 3000)
+    assert [(row["outcome"], row["reason"]) for row in stored.operators] == [("vetoed", result.vetoes[text])]
     torch.compiler.reset()
     torch.compile(product, backend="tuner", options={"db": db})(*inputs)
     assert [(site.outcome, site.swapped) for site in tuner.explain_compile()] == [("vetoed", False)]
+
+
+@pytest.mark.slow
+def test_without_verifying_nothing_is_compiled_or_timed(db, monkeypatch):
+    monkeypatch.setattr("tuner.compiler.model_tuning.tune", plant_instead_of_tuning)
+    monkeypatch.setattr("tuner.compiler.backend.compile_fx_inner", None)
+    options = {"freezing": True, "db": db}
+    result = tuner.tune_model(torch.nn.Linear(8, 8).eval(), tensors((16, 8)), options=options, verify=False)
+    assert ("frozen=true" in result.records[0].workload, result.vetoes, math.isnan(result.speedup)) == (True, {}, True)
+    (stored,) = stored_models(db)
+    assert (stored.options, stored.tuned_us, stored.operators[0]["outcome"]) == ({"freezing": True}, None, "hit")
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Sequence
-from ctypes.util import find_library
 from pathlib import Path
 from typing import Any
 
@@ -89,15 +88,16 @@ def _read(
     return job
 
 
-def _expected_kind(device: str) -> str:
-    """A dry run may list a GPU's workloads on a machine that has none."""
-    if device != "auto":
-        return device
-    if not find_library("cuda"):  # with no driver, there is no need to import torch and ask
-        return "cpu"
-    from tuner.backends.discovery import resolve_kind
+def _dry_run(inputs: Sequence[str | Request], misses: bool, settings: Settings) -> Job:
+    """Refuses what a job would refuse. It may list a GPU's workloads on a machine that has none."""
+    from tuner.backends.discovery import kind_to_tune
+    from tuner.job import preflight
 
-    return resolve_kind()
+    kind = kind_to_tune() if settings.device == "auto" else settings.device
+    job = _read(inputs, misses, settings, kind)
+    for workload, reason in preflight.dry_run(job.requests, kind, settings.threads).items() if job.requests else ():
+        say(f"{workload}: {reason}")
+    return job
 
 
 def _list(job: Job, as_json: bool) -> None:
@@ -142,7 +142,7 @@ def command(
     inputs = _with_models_traced(arguments, described, settings.device)
     started_at += time.monotonic() - before_tracing  # --time bounds the tuning, as in tune_model
     if dry_run:
-        _list(_read(inputs, misses, settings, _expected_kind(settings.device)), as_json)
+        _list(_dry_run(inputs, misses, settings), as_json)
         return 0
 
     # Torch, Ray and Optuna take seconds to import, which --help and --dry-run should not pay.
@@ -150,7 +150,7 @@ def command(
     from tuner.job.session import Session
 
     with Session(settings) as session:
-        job = _read(inputs, misses, settings, session.device_kind, session.local_devices)
+        job = _read(inputs, misses, settings, session.device_kind, session.local_devices if misses else ())
         summary = search(session, job, started_at, logs=True)
     jobs.print_records(summary, as_json)
     return jobs.close(summary)

@@ -12,9 +12,9 @@ from tuner.compiler.planning import Decision, Plan
 @dataclass(frozen=True)
 class CompiledSite:
     graph: str
-    workload: str
+    workload: str  # at the sizes that the graph was compiled for; tuner.stats() has those of later calls
     outcome: str  # hit, borrowed, torch won, vetoed, stale, disabled or miss
-    swapped: bool  # whether the graph calls our op
+    swapped: bool  # whether the graph calls our kernel there
     note: str
     count: int  # of such sites in the graph
 
@@ -39,7 +39,7 @@ def _note(decision: Decision) -> str:
 
 
 def report(plan: Plan) -> None:
-    """A graph that is compiled again takes the place of its earlier self."""
+    """Notes the plan for `explain_compile`, replacing that of an earlier compile of the graph, and logs its misses."""
     plan.log_misses()
     # torch.compiler.reset() resets the backends that Dynamo has seen, and with InductorPass ours is not among them.
     vars(eval_frame)["cached_backends"][id(_graphs)] = SimpleNamespace(reset=_graphs.clear)

@@ -85,7 +85,7 @@ def _tunable(trace: Trace) -> list[Request]:
 def _tune(requests: Sequence[Request], device: Device, settings: Settings) -> list[Record]:
     say(f"Tuning {len(requests)} workloads" + (f" for up to {settings.time_s:.0f} s..." if settings.time_s else "..."))
     budget: dict[str, Any] = {"trials": settings.trials, "time": settings.time_s, "seed": settings.seed}
-    return tune(requests, **budget, device=device.kind, threads=torch.get_num_threads(), db=settings.db)
+    return tune(requests, **budget, device=device.kind, threads=torch.get_num_threads(), db=settings.db, progress=True)
 
 
 def _stored_operator(row: CoveredOperator, device: Device, policy: Policy, vetoes: Sequence[Verdict]) -> ModelOperator:

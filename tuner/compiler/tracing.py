@@ -14,32 +14,18 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tuner.compiler import sites
 from tuner.compiler.backend import compile_through
 from tuner.compiler.example import NEEDS_VALUES, Example, Model
 from tuner.compiler.generation import Generation
 from tuner.compiler.heavy import HeavyOperator, heavy_operator, is_heavy
 from tuner.compiler.inputs import Span
 from tuner.compiler.matching import value_of
+from tuner.compiler.sites import wanted_options
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError
 
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 _NOT_TRACED = "it runs outside the graphs that torch.compile captures"
-
-
-def wanted_options(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:  # until sites.py has it
-    if hasattr(sites, "wanted_options"):
-        return sites.wanted_options(module, inputs)
-    from types import SimpleNamespace
-
-    from tuner.compiler.matching import nodes_in
-
-    def nodes(match: Any) -> Any:
-        return sites._with_ancestors(match.replacements, nodes_in([match.arguments, [*match.replacements.values()]]))
-
-    options = [site[0] for graph in sites.prepared_graphs(module, inputs) for site in sites.find_sites(graph)]
-    return [SimpleNamespace(**vars(one), torch_device=one.torch_device, nodes=nodes(one.match)) for one in options]
 
 
 @dataclass(eq=False)

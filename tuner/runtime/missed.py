@@ -89,7 +89,8 @@ def missed(path: Path, device_kind: str) -> Missed:
                 counts.update(chosen)
                 devices.add(device.key)
     sites: Counter[Workload] = Counter()
-    for miss in compiled:
+    dynamic = {(shape.workload, shape.device.key) for shape in calls if shape.varying}  # which the covers stand for
+    for miss in (miss for miss in compiled if (miss.workload, miss.device) not in dynamic):
         if miss.device not in known or known[miss.device].kind == device_kind:
             with suppress(BadInputError):
                 sites[parse_workload(miss.workload)] += miss.count
