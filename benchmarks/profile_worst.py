@@ -18,6 +18,7 @@ from tuner.backends.device import Device
 from tuner.backends.discovery import device_at, resolve_kind
 from tuner.database.rows import Race
 from tuner.database.store import Database
+from tuner.definitions import prepared
 from tuner.workloads.workload import parse_workload
 
 NSIGHT = ["ncu", "--clock-control", "none", "--profile-from-start", "off", "--set", "full", "--nvtx"]
@@ -33,18 +34,19 @@ def run_once_each(race: Race, device: Device) -> None:
     with problem.torch_settings(workload):
         for name, call in contenders.items():
             try:
+                given = prepared(call, arguments)
                 for _ in range(WARM_UPS):
-                    call(*arguments)
-            except RuntimeError as refusal:  # not every attention back end takes every workload
+                    call(*given)
+            except RuntimeError as refusal:  # not every baseline takes every workload
                 print(f"{name}: {refusal}")
                 continue
             if device.kind == "cuda":
                 with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(name):
-                    call(*arguments)
+                    call(*given)
                     torch.cuda.synchronize()
             else:
                 with torch.profiler.profile() as profile, torch.profiler.record_function(name):
-                    call(*arguments)
+                    call(*given)
                 print(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=6))
 
 
