@@ -20,7 +20,7 @@ prefix=$("$python" -c 'import torch; print("gpu" if torch.cuda.is_available() el
 other_suites=$(cd "$suites" && basename -s .txt "$prefix"-*.txt | grep -vxE "$prefix-(matmul|low-precision)")
 scripts=$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
 suite=("$python" benchmarks/suites.py "$suites" --trials "${TRIALS:-60}" --time 8m)
-models=("$python" benchmarks/models.py --db "$out/models.db" --time "${MODEL_TIME:-40s}" --models)
+models=("$python" benchmarks/models.py --work "$out/models" --db "$out/models.db" --time "${MODEL_TIME:-40s}" --models)
 
 # A fault spoils its process's CUDA context and a hang never ends, so each file has a process and a limit of its own.
 gpu_tests() {

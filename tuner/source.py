@@ -1,32 +1,39 @@
 """Everything that decides a binary, as one value that can travel to another machine."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"([^"]+)"', re.MULTILINE)
 Files = tuple[tuple[str, str], ...]  # (name, text)
+_gathered: dict[Path, tuple[dict[str, int | None], Files]] = {}  # with the time at which each file was last modified
 
 
-@lru_cache(maxsize=256)
-def _read(path: Path, modified_ns: int) -> tuple[str, list[str]]:
-    text = path.read_text(encoding="utf-8-sig")
-    return text, _INCLUDE.findall(text)
+def _modified_ns(file: str) -> int | None:
+    try:
+        return os.stat(file).st_mtime_ns  # noqa: PTH116 (pathlib is slower, and serving asks at each new size)
+    except OSError:
+        return None
 
 
 def with_headers(path: Path) -> Files:
     """The file, then the headers that it includes with quotes, directly or not, from its own folder."""
-    found: dict[str, str] = {}
-    waiting = [path.name]
+    times, files = _gathered.get(path, ({}, ()))
+    if times and all(_modified_ns(file) == time for file, time in times.items()):
+        return files
+    times, found, waiting = {}, dict[str, str](), [path.name]
     for name in waiting:
         file = path.parent / name
+        times.setdefault(str(file), _modified_ns(str(file)))
         if name not in found and (name == path.name or file.is_file()):
-            found[name], included = _read(file, file.stat().st_mtime_ns)
-            waiting += included
-    return tuple(found.items())
+            found[name] = file.read_text(encoding="utf-8-sig")
+            waiting += _INCLUDE.findall(found[name])
+    _gathered[path] = times, tuple(found.items())
+    return _gathered[path][1]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import click
 import torch
 
-from tuner.backends import DEVICE_KINDS, backend, hardware
+from tuner.backends import DEVICE_KINDS, backend, cache, hardware
 from tuner.backends.discovery import resolve_kind
 from tuner.cli.common import db_option, json_option, print_json
 from tuner.cli.self_test import self_test
@@ -51,6 +51,8 @@ def _devices() -> Iterator[Finding]:
             device = devices.describe(torch_device)
             details = [device.key, *([] if device.target in device.key else [device.target]), *device.features]
             yield Finding(str(torch_device), "ok", ", ".join(details))
+            if caution := devices.caution(device):
+                yield Finding(f"{torch_device} timing", "absent", caution)
 
 
 def _compilers() -> Iterator[Finding]:
@@ -75,6 +77,9 @@ def _storage(db: Path) -> Iterator[Finding]:
         yield Finding("binary cache", "ok", str(folder))
     else:
         yield Finding("binary cache", "absent", f"{folder} is read-only, so nothing new can be built; set TUNER_CACHE")
+    if damaged := cache.damaged():
+        detail = f"{len(damaged)} fail their checksum, and will be rebuilt when needed; the first is {damaged[0]}"
+        yield Finding("cached binaries", "absent", detail)
 
 
 def _for_a_bug_report() -> Iterator[Finding]:
