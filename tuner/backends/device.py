@@ -41,7 +41,3 @@ class Device:
     @property
     def vector_registers(self) -> int:
         return _VECTORS[self.target][1]
-
-
-def kind_of_key(key: str) -> str:
-    return "cuda" if key.endswith(" SMs)") else "cpu"

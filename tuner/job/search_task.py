@@ -64,6 +64,7 @@ class SearchTask(Task):
             sampler=self._settings.sampler,
             seed=self._settings.seed + zlib.crc32(self.workload.text.encode()),
             history=self.times_us,
+            trials=self._settings.trials,
             priors=self._knowledge.transfer.priors(self.workload, self.device),
             is_built=lambda candidate: all(map(self._knowledge.is_built, self.sources(candidate))),
         )
