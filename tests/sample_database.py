@@ -95,7 +95,7 @@ def sample_model(**changes):
         {"operator": "scale", "workload": workload, "count": 2, "share": share, "outcome": outcome, "reason": reason}
         for workload, share, outcome, reason in rows
     ]
-    times = {"eager_us": 3000.0, "inductor_us": 2000.0, "before_us": 1900.0, "tuned_us": 1600.0}
+    times = {"eager_us": 3000.0, "inductor_us": 2000.0, "tuned_us": 1600.0}
     return ModelResult(**{"name": "Net", "device": CPU.key, "operators": operators} | times | changes)
 
 

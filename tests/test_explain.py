@@ -1,5 +1,6 @@
 import ctypes
 import re
+import runpy
 import shlex
 import subprocess
 
@@ -11,6 +12,7 @@ from support import plant, tuner_command
 
 from tuner.backends import backend
 from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.cuda.triton_source import pointer, triton_source
 from tuner.backends.device import Device
 from tuner.database.rows import Forget, RunEnding, Trial, Verdict
 from tuner.database.store import Database
@@ -226,11 +228,26 @@ def test_a_cuda_source_compiles_without_its_gpu(db):
     assert resources["registers"] > 0
 
 
+def test_a_triton_source_is_python_that_lists_its_launches(tmp_path):
+    kernels = tmp_path / "kernels.py"
+    kernels.write_text("def scale(x, TILE): ...\ndef add(x): ...\n")
+    sources = [
+        triton_source(kernels, "scale", H100, {"x": pointer("float16"), "TILE": 64}, warps=8),
+        triton_source(kernels, "add", H100, {"x": pointer("float32")}),
+    ]
+    (tmp_path / "kernel.py").write_text(one_file(sources, ["two\nlines"]))
+    names = runpy.run_path(tmp_path / "kernel.py")
+    first, second = names["LAUNCHES"]
+    assert (first["x"], first["TILE"], first["num_warps"], second["kernel"]) == ("*fp16:16", 64, 8, "add")
+    assert callable(names[first["kernel"]])
+
+
 def test_a_stored_schedule_outside_the_space_never_becomes_a_define(db):
     plant(db, MATMUL, schedule={"tile": "1\n#error"})
     assert "not in the space" in tuner_command("explain", MATMUL, "--source", "--db", db).stderr
 
 
+@pytest.mark.slow
 def test_several_sources_and_conditional_headers_survive_inlining(tmp_path):
     files = (
         ("k.c", '#if SIZE == 1\n#include "a.h"\n#endif\n#include "b.h"\n#include "a.h"\nint f(void) { return a + b; }'),

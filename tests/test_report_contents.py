@@ -20,13 +20,14 @@ from sample_database import (
     sample_race,
     shared_columns,
 )
-from support import plant, tuner_command
+from support import tuner_command
 
 from tuner.database.rows import Trial
 from tuner.database.store import Database
 from tuner.report.contents import report_contents
 from tuner.report.importance import importance
 from tuner.space import Space
+from tuner.workloads.workload import parse_workload
 
 
 @pytest.fixture
@@ -99,10 +100,20 @@ def test_long_logs_keep_both_ends_within_a_budget(db):
     assert sum(log.startswith("first") and log.endswith("last") for log in kept) == len(logs)
 
 
-def test_charts_name_a_workload_by_its_sizes_and_options(db):
-    plant(db, "matmul:m=128,n=256,k=64,bias=true,activation=relu")
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("matmul:m=128,n=256,k=64,bias=true,activation=relu", "matmul 128×256×64 bias activation=relu"),
+        ("matmul:m=1,n=256,k=64,weights=int4,group=64,frozen=true", "matmul 1×256×64 weights=int4 group=64 frozen"),
+        ("matmul:m=1,n=256,k=64,gated=true,activation=silu", "matmul 1×256×64 activation=silu gated"),
+        ("grouped_matmul:groups=8,m=64,n=32,k=16", "grouped_matmul 8×64×32×16"),
+    ],
+)
+def test_charts_name_a_workload_by_its_sizes_and_options(db, text, name):
+    add(db, sample_race(parse_workload(text).text, 100.0))
     (search,) = contents_of(db)["searches"]
-    assert (search["name"], search["dtype"]) == ("matmul 128×256×64 bias activation=relu", "float32")
+    assert (search["name"], search["dtype"]) == (name, "float32")
+    assert tuner_command("explain", name, "--db", db).status == 0
 
 
 def timed_at_random(count):

@@ -1,7 +1,6 @@
 """The report and the browser in headless Chromium. Every test also fails on a console error or an outside request."""
 
 import csv
-import os
 import re
 import shutil
 import signal
@@ -44,7 +43,7 @@ expect = playwright.expect
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")]
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-PATIENCE_MS = int(os.environ.get("TUNER_TEST_PATIENCE_MS", 120_000))  # for a busy machine
+PATIENCE_MS = 120_000  # for a busy machine
 PHONE = {"viewport": {"width": 380, "height": 800}, "has_touch": True, "is_mobile": True}
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -129,6 +128,8 @@ def test_the_overview_draws_filters_and_sorts(page, sample):
     open_report(page, sample)
     expect(page.locator(".figure strong")).to_have_text(["3 of 7", "1.78×", "1.39 ms", "61"])
     expect(card(page, "Speed-up by workload").locator(".point")).to_have_count(5)
+    values = card(page, "Speed-up by workload").locator(".annotation")
+    expect(values).to_have_text(["10.00×", "4.00×", "2.00×", "1.25×", "1.00×"])  # the last kept its baseline
     expect(card(page, "Roofline").locator(".scatterlayer .point")).to_have_count(6)
     for title in ("Stale records", "Misses", "Failed workloads", "Vetoed records"):
         expect(card(page, title).locator("tbody tr")).to_have_count(1)
@@ -274,7 +275,7 @@ def test_a_models_page_gives_its_times_operators_and_next_step(page, sample):
     open_report(page, sample, "#/models")
     page.get_by_role("link", name="Net").click()
     expect(page.locator(".figure strong")).to_have_text(["1.60 ms", "2.00 ms", "1.25×", "10%"])
-    expect(card(page, "Time of one call").locator(".point")).to_have_count(4)
+    expect(card(page, "Time of one call").locator(".point")).to_have_count(3)
     expect(card(page, "Operators").locator(".badge")).to_have_text(["miss", "left to torch", "vetoed", "hit"])
     expect(card(page, "Operators")).to_contain_text("no template takes it")
     expect(card(page, "What to tune next").locator("pre")).to_have_text(f"tuner tune {MISSED} --device cpu --threads 2")
@@ -286,7 +287,7 @@ def test_many_workloads_on_a_phone(page, db):
     plant(db, long, *(f"matmul:m={8 * rows},n=768,k=64" for rows in range(1, 23)), "matmul:m=1128,n=768,k=64")
     open_report(page, db)
     speedups = card(page, "Speed-up by workload")
-    expect(speedups.locator(".annotation")).to_have_count(24)
+    expect(speedups.locator(".annotation", has_text=re.compile("matmul|conv2d"))).to_have_count(24)
     right_edges = "names => names.map(name => name.getBoundingClientRect().right)"
     assert max(speedups.locator(".annotation").evaluate_all(right_edges)) <= 380 - 24
     assert 0 < page.locator("#workloads th[aria-sort]").evaluate_all(right_edges)[0] < 380 - 24

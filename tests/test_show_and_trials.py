@@ -9,6 +9,7 @@ from sample_database import CPU, FAILED, GPU, LARGE, LOST, MARKUP, OWN, SMALL, S
 from support import plant, tuner_command
 
 from tuner.database.rows import Forget
+from tuner.workloads import registry
 
 
 @pytest.fixture
@@ -89,6 +90,15 @@ def test_a_missing_database_lists_nothing_and_is_not_created(db, command):
 def test_bad_input_gets_one_line(sample, command, arguments):
     done = tuner_command(command, "--db", sample, *arguments)
     assert (done.status, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_ops_says_what_fields_accept_and_which_templates_take_each_extension():
+    items = tuner_command("ops", "--json").json()
+    listed = {(item["operator"], one["name"]): one["extensions"] for item in items for one in item["templates"]}
+    templates = [one for operator in registry.operators().values() for one in registry.templates(operator).values()]
+    assert listed == {(one.operator, one.name): list(one.extensions) for one in templates}
+    assert "int4" in next(item for item in items if item["operator"] == "matmul")["values"]["weights"]
+    assert "grouped_matmul\nFields: groups m n k" in tuner_command("ops").stdout
 
 
 def test_csv_keeps_formulas_as_text(sample):

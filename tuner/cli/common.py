@@ -29,7 +29,7 @@ device_option = click.option("--device", metavar="TEXT", help="Only cpu, cuda, o
 
 
 def device_filter(devices: Mapping[str, Device], text: str | None) -> Callable[[str], bool]:
-    """A test on a device's key."""
+    """Returns a test on a device's key."""
     wanted = (text or "").lower()
     kinds = {key: device.kind for key, device in devices.items()}
     return lambda key: kinds.get(key) == wanted or wanted in key.lower()

@@ -1,1 +1,1 @@
-"""What the database says, for people: explanations, the HTML report and the Datasette browser."""
+"""What the database says, for people: explanations and the HTML report."""

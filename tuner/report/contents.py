@@ -114,7 +114,7 @@ class _Packer:
         }
 
     def shared_tables(self) -> dict[str, Any]:
-        """A candidate is the number of a layout (a template and its parameters' names), then the values."""
+        """A candidate is stored as the number of its layout (a template and its parameters' names), then its values."""
         layouts = _Numbering()
         schedules = ((template, self._schedule(text)) for template, text in self._candidates)
         candidates = [[layouts[template, *schedule], *schedule.values()] for template, schedule in schedules]

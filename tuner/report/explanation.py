@@ -57,7 +57,7 @@ def find_searches(database: Database, text: str) -> list[Search]:
 
 
 def _runners_up(search: Search) -> list[dict[str, Any]]:
-    """The race's finalists, then the fastest of the other trials."""
+    """The runners-up are the race's finalists, then the fastest of the other trials."""
     race = search.race
     finalists = race.finalists if race else []
     rivals = {Candidate(entry["template"], entry["schedule"]): entry | {"timed_in": "race"} for entry in finalists}

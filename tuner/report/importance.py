@@ -5,16 +5,25 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 
 from tuner.database.rows import Trial
-from tuner.search.studies import distributions_of, study_of
+from tuner.search.studies import study_of
 from tuner.space import Schedule
 
 FEWEST_TRIALS = 10
 _FEWEST_LEADERS = 5
 _UNREAD: dict[str, Any] = dict.fromkeys(("id", "run", "workload", "device", "template", "source_hash", "toolchain"), "")
+
+
+class _SharedChoices(CategoricalDistribution):
+    """All trials share one instance, which Optuna would copy and compare value by value for each of them."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __deepcopy__(self, copied: object) -> "_SharedChoices":
+        return self
 
 
 def _trial(time_us: float, schedule: Schedule, varied: Mapping[str, BaseDistribution]) -> Trial:
@@ -30,8 +39,8 @@ def importance(timed: Sequence[tuple[float, Schedule]]) -> Mapping[str, float]:
     """
     names = timed[-1][1].keys()
     ranked = sorted((pair for pair in timed if pair[1].keys() == names), key=itemgetter(0))
-    tried = distributions_of(schedule for _, schedule in ranked)
-    varied = {name: distribution for name, distribution in tried.items() if not distribution.single()}
+    tried = {name: list({schedule[name]: None for _, schedule in ranked}) for name in names}
+    varied: dict[str, BaseDistribution] = {name: _SharedChoices(tried[name]) for name in names if len(tried[name]) > 1}
     if len(ranked) < FEWEST_TRIALS or not varied or ranked[0][0] == ranked[-1][0]:
         return {}
     # Slower trials cannot change the result, and adding them to the study would cost far more than the analysis.

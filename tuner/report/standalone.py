@@ -3,8 +3,10 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 
-from tuner.backends.cpu import compiler as cpu
+from tuner.backends import backend
+from tuner.backends.cuda.triton_source import Runtime, parameter
 from tuner.backends.device import Device
 from tuner.database.records import state_of
 from tuner.errors import BadInputError
@@ -39,16 +41,35 @@ def _inlined(name: str, files: Mapping[str, str], read: set[str]) -> list[str]:
     return [f"#ifndef {guard}", f"#define {guard}", *lines, "#endif"] if guard else lines
 
 
+def _commented(comments: Sequence[str], mark: str) -> list[str]:
+    return [f"{mark} " + " ".join(comment.splitlines()).rstrip("\\") for comment in comments]
+
+
 def _compile_command(source: Source, output: str, extra: Sequence[str]) -> str:
-    if source.device_kind == "cuda":
-        words = ["nvcc", f"-arch={source.target}", "-std=c++17", "-cubin", *extra, "kernel.cu", "-o", f"{output}.cubin"]
-    else:
-        words = ["cc", *cpu.flags(source.target), *extra, "kernel.c", "-o", f"{output}.so", *cpu.libraries(source)]
-    return shlex.join(words)
+    file = f"kernel{PurePath(source.files[0][0]).suffix}"
+    compiler, *arguments = backend(source.device_kind).compile_command(source, file, output)
+    return shlex.join([compiler, *extra, *arguments])
+
+
+def _triton_file(sources: Sequence[Source], comments: Sequence[str]) -> str:
+    """Triton compiles a kernel when it is called, so the file ends with what each launch gives it."""
+    remark = (
+        "Each launch names its kernel, Triton's options and the kernel's constants. An argument that is given at",
+        "run time has its type in Triton's notation, such as *bf16:16. An argument that is left out is None.",
+    )
+    lines = [*_commented(comments, "#"), *dict.fromkeys(source.files[0][1] for source in sources), ""]
+    lines += [*_commented(remark, "#"), "LAUNCHES = ["]
+    for source in sources:
+        values = {name: parameter(dict(source.defines), name) for name, _ in source.defines}
+        written = (f"        {name!r}: {(repr(v) if isinstance(v, Runtime) else v)!r}," for name, v in values.items())
+        lines += ["    {", *written, "    },"]
+    return "\n".join([*lines, "]"])
 
 
 def one_file(sources: Sequence[Source], comments: Sequence[str]) -> str:
     """Where a template builds several binaries, the define PART chooses one."""
+    if sources[0].is_triton:
+        return _triton_file(sources, comments)
     several = len(sources) > 1
     commands, lines = [], []
     for part, source in enumerate(sources, 1):
@@ -57,12 +78,11 @@ def one_file(sources: Sequence[Source], comments: Sequence[str]) -> str:
         body = [f"#define {name} {value}" for name, value in source.defines]
         body += ["", *_inlined(source.files[0][0], dict(source.files), set())]
         lines += ["", f"#if PART == {part}", *body, "#endif"] if several else ["", *body]
-    heading = [*comments, "Compile with:", *commands]
-    return "\n".join(["// " + " ".join(comment.splitlines()).rstrip("\\") for comment in heading] + lines)
+    return "\n".join([*_commented([*comments, "Compile with:", *commands], "//"), *lines])
 
 
 def winning_source(search: Search, device: Device | None) -> str:
-    """Where the baseline won, the kernel that came closest."""
+    """Where the baseline won, the source is that of the kernel that came closest."""
     race, finding = search.race, finding_of(search, device)
     if race is None or state_of(race) == "stale":
         raise BadInputError(finding.headline + (f" Run `{finding.command}`." if finding.command else ""))

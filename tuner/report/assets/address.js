@@ -1,4 +1,4 @@
-// All of a view's state is in its address, #/PAGE/PARTS?KEY=VALUE, so that Back, a reload and a shared link show it again.
+// A view's whole state is in its address, #/PAGE/PARTS?KEY=VALUE, so Back, a reload and a link show it again.
 "use strict";
 
 // A page throws this when its address names something that the report lacks. `links` lead to what may have been meant.

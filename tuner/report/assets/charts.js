@@ -3,6 +3,7 @@
 
 const BARS_AT_FIRST = 50;
 const CHARACTER_PIXELS = 7;
+const PHONE_PIXELS = 420;
 const PALETTE = ["#3b6fe0", "#e08a1e", "#12936a", "#9a5bd6", "#d6528c", "#1aa3b8", "#8a8f3a"];
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
@@ -26,7 +27,7 @@ function showTapped(readout, { hovertext, customdata }) {
   const text = (line) => new DOMParser().parseFromString(line, "text/html").body.textContent;
   fill(
     readout,
-    lines.map((line) => element("div", text(line))),
+    lines.map((line) => element("div", breakable(text(line)))),
     customdata && link(customdata, "Open this workload"),
   );
 }
@@ -35,6 +36,9 @@ function showTapped(readout, { hovertext, customdata }) {
 function chart(describe) {
   const [legend, holder, readout] = [element("div.legend"), element("div.chart"), element("div.readout")];
   let isTouched = false;
+  // The readout can appear under the finger, where the click that follows a tap would close it or follow its link.
+  holder.addEventListener("touchend", (event) => event.cancelable && event.preventDefault(), { capture: true });
+  readout.addEventListener("click", () => readout.replaceChildren());
   holder.addEventListener("pointerdown", (event) => (isTouched = event.pointerType !== "mouse"), { capture: true });
   holder.draw = () => {
     const { traces, xaxis, yaxis, ...layout } = describe(holder.clientWidth);
@@ -59,7 +63,10 @@ function chart(describe) {
       yaxis: { ...axis, ...yaxis },
     };
     const hoverinfo = matchMedia("(hover: none)").matches ? "none" : "text";
-    const withHover = traces.map(({ name, ...trace }) => ({ hoverinfo: trace.hovertext ? hoverinfo : "skip", ...trace }));
+    const withHover = traces.map(({ name, ...trace }) => ({
+      hoverinfo: trace.hovertext ? hoverinfo : "skip",
+      ...trace,
+    }));
     Plotly.newPlot(holder, withHover, { ...theme, ...layout }, { displayModeBar: false });
     holder.on("plotly_click", ({ points: [point] }) => {
       if (isTouched) showTapped(readout, point);
@@ -69,11 +76,18 @@ function chart(describe) {
   return element("div", legend, holder, readout);
 }
 
-// A logarithmic axis with round ticks over these values, written by `format`.
-function logAxis(title, values, format) {
+// A logarithmic axis with round ticks over these values, written by `format`. A `short` axis has fewer ticks.
+function logAxis(title, values, format, short = false) {
   const [low, high] = [Math.min, Math.max].map((pick) => Math.log10(values.reduce((a, b) => pick(a, b))));
   const span = high - low;
-  const steps = span > 3 ? [1] : span > 0.8 ? [1, 2, 5] : [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8];
+  const steps =
+    span > 3
+      ? [1]
+      : span > 0.8
+        ? [1, 2, 5]
+        : short && span > 0.25
+          ? [1, 1.5, 2, 3, 5, 7]
+          : [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8];
   const tickvals = [];
   for (let power = Math.floor(low) - 1; power <= high + 1; power++) tickvals.push(...steps.map((s) => s * 10 ** power));
   const margin = Math.max(0.06 * span, 0.08);
@@ -102,9 +116,16 @@ function wrapped(name, characters) {
 // The layout for one horizontal bar a name, the first on top. Names that would crowd the bars stand above them.
 function rowsLayout(names, width) {
   const yaxis = { range: [names.length - 0.5, -0.5], showgrid: false };
-  if (names.every((name) => name.length * CHARACTER_PIXELS < 0.55 * width)) {
-    const ticks = { tickvals: [...names.keys()], ticktext: names.map(inert), ticklabelstandoff: 6 };
-    return { height: 52 + 26 * Math.max(names.length, 2), bargap: 0.3, yaxis: { ...yaxis, ...ticks } };
+  const beside = names.map((name) => wrapped(name, Math.floor((0.5 * width) / CHARACTER_PIXELS)));
+  const mostLines = Math.max(...beside.map((lines) => lines.length));
+  if (mostLines <= (width < PHONE_PIXELS ? 1 : 2)) {
+    const ticks = {
+      tickvals: [...names.keys()],
+      ticktext: beside.map((lines) => hoverLines(...lines)),
+      ticklabelstandoff: 6,
+    };
+    const height = 52 + (20 + 6 * mostLines) * Math.max(names.length, 2);
+    return { height, bargap: 0.3, yaxis: { ...yaxis, ...ticks } };
   }
   const labels = names.map((name) => wrapped(name, Math.floor((width - 24) / CHARACTER_PIXELS)));
   const rowPixels = 21 + 16 * Math.max(...labels.map((lines) => lines.length));
@@ -172,7 +193,19 @@ function ratioTrace(name, { shade, symbol }, members, bargap) {
   };
 }
 
-// Named bars that grow from 1× both ways. An item has search, ratio, group and hover, and may have low and high.
+// A long chart's axis is out of sight, so each row ends with its value.
+const valueLabel = ({ place, ratio, value = ratio }) => ({
+  text: formatRatio(value),
+  xref: "paper",
+  x: 1,
+  xanchor: "left",
+  xshift: 4,
+  y: place,
+  showarrow: false,
+});
+
+// Named bars that grow from 1× both ways. An item has search, ratio, group and hover, and may have low and high,
+// and a value to print in place of the ratio.
 // `groups` gives each entry of the legend a shade, and a symbol if it is drawn as that in place of a bar.
 // Of very many items, the chart starts with the highest and the lowest.
 function ratioChart(unsorted, groups, title) {
@@ -197,7 +230,9 @@ function ratioChart(unsorted, groups, title) {
         hoverdistance: 10,
         shapes: [parity],
         ...layout,
-        xaxis: logAxis(title, extent, (ratio) => `${formatRate(ratio)}×`),
+        margin: { l: 8, r: 56, t: 8, b: 44 },
+        annotations: [...(layout.annotations ?? []), ...items.map(valueLabel)],
+        xaxis: logAxis(title, extent, (ratio) => `${formatRate(ratio)}×`, width < 2 * PHONE_PIXELS),
       };
     }),
     sizesKey(searches),

@@ -18,8 +18,7 @@ function comparableSides() {
   return new Map([...sides].filter(([, side]) => side.races.size));
 }
 
-const sideMarks = (row) => [["A", row.a], ["B", row.b]].flatMap(([side, race]) => race?.marks.map((mark) => [side, mark]) ?? []);
-const isStale = (row) => sideMarks(row).some(([, mark]) => mark === "stale");
+const isStale = ({ a, b }) => [...a.marks, ...b.marks].includes("stale");
 
 function ratiosCard(rows, first, second) {
   const shared = rows.filter((row) => row.ratio);
@@ -32,7 +31,11 @@ function ratiosCard(rows, first, second) {
   }));
   const mean = formatRatio(geometricMean(shared.map((row) => row.ratio)));
   const stale = shared.filter(isStale).length;
-  const groups = { "B is faster": { shade: "won" }, "A is faster": { shade: "floor" }, "a stale record": { shade: "warn" } };
+  const groups = {
+    "B is faster": { shade: "won" },
+    "A is faster": { shade: "floor" },
+    "a stale record": { shade: "warn" },
+  };
   return card(
     "B against A",
     `A is ${first.name}. B is ${second.name}.`,
@@ -45,7 +48,12 @@ function ratiosCard(rows, first, second) {
 function sideBySideCard(rows) {
   const sideColumns = (name, side) => [
     { name: `${name} winner`, value: (row) => row[side]?.winner, kind: "optional" },
-    { name: `${name} speed-up`, value: (row) => row[side] && speedupOf(row[side]), format: formatRatio, kind: "optional" },
+    {
+      name: `${name} speed-up`,
+      value: (row) => row[side] && speedupOf(row[side]),
+      format: formatRatio,
+      kind: "optional",
+    },
     {
       name: `${name} time`,
       value: (row) => row[side]?.time_us,

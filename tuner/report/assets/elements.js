@@ -3,7 +3,18 @@
 
 const TONES = {
   good: ["won", "winner", "ok", "finished", "hit", "borrowed", "record"],
-  warn: ["missed", "miss", "aged", "stale", "vetoed", "provisional", "disturbed", "unfinished", "interrupted", "running or killed"],
+  warn: [
+    "missed",
+    "miss",
+    "aged",
+    "stale",
+    "vetoed",
+    "provisional",
+    "disturbed",
+    "unfinished",
+    "interrupted",
+    "running or killed",
+  ],
   bad: ["failed", "withdrawn", ...contents.statuses.filter((status) => status !== "ok")],
   chosen: ["pinned"],
 };
@@ -33,14 +44,14 @@ const card = (title, caption, ...children) =>
 const figure = (name, value, remark) =>
   element("div.card.figure", element("span.faint", name), element("strong", value), element("span.faint", remark));
 const logDetails = (summary, log) => element("details", element("summary", summary), element("pre", log || "No log."));
-const breakable = (workload) => workload.split(/(?<=[:,])/).map((part) => [part, element("wbr")]);
+const breakable = (workload) => workload.split(/(?<=[:,×])/).map((part) => [part, element("wbr")]);
 
 // A phone shows the short name. A workload that has no page, and so no device here, is plain text.
 function workloadLink(search) {
   const label = search.record?.label;
   const names = [
     element("span.mono.optional", breakable(search.workload)),
-    element("span.phone", `${search.name} ${search.dtype}`.trim()),
+    element("span.phone", breakable(`${search.name} ${search.dtype}`.trim())),
   ];
   return [search.device === null ? names : link(addressOf(search), names), label ? element("div.faint", label) : null];
 }

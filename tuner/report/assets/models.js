@@ -2,9 +2,8 @@
 "use strict";
 
 const MODEL_TIMES = [
-  ["eager_us", "Eager", "kept"],
+  ["eager_us", "Before (eager)", "kept"],
   ["inductor_us", "Inductor", "floor"],
-  ["before_us", "Before tuning", "slack"],
   ["tuned_us", "After tuning", "won"],
 ];
 const modelSpeedup = (model) => (model.tuned_us && model.inductor_us ? model.inductor_us / model.tuned_us : null);
@@ -52,7 +51,7 @@ function modelTimesCard(model) {
     chart((width) => ({
       traces: [bars],
       ...rowsLayout(names, width),
-      xaxis: titled(`time (${unit})`, { range: [0, (1.35 * Math.max(...times)) / size] }),
+      xaxis: titled(`time (${unit})`, { range: [0, (1.5 * Math.max(...times)) / size] }),
     })),
   );
 }
@@ -105,7 +104,7 @@ function modelPage(id) {
   const model = contents.models.find((each) => each.id === id);
   if (!model) throw new UnknownAddress("The report has no such model.", [link("#/models", "All models")]);
   const options = Object.fromEntries(Object.entries(model.options).filter(([, value]) => value !== null));
-  const earlier = model.before_us ? `${formatTime(model.before_us)} before` : "one call";
+  const earlier = model.eager_us && `${formatTime(model.eager_us)} before, in eager mode`;
   return [
     element(
       "div",

@@ -4,7 +4,11 @@
 const ATTENTION = {
   stale: ["Stale records", "Their kernels have changed, so they are not served.", "tuner revalidate"],
   withdrawn: ["Withdrawn schedules", "They failed a later check, so they are no longer served.", ""],
-  provisional: ["Provisional records", "Their races were disturbed or cut short. The next job on them races again.", ""],
+  provisional: [
+    "Provisional records",
+    "Their races were disturbed or cut short. The next job on them races again.",
+    "",
+  ],
   aged: ["Aged records", "They are served, but another toolchain timed them.", "tuner revalidate"],
   missed: ["Misses", "Compiled graphs asked for these, and found no usable record.", "tuner tune --misses"],
   failed: ["Failed workloads", "Open one for its logs.", ""],

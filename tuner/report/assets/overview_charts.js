@@ -24,7 +24,15 @@ function speedupItem(search) {
     `${record.template}: ${ours}, ${formatRatio(ratio)} as fast (${formatInterval(record)})`,
   );
   const group = { won: record.provisional ? "provisional" : "schedule won", baseline: "baseline kept" }[outcome];
-  return { search, ratio, low: record.speedup_low, high: record.speedup_high, group: group ?? outcome, hover };
+  return {
+    search,
+    ratio,
+    value: record.speedup,
+    low: record.speedup_low,
+    high: record.speedup_high,
+    group: group ?? outcome,
+    hover,
+  };
 }
 
 function speedupCard(recorded) {
@@ -63,7 +71,7 @@ function timeCard(served) {
       traces: parts.map(bars),
       barmode: "stack",
       ...rowsLayout(shortNames(largest), width),
-      xaxis: titled(`time × count (${unit})`),
+      xaxis: titled(`time × count (${unit})`, { side: "top" }),
     })),
   );
 }

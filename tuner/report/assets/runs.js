@@ -58,7 +58,7 @@ function runsPage() {
           { name: "Length", value: (run) => runSeconds(run) || null, format: formatSeconds },
           { name: "Trials", value: (run) => run.trials, format: formatCount },
           { name: "Races", value: (run) => run.records, format: formatCount, kind: "optional" },
-          { name: "Settings", value: (run) => JSON.stringify(run.settings), cell: runDetails, kind: "optional" },
+          { name: "Settings", value: (run) => JSON.stringify(run.settings), cell: runDetails },
         ],
         runs,
       ),

@@ -2,7 +2,11 @@
 "use strict";
 
 const trialHover = (trial) =>
-  hoverLines(`#${trial.number}: ${formatTime(trial.time_us)}`, trialMarks(trial).join(", "), scheduleWords(trial.schedule));
+  hoverLines(
+    `#${trial.number}: ${formatTime(trial.time_us)}`,
+    trialMarks(trial).join(", "),
+    scheduleWords(trial.schedule),
+  );
 
 function progressCard(timed, record) {
   let best = Infinity;
@@ -104,10 +108,20 @@ function heatMap(trials, across, up) {
   const ofCell = (us, times) => `${formatTime(us)}, the best of ${plural(times.length, "trial")}`;
   const outline = ({ schedule }) => {
     const [x, y] = [columns.indexOf(String(schedule[across])), rows.indexOf(String(schedule[up]))];
-    return { type: "rect", x0: x - 0.48, x1: x + 0.48, y0: y - 0.47, y1: y + 0.47, line: { color: colour("ink"), width: 3 } };
+    return {
+      type: "rect",
+      x0: x - 0.48,
+      x1: x + 0.48,
+      y0: y - 0.47,
+      y1: y + 0.47,
+      line: { color: colour("ink"), width: 3 },
+    };
   };
   return chart((width) => ({
-    shapes: trials.filter((trial) => trial.role).slice(0, 1).map(outline),
+    shapes: trials
+      .filter((trial) => trial.role)
+      .slice(0, 1)
+      .map(outline),
     traces: [
       {
         type: "heatmap",

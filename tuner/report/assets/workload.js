@@ -29,7 +29,11 @@ function recordFigures(record) {
     figure("Baseline", formatTime(record.baseline_us), record.baseline),
     figure("Speed-up", formatRatio(record.speedup), evidence),
     limits &&
-      figure(`Of the ${limits.bound} limit`, formatShare(limitShare(record)), isOurs ? rates : `${record.winner}: ${rates}`),
+      figure(
+        `Of the ${limits.bound} limit`,
+        formatShare(limitShare(record)),
+        isOurs ? rates : `${record.winner}: ${rates}`,
+      ),
   );
 }
 
@@ -74,7 +78,7 @@ function trialsCard(search, trials) {
     const marks = badges([trial.status, ...trialMarks(trial)]);
     return trial.log ? logDetails(marks, trial.log) : marks;
   };
-  const parameters = distinct(trials.flatMap((trial) => Object.keys(trial.schedule)));
+  const parameters = distinct([search.record ?? trials[0], ...trials].flatMap(({ schedule }) => Object.keys(schedule)));
   const columns = [
     { name: "#", value: (trial) => trial.number, format: String },
     { name: "Time", value: (trial) => trial.time_us, format: formatTime },
@@ -83,7 +87,7 @@ function trialsCard(search, trials) {
     ...parameters.map((name) => ({ name, value: (trial) => trial.schedule[name], format: String })),
   ];
   const caption = trials.some((trial) => trial.role)
-    ? "Trials are timed briefly, and the fastest then race. So the record's schedule, highlighted here, need not be first."
+    ? "Trials are timed briefly, and the fastest then race. So the record's schedule (highlighted) may not be first."
     : "Click a heading to sort.";
   const query = new URLSearchParams({ workload: search.workload, device: search.device });
   const trialsList = card(
@@ -113,7 +117,7 @@ function historyCard(races) {
       "races",
       [
         { name: "Date (UTC)", value: (race) => race.date, cell: (race) => [formatDate(race.date), " ", marks(race)] },
-        { name: "Winner", value: (race) => race.winner },
+        { name: "Winner", value: (race) => race.winner, kind: "optional" },
         { name: "Time", value: (race) => race.time_us, format: formatTime },
         { name: "Baseline", value: (race) => race.baseline_us, format: formatTime, kind: "optional" },
         { name: "Speed-up", value: speedupOf, format: formatRatio },
