@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes.util
 import os
+import re
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import distributions
@@ -22,6 +23,7 @@ DEFAULT_DTYPE = "bfloat16"
 RAY_RESOURCE = "GPU"
 USES_HOST_CORES = False
 RACE_S = 0.3
+TARGETS = re.compile("sm_[0-9]{2,3}")
 
 
 def may_be_present() -> bool:
