@@ -101,9 +101,9 @@ def _unwind_on_signals() -> None:
 def _shorten_our_warnings() -> None:
     usual = warnings.formatwarning
 
-    def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+    def format_warning(message: Warning | str, category: type[Warning], *origin: Any, **more: Any) -> str:
         is_ours = issubclass(category, TunerWarning)
-        return f"warning: {_one_line(message)}\n" if is_ours else usual(message, category, *place, **more)
+        return f"warning: {_one_line(message)}\n" if is_ours else usual(message, category, *origin, **more)
 
     warnings.formatwarning = format_warning
 

@@ -129,8 +129,8 @@ class Database:
         return self.query(f"SELECT {', '.join(row_type.column_names())} FROM {source}", parameters)
 
     def damage(self, row_type: type[Row], row_id: object, cause: Exception) -> DamagedRowError:
-        place = f"{self.path}: row {row_id!r:.80} of {row_type.table}"
-        return DamagedRowError(f"{place} is damaged: {cause!s:.300}; repair or delete that row")
+        location = f"{self.path}: row {row_id!r:.80} of {row_type.table}"
+        return DamagedRowError(f"{location} is damaged: {cause!s:.300}; repair or delete that row")
 
     def select(self, row_type: type[RowType], source: str, parameters: Sequence[Any] = ()) -> Iterator[RowType]:
         """The rows of `source`, which is the SQL that follows FROM."""

@@ -26,12 +26,12 @@ class Job:
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def located(location: str) -> Iterator[None]:
     """Prefix an error with the file and line that caused it."""
     try:
         yield
     except BadInputError as error:
-        raise BadInputError(f"{place}: {error}") from None
+        raise BadInputError(f"{location}: {error}") from None
 
 
 def read_count(name: str, value: Any) -> int:

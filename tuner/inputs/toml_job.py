@@ -39,7 +39,7 @@ def _choices(table: Any) -> dict[str, list[Any]]:
     return choices
 
 
-def _places(text: str, name: str, tables: int) -> list[str]:
+def _locations(text: str, name: str, tables: int) -> list[str]:
     """The file and line of each table. tomllib keeps no positions, so the headers are searched for."""
     lines = [number for number, line in numbered_lines(text) if TABLE_HEADER.match(line)]
     if len(lines) == tables:
@@ -70,11 +70,11 @@ def read(text: str, name: str, draft: Draft) -> None:
     with located(name):
         tables = _read_settings(text, draft)
     grids, total = {}, 0
-    for place, table in zip(_places(text, name, len(tables)), tables, strict=True):
-        with located(place):
-            grids[place] = _choices(table)
-            total += math.prod(map(len, grids[place].values()))
+    for location, table in zip(_locations(text, name, len(tables)), tables, strict=True):
+        with located(location):
+            grids[location] = _choices(table)
+            total += math.prod(map(len, grids[location].values()))
             draft.require_room(total)
-    for place, grid in grids.items():
+    for location, grid in grids.items():
         for values in itertools.product(*grid.values()):
-            draft.add_entry(dict(zip(grid, values, strict=True)), place)
+            draft.add_entry(dict(zip(grid, values, strict=True)), location)

@@ -22,19 +22,19 @@ def recognises(start: str) -> bool:
     return find_row(start, _is_row) is not None
 
 
-def _read_row(cells: list[str], place: str, draft: Draft) -> None:
+def _read_row(cells: list[str], location: str, draft: Draft) -> None:
     signature, parameters, *_ = [*(cell.lower() for cell in cells), ""]
     try:
-        with located(place):
+        with located(location):
             if not (match := _SIGNATURE.fullmatch(signature)):
                 raise BadInputError(f"expected a TunableOp signature, not {cells[0][:80]!r}")
             if not (read_row := readers("TUNABLEOP_ROWS").get(match[1])):
                 raise InexpressibleError(f"no operator matches {cells[0][:120]}")
             entry = read_row(signature, parameters)
     except InexpressibleError as reason:
-        draft.skipped.append(f"{place}: {reason}")
+        draft.skipped.append(f"{location}: {reason}")
     else:
-        draft.add_entry(entry, place)
+        draft.add_entry(entry, location)
 
 
 def read(text: str, name: str, draft: Draft) -> None:
