@@ -17,6 +17,7 @@ from typing import Annotated, Any, ClassVar, Self, TypedDict, cast, get_origin
 import msgspec
 from msgspec import Meta
 
+from tuner.backends import DEVICE_KINDS, backend
 from tuner.backends.device import Device
 from tuner.space import Candidate
 
@@ -30,7 +31,6 @@ _REMARKS = {  # how a race's flags read to people
     "without_inductor": "Inductor was not raced, for lack of time",
     "pinned": "pinned: the schedule is served whatever the race says",
 }
-_TARGETS = {"cpu": "avx512|avx2|neon|generic", "cuda": "sm_[0-9]{2,3}"}
 
 Count = Annotated[int, Meta(ge=0, le=sys.maxsize)]
 Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
@@ -104,7 +104,7 @@ class DeviceModel(Row):
     def described(self) -> Device:
         """Raises ValueError if the description is damaged. Its target and features become compiler flags."""
         device = msgspec.convert(self.description, Device)
-        if device.kind not in _TARGETS or not re.fullmatch(_TARGETS[device.kind], device.target):
+        if device.kind not in DEVICE_KINDS or not backend(device.kind).TARGETS.fullmatch(device.target):
             raise ValueError(f"no device is of kind {device.kind[:80]!r} with target {device.target[:80]!r}")
         if device.cores < 1 or any(isinstance(value, int) and value < 0 for value in vars(device).values()):
             raise ValueError("a device has at least one core, and no negative size")
@@ -278,7 +278,6 @@ class ModelResult(Row):
     options: dict[str, Any] = field(default_factory=dict)  # such as mode and freezing
     eager_us: Microseconds | None = None
     inductor_us: Microseconds | None = None
-    before_us: Microseconds | None = None  # with the records that existed before tuning
     tuned_us: Microseconds | None = None
     operators: list[ModelOperator] = field(default_factory=list)
     created_at: str = field(default_factory=now)

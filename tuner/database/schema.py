@@ -76,7 +76,7 @@ CREATE INDEX forgets_by_workload ON forgets (workload, device);
 
 CREATE TABLE models (
   id TEXT PRIMARY KEY, name TEXT NOT NULL, device TEXT NOT NULL, inputs TEXT NOT NULL, options TEXT NOT NULL,
-  eager_us REAL, inductor_us REAL, before_us REAL, tuned_us REAL, operators TEXT NOT NULL, created_at TEXT NOT NULL
+  eager_us REAL, inductor_us REAL, tuned_us REAL, operators TEXT NOT NULL, created_at TEXT NOT NULL
 );
 
 CREATE VIEW unforgotten_races AS
