@@ -20,7 +20,6 @@ def parse_options(parser: argparse.ArgumentParser, rounds: int) -> argparse.Name
     parser.add_argument("--db", type=Path, help="keeps the records and resumes from them; by default WORK/tuning.db")
     parser.add_argument("--time", default="60s", help="for tuning each model")
     parser.add_argument("--no-tune", action="store_true", help="use the records that the database has")
-    parser.add_argument("--no-verify", action="store_true", help="tune without timing records in the whole model")
     parser.add_argument("--prepare", action="store_true", help="only download, convert and compile the other runtimes")
     parser.add_argument("--options", type=json.loads, default={}, help="more torch.compile options for ours, as JSON")
     parser.add_argument("--rounds", type=int, default=rounds, help="turns for each contender")

@@ -122,18 +122,30 @@ def eager_runner(model: Any, steps: Sequence[Tensor], options: argparse.Namespac
     return runner
 
 
+def load(name: str, layers: int | None) -> Any:
+    cut = {"num_hidden_layers": layers} if layers else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, **cut).eval()
+
+
+def compile_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {"freezing": True, **options.options}
+
+
+def tune(weights: str, steps: Sequence[Tensor], options: argparse.Namespace) -> None:
+    """Tunes prefill, and the first and last steps of decoding. Two layers have every workload, and trace faster."""
+    model = quantised(load(options.model, layers=2), weights)
+    step, eager, requests = Step(model).eval(), eager_runner(model, steps, options), []
+    for position, tokens in enumerate(steps):
+        if position < 2 or (options.cache == "growing" and position == len(steps) - 1):
+            requests += tuner.extract(step, (tokens, eager.cache), options=compile_options(options))
+        eager.feed(tokens)
+    tuner.tune(requests, time=options.time, device="cpu", threads=torch.get_num_threads(), db=options.db)
+
+
 def our_runner(model: Any, steps: Sequence[Tensor], options: argparse.Namespace) -> Runner:
-    step, compiling = Step(model).eval(), {"freezing": True, **options.options}
-    if not options.no_tune:
-        eager = eager_runner(model, steps, options)
-        examples = [(steps[0], copy.deepcopy(eager.cache))]
-        for tokens in (steps[0], torch.cat(list(steps[1:]), 1))[: 1 if options.cache == "static" else 2]:
-            eager.feed(tokens)
-            examples.append((steps[1], copy.deepcopy(eager.cache)))
-        budget = {"time": options.time, "verify": not options.no_verify}
-        tuner.tune_model(step, examples=examples, options=compiling, db=options.db, **budget)
     dynamic = False if options.cache == "static" else None
-    compiled = torch.compile(step, backend="tuner", dynamic=dynamic, options={**compiling, "db": options.db})
+    settings = {**compile_options(options), "db": options.db}
+    compiled = torch.compile(Step(model).eval(), backend="tuner", dynamic=dynamic, options=settings)
     return Transformers(compiled, eager_runner(model, steps, options).cache)
 
 
@@ -163,8 +175,8 @@ def read_options() -> argparse.Namespace:
 @torch.no_grad()
 def main() -> None:
     options = read_options()
-    cut = {"num_hidden_layers": options.layers} if options.layers else {}
-    checkpoint = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16, **cut).eval()
+    transformers.logging.set_verbosity_error()
+    checkpoint = load(options.model, options.layers)
     text = transformers.AutoTokenizer.from_pretrained(options.model)(TEXT, return_tensors="pt").input_ids
     parts = text[:, : PROMPT + options.tokens].split([PROMPT] + [1] * options.tokens, 1)
     steps = [part.clone(memory_format=torch.contiguous_format) for part in parts]
@@ -178,6 +190,8 @@ def main() -> None:
     print_header(title, ["Weights and phase", *options.contenders, "ours", "Ours against the best"])
     speedups, errors = [], {}
     for weights in options.weights:
+        if not options.no_tune:
+            tune(weights, steps, options)
         torch.compiler.reset()
         model = quantised(checkpoint, weights)
         runners = {"ours": our_runner(model, steps, options), "eager": eager_runner(model, steps, options)}

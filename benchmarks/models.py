@@ -152,6 +152,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=TITLES, default=DEFAULT_MODELS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=DEFAULT_CONTENDERS[device.type])
     parser.add_argument("--no-graphs", action="store_true", help="on a GPU, use no CUDA graphs")
+    parser.add_argument("--no-verify", action="store_true", help="tune without timing records in the whole model")
     options = parse_options(parser, rounds=10)
     others = [contender for contender in options.contenders if contender != "ours"]
     if not others:
