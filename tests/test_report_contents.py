@@ -22,7 +22,7 @@ from sample_database import (
 )
 from support import tuner_command
 
-from tuner.database.rows import Trial
+from tuner.database.rows import RunEnding, Trial
 from tuner.database.store import Database
 from tuner.report.contents import report_contents
 from tuner.report.importance import importance
@@ -84,7 +84,8 @@ def test_a_version_1_file_is_read_and_left_as_it_is(db, tmp_path):
 
 
 def test_a_models_next_step_follows_the_records_made_since(sample):
-    add(sample, sample_model())
+    ran_out = RunEnding(run="second", outcome="finished", seconds={}, failures={MISSED: "the time ran out"})
+    add(sample, sample_model(), ran_out)
     assert contents_of(sample)["models"][0]["next_step"]["workload"] == MISSED
     add(sample, sample_race(MISSED, 41.0))
     step = contents_of(sample)["models"][0]["next_step"]

@@ -27,9 +27,8 @@ def _step(search: Search, device: Device | None, calls: int, share: float, model
     race, finding = search.race, finding_of(search, device)
     if race is None:
         reason = f"It has no record of its own, and does {share:.0%} of the model's FLOPs."
-        return (
-            None if finding.outcome == "failed" else _Step(share * model_us, search.workload, reason, finding.command)
-        )
+        is_hopeless = search.attempts and all(attempt.status != "ok" for attempt in search.attempts)
+        return None if is_hopeless else _Step(share * model_us, search.workload, reason, finding.command)
     if finding.outcome in ("stale", "withdrawn"):
         return _Step(calls * race.baseline_us, search.workload, finding.headline, finding.command)
     limits = limits_of(race)

@@ -71,6 +71,7 @@ function timeCard(served) {
       traces: parts.map(bars),
       barmode: "stack",
       ...rowsLayout(shortNames(largest), width),
+      margin: { l: 8, r: 16, t: 44, b: 8 },
       xaxis: titled(`time × count (${unit})`, { side: "top" }),
     })),
   );
