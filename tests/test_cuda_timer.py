@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -80,7 +81,7 @@ def test_a_failed_capture_does_not_spoil_later_schedules(stream, timer):
     assert timer.sampler(lambda _: stream.kernel(7), SETS)() == pytest.approx(7)
 
 
-def test_the_float32_peak_follows_tf32(stream, timer, monkeypatch):
+def test_the_peak_follows_the_type_and_tf32(stream, timer, monkeypatch):
     settings = SimpleNamespace(fp32_precision="ieee")
     monkeypatch.setattr(torch.backends.cuda, "matmul", settings)
     monkeypatch.setattr(cuda_timer, "_PEAK_SIZE", 32)
@@ -93,6 +94,8 @@ def test_the_float32_peak_follows_tf32(stream, timer, monkeypatch):
         assert timer.peaks(torch.float32)[0] == pytest.approx(8 * plain, rel=0.01)
     assert timer.peaks(torch.float32)[0] == plain
     assert timer.peaks(torch.int8)[0] == pytest.approx(16 * plain, rel=0.01)
+    monkeypatch.setattr(torch, "mm", Mock(side_effect=NotImplementedError))
+    assert timer.peaks(torch.int32) == (0, pytest.approx(timer.peaks(torch.float32)[1]))
 
 
 @pytest.mark.parametrize(

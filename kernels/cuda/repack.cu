@@ -12,17 +12,17 @@ struct Job {
 };
 
 INLINE void copy_chunks(const Element* from, Element* to, const Job& job, u32 block) {
-  const u32 first = block * BLOCK_THREADS * CHUNKS_A_THREAD + threadIdx.x;
-  Packed<CHUNK> held[CHUNKS_A_THREAD];
+  const u32 first = block * BLOCK_THREADS * CHUNKS_PER_THREAD + threadIdx.x;
+  Packed<CHUNK> held[CHUNKS_PER_THREAD];
 #pragma unroll
-  for (int i = 0; i < CHUNKS_A_THREAD; ++i) {
+  for (int i = 0; i < CHUNKS_PER_THREAD; ++i) {
     const auto [line, chunk] = job.row_chunks.divide(min(first + i * BLOCK_THREADS, u32(job.chunks - 1)));
     const auto [layer, row] = job.rows.divide(line);
     const Element* start = from + layer * job.layer_stride + row * job.row_stride + chunk * CHUNK * job.column_stride;
     held[i] = Packed<CHUNK>::gather(start, job.column_stride, job.columns - chunk * CHUNK);
   }
 #pragma unroll
-  for (int i = 0; i < CHUNKS_A_THREAD; ++i)
+  for (int i = 0; i < CHUNKS_PER_THREAD; ++i)
     if (first + i * BLOCK_THREADS < job.chunks) held[i].store(to + i64(first + i * BLOCK_THREADS) * CHUNK);
 }
 

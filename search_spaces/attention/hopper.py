@@ -50,7 +50,7 @@ def _tiles(w: Workload, s: Any) -> int:
 
 
 def _registers(w: Workload, s: Any) -> int:
-    """Scores, packed weights, output and mask, and what the compiler has been seen to need besides."""
+    """A thread's registers: scores, softmax weights, output and mask, and the 28 more that the compiler needs."""
     mask = {"none": 0, "keys": s.tile_keys // 4 + 8, "full": s.tile_keys * 3 // 8 + 4}[w["mask"]]
     return s.tile_keys // 2 + s.tile_keys // 4 + w["dim"] // 2 + mask + 28
 
@@ -61,7 +61,7 @@ def _shared_bytes(w: Workload, s: Any, q_stages: int = 1, buffers: int = 1) -> i
 
 
 def _spare_room(w: Workload, s: Any, device: Device) -> tuple[int, int]:
-    """Stages of Q and each warp's staging buffers. Spare memory first lets the next tile's queries come early."""
+    """How many stages of Q, and staging buffers for each warp, fit. Spare memory goes to a second stage of Q first."""
     choices = itertools.product((2, 1), (w["dim"] // PANEL, 1))
     return next(choice for choice in choices if _shared_bytes(w, s, *choice) <= device.shared_bytes)
 
@@ -134,7 +134,7 @@ def _mask_layout(mask: Tensor | None) -> _MaskLayout | None:
 
 
 def _scaling(w: Workload, scale: float | None) -> tuple[float, float]:
-    """The softmax multiplies by its factor for free, but only after the masks, and only if that keeps the order."""
+    """The factors before and within the softmax. The second is free, but must be positive, and comes after a mask."""
     scale = w["dim"] ** -0.5 if scale is None else scale
     if w["mask"] == "none" and 1e-20 < scale < 1e20:
         return 1, scale * math.log2(math.e)

@@ -41,19 +41,19 @@ def _row_tiles(w: Workload, tile_rows: int) -> int:
 
 
 def _warps(s: Any) -> tuple[int, int]:
-    """How many divide a tile's rows, and how many its keys."""
+    """How many warps divide a tile's rows, and how many divide its keys."""
     down = min(s.warps, s.tile_rows // 16)
     return down, s.warps // down
 
 
 def _shared_bytes(w: Workload, s: Any) -> int:
-    """Q, then the ring, whose memory later holds the results of other warps' keys."""
+    """Shared memory holds Q and the ring, whose memory later holds the results of other warps' keys."""
     slices = (_warps(s)[1] - 1) * s.tile_rows * (w["dim"] + 8) * 4
     return s.tile_rows * w["dim"] * 2 + max(s.stages * s.tile_keys * w["dim"] * 2, slices)
 
 
 def _data_registers(w: Workload, s: Any) -> int:
-    """The result, the scores, Q where it is held, and the mask's values."""
+    """A thread's registers for the result, the scores, the mask's values, and Q where it is kept in them."""
     down, across = _warps(s)
     strips, keys = s.tile_rows // down // 16, s.tile_keys // across
     held_q = strips * w["dim"] // 4 if strips * w["dim"] <= 128 else 0

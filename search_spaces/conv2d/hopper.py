@@ -39,7 +39,7 @@ def _shape(w: Workload) -> MatmulShape:
 
 
 def _reaches(w: Workload) -> list[int]:
-    """From a window's first tap to its last, along x then y."""
+    """The distance from a window's first tap to its last, along x and then y."""
     return [w["dilation"][axis] * (w["window"][axis] - 1) for axis in (1, 0)]
 
 

@@ -20,7 +20,7 @@ from tuner.workloads.workload import Workload
 
 
 def _channels(w: Workload) -> int:
-    """Padded to whole copies. A stem's are 8 bytes, which halves the zeros that 16 would have it multiply."""
+    """The channels, padded to whole 16-byte copies. Up to four take 8 bytes, so a first layer multiplies fewer zeros."""
     return 4 if w["channels"] <= 4 else ceil_div(w["channels"], 8) * 8
 
 
@@ -37,7 +37,7 @@ def _shape(w: Workload) -> MatmulShape:
 
 
 def _operand(tensor: Tensor, pitch: int, row_stride: int) -> Operand | None:
-    """Images or filters. Those whose channels are padded anyway need not be channels-last."""
+    """The images or filters as a matrix. They need not be channels-last if they are repacked to pad their channels."""
     count, channels, height, width = tensor.shape
     layer_stride, channel_stride, line_stride, pixel_stride = tensor.stride()
     if width == 1:

@@ -18,7 +18,7 @@ from tuner.workloads.workload import Workload
 
 
 def _operand(matrix: Tensor, layout: str) -> Operand:
-    """Its columns are whichever of its dimensions is contiguous."""
+    """The operand's columns are whichever of its dimensions is contiguous."""
     axes = (-3, -2, -1) if layout == "n" else (-3, -1, -2)
     layers, rows, columns = (matrix.shape[axis] if axis >= -matrix.ndim else 1 for axis in axes)
     layer_stride, row_stride, column_stride = (

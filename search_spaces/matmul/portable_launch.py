@@ -21,7 +21,7 @@ from tuner.source import Source
 from tuner.space import Schedule
 
 _HELPER_THREADS = 128  # of the kernels before and after the matmul
-_CHUNKS_A_THREAD, _CHUNK_BYTES = 4, 8
+_CHUNKS_PER_THREAD, _CHUNK_BYTES = 4, 8
 Matmul = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]  # takes A, B, the bias and a dense output
 
 
@@ -65,12 +65,12 @@ class Operand:
     def job(self, element_bytes: int) -> _Job:
         row_chunks = self.pitch * element_bytes // _CHUNK_BYTES
         chunks = math.prod(self.shape[:2]) * row_chunks
-        blocks = ceil_div(chunks, _HELPER_THREADS * _CHUNKS_A_THREAD)
+        blocks = ceil_div(chunks, _HELPER_THREADS * _CHUNKS_PER_THREAD)
         return _Job(*self.strides, Divisor(self.shape[1]), Divisor(row_chunks), self.shape[2], chunks, blocks)
 
 
 def matmul_sources(shape: MatmulShape, schedule: Schedule, device: Device) -> list[Source]:
-    repacking = {"ELEMENT": shape.dtype, "BLOCK_THREADS": _HELPER_THREADS, "CHUNKS_A_THREAD": _CHUNKS_A_THREAD}
+    repacking = {"ELEMENT": shape.dtype, "BLOCK_THREADS": _HELPER_THREADS, "CHUNKS_PER_THREAD": _CHUNKS_PER_THREAD}
     return [
         Source.from_file(
             KERNELS / "cuda/portable_gemm.cu", device.target, Plan(shape, SimpleNamespace(**schedule)).defines

@@ -90,7 +90,7 @@ class Plan:
 
     @property
     def registers(self) -> int:
-        """An estimate from accumulators, two sets of fragments, and addresses, which windows and TF32 add to."""
+        """An estimate of a thread's registers: accumulators, two sets of fragments, and addresses."""
         shape, s = self.shape, self.s
         rows, columns = s.tile_m // self.warps.m, s.tile_n // self.warps.n
         passes = s.tile_m * min(128, s.tile_k * shape.element_bytes) // shape.copy_bytes // (32 * s.warps)

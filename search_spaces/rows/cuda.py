@@ -50,21 +50,21 @@ def _whole_vectors(workload: Workload) -> bool:
 
 
 def _tuned(workload: Workload, lanes: int, cluster: int, block_rows: int, most_held: int) -> _Variant:
-    """Rounds are as few as can be, and alike."""
+    """A row that is too wide to hold is read in the fewest rounds possible, all of one size."""
     needed = ceil_div(_row_vectors(workload), lanes * cluster)
     rounds = ceil_div(needed, most_held)
     return _Variant(lanes, cluster, block_rows, ceil_div(needed, rounds), rounds > 1, _whole_vectors(workload))
 
 
 def _registers(workload: Workload, variant: _Variant) -> int:
-    """An estimate from above, in the eights that a thread is given."""
+    """An upper estimate of a thread's registers, which are allocated in eights."""
     fixed, for_ragged = {"softmax": (26, 2), "rms_norm": (32, 16), "layer_norm": (42, 20)}[workload.operator.name]
     held = variant.vectors * (9 if workload.values.get("residual") else 5)
     return ceil_div(fixed + held + for_ragged * (not variant.aligned) + 8 * variant.in_rounds, 8) * 8
 
 
 def _resident_blocks(workload: Workload, variant: _Variant) -> int:
-    """Left to choose this itself, the assembler spills to fit one more. Every card has room for 1,536 threads."""
+    """Blocks for each multiprocessor, which holds 1,536 threads or more. Unless told, ptxas spills to fit another."""
     threads = min(1536, _REGISTERS // _registers(workload, variant))
     return min(16, max(1, threads // (variant.lanes * variant.block_rows)))
 
@@ -114,7 +114,7 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def _variants(workload: Workload, schedule: Schedule) -> list[_Variant]:
-    """The last takes any address and stride. Where it is only a reserve, every schedule shares it."""
+    """The builds that a schedule needs. The last takes any address and stride, as a fallback for unaligned calls."""
     tuned = _tuned(workload, **schedule)
     lanes, block_rows = (32, 4) if _row_vectors(workload) <= 128 else (256, 1)
     reserve = _Variant(lanes, 1, block_rows, vectors=2, in_rounds=True, aligned=False)

@@ -67,7 +67,7 @@ def _create_program(source: Source) -> Any:
 
 
 def _resources(log: str) -> Mapping[str, int]:
-    """The most that any kernel of the file uses."""
+    """The most of each resource that any kernel of the file uses."""
     most = {name: max(map(int, re.findall(pattern, log)), default=0) for name, pattern in _REPORTED.items()}
     return most | {"serialized_wgmma": log.count("instructions are serialized")}
 

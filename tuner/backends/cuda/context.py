@@ -40,7 +40,7 @@ def device_attribute(device_index: int, name: str) -> int:
 
 @contextmanager
 def on_device(device_index: int) -> Iterator[None]:
-    """The calling thread may have another device's context, or none. It gets that back."""
+    """Makes the device's context current, and afterwards restores the one that the thread had, if any."""
     checked(driver.cuCtxPushCurrent(primary_context(device_index)), f"switch to cuda:{device_index}")
     try:
         yield

@@ -88,7 +88,7 @@ class Geometry:
 
 
 def _packer(arguments: Sequence[Argument]) -> Callable[..., bytes]:
-    """From a call's addresses to its arguments. Each has a slot of a tensor map's size, so that all are aligned."""
+    """Returns what turns a call's addresses into argument bytes. Slots have a tensor map's size, to keep alignment."""
 
     def pointer(address: int) -> bytes:
         return address.to_bytes(MAP_BYTES, "little")

@@ -31,7 +31,7 @@ def _parameter_bytes(function: driver.CUfunction, at_most: int) -> list[int]:
 
 
 class CudaModule:
-    """Loaded at once on `device_index`, and on another device when a launch first has its tensors there."""
+    """A cubin. It is loaded at once on `device_index`, and on another device when a launch first has tensors there."""
 
     def __init__(self, cubin: bytes, device_index: int) -> None:
         self.device_index = device_index

@@ -34,6 +34,10 @@ def _elapsed_us(work: Callable[[], object]) -> float:
     return start.elapsed_time(end) * 1e3
 
 
+def _fastest_us(call: Callable[[], object]) -> float:
+    return min(_elapsed_us(lambda: [call() for _ in range(4)]) for _ in range(4)) / 4
+
+
 def _queued_us(work: Callable[[], object]) -> float:
     """The device is still busy when the work reaches it, so the time does not include waiting for the host."""
     torch.cuda._sleep(100_000)
@@ -204,9 +208,10 @@ class CudaTimer:
         """FLOP/s of a large cuBLAS matmul under torch's current TF32 setting, and bytes/s of a copy."""
         key = dtype, dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         if key not in self._peaks:
-            matmul = _large_matmul(dtype, self.torch_device)
             source, target = torch.ones(2, 4 * self.device.l2_bytes, device=self.torch_device, dtype=torch.uint8)
-            matmul_us = min(_elapsed_us(lambda: [matmul() for _ in range(4)]) for _ in range(4)) / 4
-            copy_us = min(_elapsed_us(lambda: [target.copy_(source) for _ in range(4)]) for _ in range(4)) / 4
-            self._peaks[key] = 2e6 * _PEAK_SIZE**3 / matmul_us, 2e6 * source.nbytes / copy_us
+            try:
+                flops_per_s = 2e6 * _PEAK_SIZE**3 / _fastest_us(_large_matmul(dtype, self.torch_device))
+            except RuntimeError:  # a user's kernel may take a type that torch cannot multiply on this card
+                flops_per_s = 0.0
+            self._peaks[key] = flops_per_s, 2e6 * source.nbytes / _fastest_us(partial(target.copy_, source))
         return self._peaks[key]

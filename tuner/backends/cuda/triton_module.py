@@ -59,7 +59,7 @@ class TritonKernel:
 
 
 class TritonModule(TritonKernel):
-    """Loaded at once on `device_index`, and on another device when a launch first has its tensors there."""
+    """The kernel is loaded at once on `device_index`, and on another device when a launch first has tensors there."""
 
     def __init__(self, path: Path, device_index: int) -> None:
         with zipfile.ZipFile(path) as archive:
