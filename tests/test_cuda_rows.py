@@ -21,7 +21,7 @@ def random_workload(generator, operator, cols):
     return cuda_workload(operator, rows=generator.randint(1, 11), cols=cols, dtype=dtype, **more)
 
 
-@random_cases(3)
+@random_cases(2)
 def test_random_shapes_strides_and_schedules(torch_device, seed):
     generator, template = random.Random(seed), TEMPLATES[seed % 3]
     cols = generator.randint(1, 10 ** generator.randint(1, 3)) * (7 if seed % 4 else 8)

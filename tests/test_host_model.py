@@ -74,7 +74,7 @@ extern "C" __global__ void gram(const __grid_constant__ TensorMap x, const __gri
 
 
 def gram_launcher(fault):
-    headers = hopper_source("hopper_matmul", "bfloat16", NUMBERS, [])
+    headers = hopper_source("cuda/hopper_matmul.cu", "bfloat16", NUMBERS, [])
     source = replace(headers, files=(("gram.cu", GRAM), *headers.files[1:]))
     maps = [tiled_map("bfloat16", (64, 64, 1), (64, 0), (64, rows)) for rows in (64, 16)]
     arguments = [*maps, POINTER, ctypes.c_int(NUMBERS[fault])]

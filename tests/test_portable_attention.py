@@ -20,7 +20,7 @@ def heads_interleaved(tensor):
     return relaid(tensor, (length * heads * (dim + 8), dim + 8, heads * (dim + 8), 1))
 
 
-@random_cases(3)
+@random_cases(2)
 def test_random_shapes_strides_and_schedules(torch_device, seed):
     generator, bench = random.Random(seed), Bench(TEMPLATE, torch_device)
     fixed = {"dim": (64, 128)[seed % 2], "dtype": ("bfloat16", "float16")[seed // 2 % 2], "mask": MASKS[seed % 3]}

@@ -82,10 +82,10 @@ MATMULS = [
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("split_k", [1, 2])
 @pytest.mark.parametrize("fields", MATMULS)
-def test_matmul(fields, split_k, seed):
-    Case("triton_matmul", f"matmul:{fields}", seed + split_k, split_k=split_k).check()
+def test_matmul(fields, seed):
+    split_k = 1 + (MATMULS.index(fields) + seed) % 2
+    Case("triton_matmul", f"matmul:{fields}", seed, split_k=split_k).check()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -20,7 +20,7 @@ from tuner.workloads.workload import Workload
 
 
 def _channels(w: Workload) -> int:
-    """The channels, padded to whole 16-byte copies. Up to four take 8 bytes, so a first layer multiplies fewer zeros."""
+    """The channels, padded to whole 16-byte copies. Up to four take 8 bytes, so an image adds fewer zeros."""
     return 4 if w["channels"] <= 4 else ceil_div(w["channels"], 8) * 8
 
 
