@@ -1,6 +1,6 @@
 """Scores the samplers on recorded spaces, and measures what a trial costs them.
 
-    python benchmarks/samplers.py FOLDER [--seeds 10] [--first-seed 0]
+    python benchmarks/samplers.py FOLDER [--seeds 10] [--first-seed 0] [--part scores|others|costs]
 
 FOLDER holds files that `tuner replay` reads, named KERNEL_DEVICE.csv.gz. Files of one kernel are each other's priors.
 """
@@ -13,13 +13,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median, stdev
 
+from tuner.search.priors import Observations
 from tuner.search.recordings import read_recordings
 from tuner.search.replay import Recording, replay
-from tuner.search.search import Observations, Search
+from tuner.search.search import Search
 from tuner.space import Candidate, Space
 
-SAMPLERS = ("random", "tpe", "model")
-BUDGETS = (10, 25, 50, 100)
+PARTS = ("scores", "others", "costs")  # the model; the other samplers, bad priors and convergence; times
+BUDGETS = (10, 25, 50)
 NOISE = 0.02
 Case = tuple[Recording, Mapping[str, Space], Sequence[Observations]]
 
@@ -40,11 +41,16 @@ def mean_and_error(by_seed: Sequence[float]) -> str:
 
 
 def print_scores(title: str, sampler: str, cases: Sequence[Case], seeds: range, budgets: Sequence[int]) -> None:
+    """Each budget has its own search, as under `tuner replay --trials`."""
+
     def scores(case: Case, seed: int) -> list[float]:
         recording, spaces, priors = case
-        search = Search(spaces, sampler=sampler, seed=seed, priors=priors)
-        visited = list(replay(search, recording.times_us, budgets[-1]))
-        return [recording.score(visited[:budget]) for budget in budgets]
+        searches = {
+            trials: Search(spaces, sampler=sampler, seed=seed, trials=trials, priors=priors) for trials in budgets
+        }
+        return [
+            recording.score(list(replay(search, recording.times_us, trials))) for trials, search in searches.items()
+        ]
 
     by_seed = [list(map(fmean, zip(*(scores(case, seed) for case in cases), strict=True))) for seed in seeds]
     print_row(title, *map(mean_and_error, zip(*by_seed, strict=True)), *[""] * (len(BUDGETS) - len(budgets)))
@@ -92,7 +98,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--part", choices=PARTS, action="append", help="By default, all.")
     arguments = parser.parse_args()
+    parts = arguments.part or PARTS
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     recordings = {path.name: read_recordings(path)[0] for path in sorted(arguments.folder.glob("*.csv*"))}
     if not recordings:
@@ -101,20 +109,28 @@ def main() -> None:
     alone: list[Case] = [(recording, spaces[name], ()) for name, recording in recordings.items()]
     pairs = [(a, b) for a, b in itertools.permutations(recordings, 2) if a.split("_")[0] == b.split("_")[0]]
 
-    print(f"Best possible time ÷ best found: {len(alone)} spaces, {len(seeds)} seeds, mean ± standard error.")
-    print_header("Sampler", *(f"{budget} trials" for budget in BUDGETS))
-    for sampler in SAMPLERS:
-        print_scores(sampler, sampler, alone, seeds, BUDGETS)
-    if pairs:
+    if {"scores", "others"} & set(parts):
+        print(f"Best possible time ÷ best found: {len(alone)} spaces, {len(seeds)} seeds, mean ± standard error.")
+        print_header("Sampler", *(f"{budget} trials" for budget in BUDGETS))
+    if "scores" in parts:
+        print_scores("model", "model", alone, seeds, BUDGETS)
+    if "scores" in parts and pairs:
         guided = [(recordings[a], spaces[a], [recordings[b].times_us]) for a, b in pairs]
         print_scores(f"model, another device as prior ({len(pairs)} pairs)", "model", guided, seeds, BUDGETS[:2])
-    misled = [(recording, own, [upside_down(recording)]) for recording, own, _ in alone]
-    print_scores("model, the space upside down as prior", "model", misled, seeds, BUDGETS)
-    print_convergence(alone, seeds)
+    if "others" in parts:
+        for sampler in ("random", "tpe"):
+            print_scores(sampler, sampler, alone, seeds, BUDGETS)
+        misled = [(recording, own, [upside_down(recording)]) for recording, own, _ in alone]
+        print_scores("model, the space upside down as prior", "model", misled, seeds, BUDGETS)
+        print_convergence(alone, seeds)
+    if "costs" in parts:
+        print_costs(alone)
 
+
+def print_costs(alone: Sequence[Case]) -> None:
     print_header("Space", "Sampler", "Set-up, ms", "ms a trial, 1 to 100", "ms a trial, 901 to 1,000", "Growth")
     large_enough = sorted((case for case in alone if len(case[0].rows) > 1010), key=lambda case: len(case[0].rows))
-    for (recording, own, _), sampler in itertools.product(large_enough[:1] + large_enough[-1:], SAMPLERS[1:]):
+    for (recording, own, _), sampler in itertools.product(large_enough[:1] + large_enough[-1:], ("tpe", "model")):
         print_cost(f"{len(recording.rows):,} schedules", sampler, own, recording.times_us)
     billion = {"huge": Space({f"p{at}": range(1, 11) for at in range(9)})}
     print_cost("10⁹ points, invented times", "model", billion, InventedTimes())

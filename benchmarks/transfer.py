@@ -17,7 +17,7 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.backends.cpu.timer import CpuTimer
 from tuner.database.rows import Race
 from tuner.database.store import Database
-from tuner.measuring.race import heats
+from tuner.measuring.race import screen
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import parse_workload
 
@@ -49,7 +49,7 @@ def race_us(text: str, races: list[Race]) -> list[float]:
         request = workload, candidate.schedule, timer.device
         modules = [cache.load(cache.build(source)) for source in implementation.sources(*request)]
         samplers[candidate] = timer.sampler(implementation.bind(modules, *request, arguments), [arguments])
-    times_us = heats(samplers, RACE_S)
+    times_us = screen(samplers, RACE_S)
     return [times_us[race.candidate] for race in races]
 
 

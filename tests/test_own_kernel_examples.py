@@ -21,12 +21,14 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("name", ["stencil", pytest.param("reduction", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_an_example_tunes_and_then_matches_torch(db, ray_session, monkeypatch, capsys, name):
     monkeypatch.setenv("TUNER_DB", str(db))
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert "×" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_cuda_example_compiles_without_spills():
     example = runpy.run_path(str(EXAMPLES / "reduction.py"))
     for threads, unroll in ((64, 16), (1024, 8)):
@@ -36,6 +38,7 @@ def test_the_cuda_example_compiles_without_spills():
         )
 
 
+@pytest.mark.slow
 def test_a_cuda_kernel_is_launched_with_its_grid_and_its_scalars(monkeypatch):
     text = """extern "C" __global__ void fill(float value, float* out, long long n) {
       const int at = blockIdx.x * WIDTH + threadIdx.x;
@@ -53,6 +56,7 @@ def test_a_cuda_kernel_is_launched_with_its_grid_and_its_scalars(monkeypatch):
     assert out.tolist() == [2.5] * 64 + [1] * 5 + [0]
 
 
+@pytest.mark.slow
 def test_an_operator_from_another_package_is_tuned_and_served(db, tmp_path):
     package = EXAMPLES / "added_operator"
     declared = tomllib.loads((package / "pyproject.toml").read_text())["project"]["entry-points"]["tuner.operators"]

@@ -1,6 +1,7 @@
 """Keys, versions, kernels and declarations of own kernels, with planted records and no job."""
 
 import importlib.util
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -8,8 +9,11 @@ from own_support import plant_call
 
 import tuner
 from tuner.database.store import Database
-from tuner.own_kernels.probing import poison_outputs
-from tuner.own_kernels.versions import Survey
+from tuner.own_kernels.examples import Caller, Example, distinct_tensors
+from tuner.own_kernels.fingerprint import SourceFingerprint
+from tuner.own_kernels.probing import holds_addresses, poison_outputs
+from tuner.own_kernels.unused import unused_parameters
+from tuner.space import Space
 from tuner.workloads.workload import split_text
 
 X = torch.ones(4, 6)
@@ -71,6 +75,7 @@ def test_a_tensor_with_no_address_gets_the_default(db):
     assert torch.equal(torch.vmap(lambda row: row * function(row))(X), 16 * X)
 
 
+@pytest.mark.slow
 def test_a_compiled_caller_gets_the_record_too(db, recwarn):
     function = tuner.tunable({"tile": [16, 32]})(tile_of)
     plant_own(db, function, {"tile": 32}, X)
@@ -150,7 +155,7 @@ def test_editing_code_makes_a_record_stale_and_editing_the_space_does_not(db, tm
 
 def test_code_with_no_source_has_a_version_too():
     def digest(text):
-        return Survey([eval(text, {"__name__": "__main__"})]).digest
+        return SourceFingerprint([eval(text, {"__name__": "__main__"})]).digest
 
     assert digest("lambda x: x + 1") == digest("\n\nlambda x:   x + 1") != digest("lambda x: x + 2")
 
@@ -202,3 +207,79 @@ def test_probing_finds_written_arguments_and_poisons_only_what_is_overwritten():
     tensors = torch.tensor([5.0, 6.0]), torch.tensor([1, 0]), torch.tensor([6.0, 5.0, 9.0]), torch.tensor([3])
     assert poison_outputs(run, tensors, ()) == {2, 3}
     assert [tensor.nan_to_num(-1).tolist() for tensor in tensors] == [[5, 6], [1, 0], [-1, -1, 9], [3]]
+
+
+def test_addresses_are_told_from_indices_hashes_and_times():
+    assert all(map(holds_addresses, (torch.tensor([[X.data_ptr(), 0, 24]]), [torch.tensor([X.data_ptr()])])))
+    hashes = torch.randint(-(2**63), 2**63 - 1, (1000,), generator=torch.Generator().manual_seed(0))
+    others = torch.arange(0, 2**31, 2**20), hashes, torch.zeros(3).long(), torch.tensor([17 * 10**17]), 2**33, X
+    assert not any(map(holds_addresses, others))
+
+
+@dataclass(frozen=True)
+class Held:
+    value: object
+
+
+def test_an_example_keeps_holders_and_overlaps_and_poisons_no_input():
+    memory = torch.arange(6.0)
+    args = Held([memory[:4]]), memory[2:]
+    tensors = distinct_tensors(args)
+    copies = Example.of(tensors, outputs=[args[1]]).arguments(torch.device("cpu"))
+    held, output = Caller(args, {}, tensors)(lambda *given: given, copies)
+    assert (held.value[0].tolist(), output.nan_to_num(-1).tolist()) == ([0, 1, 2, 3], [2, 3, -1, -1])
+    output.zero_()
+    assert (held.value[0].tolist(), memory.tolist()) == ([0, 1, 0, 0], list(range(6)))
+
+
+def test_a_record_of_separate_tensors_is_not_served_in_place(db):
+    function, memory = tuner.tunable({"tile": [16, 32]}, outputs="n")(tile_of), torch.ones(16)
+    plant_own(db, function, {"tile": 32}, memory[:8], torch.ones(8))
+    assert [function(memory[:8], memory[start : start + 8]) for start in (8, 4, 0, 8)] == [32, 16, 16, 32]
+
+
+def test_objects_that_the_user_keys_on_count_by_value(db):
+    function = tuner.tunable({"tile": [16, 32]}, key=lambda x, n: n)(tile_of)
+    for recorded, other in ((Held(1), Held(2)), (torch.channels_last, torch.contiguous_format), (b"a", b"b")):
+        plant_own(db, function, {"tile": 32}, X, recorded)
+        assert (function(X, recorded), function(X, other)) == (32, 16)
+
+
+@pytest.mark.parametrize(
+    ("body", "defined"),
+    [
+        ("int f(int n) { return tile; }", ["tile"]),
+        ("int f(int n) { return 2 * tile + TILE; }", ["TILE"]),
+        ("#if tile > 4 || TILE\n#endif\nint f(int n) { return 0; }", ["TILE", "tile"]),
+        ("int f(int n) {\n#pragma unroll tile\n}", ["tile"]),
+        ("int f(my_type tile) { return tile; }", []),
+        ("int f(int n) { int a = 1, tile = n; return tile; }", []),
+        ("int f(thing *p) { return p->tile; } // tile", []),
+    ],
+)
+def test_a_keyword_is_defined_as_it_is_spelt_only_where_it_names_a_macro(body, defined):
+    assert [name for name, _ in tuner.Kernel.from_text(body, "f").source({"tile": 8}, "avx2").defines] == defined
+
+
+def test_a_parameter_is_unused_only_if_neither_the_function_nor_its_kernel_reads_it():
+    kernel = tuner.Kernel.from_text(FILL, "fill")
+
+    def function(x, *, ignored, misspelt, in_python):
+        kernel(x[:in_python], None, 1, 1.0, scale=1, misspelt=misspelt, in_python=in_python)
+
+    space = Space(dict.fromkeys(("ignored", "misspelt", "in_python"), (1, 2)))
+    assert list(unused_parameters(function, space, [space.default()], "avx2")) == ["ignored", "misspelt"]
+
+
+def test_the_first_releases_keys_and_versions_still_hold(db):
+    kernel = tuner.Kernel.from_text(FILL, "fill")
+
+    @tuner.tunable({"scale": [1, 2]}, mutates="x", tolerance=(0, 1e-3), sources=[kernel])
+    def fill(x, options, *, scale):
+        kernel(x, None, 3, 0.5, scale=scale)
+
+    found = fill._call((X.T, Held(1)), {}).resolve(db).workload
+    assert (found.text, found.operator.templates[0].source_hash) == (
+        "fill:x=6x4:float32:strides1x6,options=Held",
+        "7a4ea2f380e6c2bd",
+    )

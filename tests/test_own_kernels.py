@@ -15,7 +15,7 @@ import tuner
 from tuner.database.rows import Trial
 from tuner.database.store import Database
 
-pytestmark = pytest.mark.usefixtures("ray_session")
+pytestmark = [pytest.mark.usefixtures("ray_session"), pytest.mark.slow]
 
 
 def statuses(db, parameter):
@@ -150,6 +150,45 @@ def test_c_schedules_are_built_ahead_and_errors_name_the_line(db):
     with Database.read(db) as database:
         (failed,) = database.rows(Trial, status="build_error")
     assert f"test_own_kernels.py:{error_line}:" in failed.log
+
+
+def test_a_schedule_that_is_unsafe_in_place_is_wrong_when_the_arguments_overlap(db):
+    @tuner.tunable({"at_once": [True, False]}, mutates=["y"])
+    def reverse(x, y, *, at_once):
+        flat = y.view(-1)
+        if at_once:
+            flat.copy_(x.flip(0))
+        else:
+            flat[:4] = x[4:].flip(0)
+            flat[4:] = x[:4].flip(0)
+
+    y = torch.arange(8.0).view(2, 4)
+    assert reverse.tune(y.view(-1), y, db=db).workload.endswith(",overlapping=x+y")
+    assert (statuses(db, "at_once"), y.view(-1).tolist()) == ({True: "ok", False: "wrong"}, list(range(8)))
+    assert reverse.lookup(y.view(-1).clone(), y) is None
+
+
+def test_lower_case_macros_take_effect_and_a_parameter_that_changes_nothing_is_named(db):
+    kernel = tuner.Kernel.from_text(
+        """
+        #ifndef block_size_x
+        #define block_size_x 16
+        #endif
+        #ifdef PREFETCH
+        #endif
+        void fill(float *y, int n) { while (n--) y[n] = block_size_x == 32; }""",
+        "fill",
+    )
+
+    @tuner.tunable({"block_size_x": [16, 32], "prefetch": [0, 1]}, sources=[kernel])
+    def fill(x, **schedule):
+        kernel(y := torch.empty_like(x), len(x), **schedule)
+        return y
+
+    with pytest.warns(tuner.TunerWarning) as caught:
+        fill.tune(torch.ones(8), db=db)
+    assert [str(each.message).split("'")[1] for each in caught if "nothing" in str(each.message)] == ["prefetch"]
+    assert statuses(db, "block_size_x") == {16: "ok", 32: "wrong"}
 
 
 def test_what_cannot_travel_is_refused_before_anything_is_stored(db):

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from tuner.checking.regions import View, span
 
-__all__ = ["POISON", "Guards", "span"]
+__all__ = ["POISON", "Guards", "is_checking", "span"]
 
 POISON = 0xFF  # NaN in the usual floating-point types, and neither True nor False
 _BAND_BYTES = 4096  # a multiple of every alignment
@@ -41,3 +41,8 @@ class Guards(TorchFunctionMode):
 
     def intact(self) -> bool:
         return all(int(torch.cat(bands).min()) == POISON for bands in self._bands.values())
+
+
+def is_checking() -> bool:
+    """Whether the running call is being checked, and not timed."""
+    return any(isinstance(mode, Guards) for mode in torch.overrides._get_current_function_mode_stack())

@@ -11,12 +11,12 @@ from torch.utils import _pytree as pytree
 
 from tuner.backends.device import Device
 from tuner.checking.check import copy_arguments
-from tuner.checking.guards import span
+from tuner.checking.regions import span
 from tuner.definitions import Arguments, Call, Operator, Template
 from tuner.fields import Field
 from tuner.own_kernels.compiled import Kernel
 from tuner.own_kernels.examples import Caller, Example
-from tuner.own_kernels.parcels import Parcel
+from tuner.own_kernels.pickling import PickledCode
 from tuner.problem import Problem
 from tuner.source import Source
 from tuner.space import Schedule, Space
@@ -47,10 +47,14 @@ def _returned(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
-def _widest_float(arguments: Arguments) -> torch.dtype:
+def widest_float(arguments: Sequence[Tensor]) -> torch.dtype:
     """References often compute in float64. Unless an argument is float64 too, that is no demand on the kernel."""
-    floats = [tensor.dtype for tensor in arguments if tensor.is_floating_point()]
+    floats = [tensor.dtype for tensor in arguments if tensor.is_floating_point() and tensor.itemsize > 1]
     return max(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
+
+
+def own_template(name: str, device_kind: str, version: str, implementation: Any = None) -> Template:
+    return Template(name, name, device_kind, (), lambda: implementation, (), version=version)
 
 
 class OwnProblem(Problem):
@@ -59,8 +63,8 @@ class OwnProblem(Problem):
     schema = ""
     baseline_name = _BASELINE
 
-    def __init__(self, code: Parcel[UserCode], example: Example | None, builds_on_first_call: bool) -> None:
-        self._code, self._example = code, example or Example((), ())
+    def __init__(self, code: PickledCode[UserCode], example: Example | None, builds_on_first_call: bool) -> None:
+        self._code, self._example = code, example or Example()
         self.builds_on_first_call = builds_on_first_call
 
     def declines(self, workload: Workload, device: Device) -> str | None:
@@ -82,6 +86,9 @@ class OwnProblem(Problem):
         code = self._code.fresh_copy() if modules else self._code.contents
         for kernel, module in zip(self._kernels(code, device), modules, strict=True):
             kernel.lend(kernel.source(schedule, device.target), module)
+        return self._bound(code, schedule)
+
+    def _bound(self, code: UserCode, schedule: Schedule) -> Call:
         return self._as_call(code, partial(code.function, **schedule))
 
     def _as_call(self, code: UserCode, function: Callable[..., Any]) -> Call:
@@ -98,7 +105,7 @@ class OwnProblem(Problem):
         return call
 
     def _narrowed(self, outputs: Sequence[Tensor], arguments: Arguments) -> list[Tensor]:
-        return [x.to(_widest_float(arguments)) if x.dtype == torch.float64 else x for x in outputs]
+        return [x.to(widest_float(arguments)) if x.dtype == torch.float64 else x for x in outputs]
 
     def describe(self, *arguments: Any) -> None:
         """The front that made this problem has named its one workload."""
@@ -150,7 +157,7 @@ class OwnProblem(Problem):
         return () if self._code.contents.reference else ("checked against the default schedule, with no reference",)
 
     def workload(self, name: str, values: Mapping[str, str], device_kind: str, version: str) -> Workload:
-        moved = sum(tensor.data.nbytes for tensor in self._example.tensors)
-        template = Template(name, name, device_kind, (), lambda: self, (), version=version)
+        moved = sum(region.size for region in self._example.regions)
+        template = own_template(name, device_kind, version, self)
         operator = Operator(name, tuple(map(Field, values)), lambda: self, lambda _: 0.0, lambda _: moved, (template,))
         return Workload(f"{name}:{','.join(f'{field}={text}' for field, text in values.items())}", operator, values)

@@ -2,20 +2,24 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
+from tuner.backends.discovery import device_at
 from tuner.database.records import Record, record_of
-from tuner.errors import BadInputError, unknown
-from tuner.own_kernels import keys
-from tuner.own_kernels.adapter import UserCode
+from tuner.errors import BadInputError, TunerError, TunerWarning, unknown
+from tuner.own_kernels import building, keys, tracing
+from tuner.own_kernels.adapter import UserCode, own_template, widest_float
 from tuner.own_kernels.compiled import Kernel, read_source
 from tuner.own_kernels.examples import tensors_in, torch_device_of
-from tuner.own_kernels.front import OwnCall, Where, declared_space, declared_tolerance, outside_the_graph
-from tuner.own_kernels.versions import Survey, code_text
+from tuner.own_kernels.fingerprint import SourceFingerprint, code_text
+from tuner.own_kernels.front import OwnCall, Where, declared_space, declared_tolerance
+from tuner.own_kernels.unused import unused_parameters
 from tuner.runtime import settings
 from tuner.runtime.catalog import choices, refresh_if_changed, remember
 from tuner.runtime.policy import Outcome
@@ -45,6 +49,7 @@ class Tunable:
         self._signature = inspect.signature(code.function)
         self._parameters = frozenset(code.space.parameters)
         self._tuned_into: tuple[Any, Path] | None = None
+        self._handle = tracing.register(self)
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._signature.parameters.values())
         for wanted in (*mutates, *outputs, *(() if takes_any else code.space.parameters)):
             if wanted not in self._signature.parameters:
@@ -54,15 +59,19 @@ class Tunable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return outside_the_graph(self, *args, **kwargs)
+            if tracing.breaks_are_forbidden():
+                return tracing.in_the_graph(self._handle, args, kwargs)
+            return tracing.outside_the_graph(self, *args, **kwargs)
+        if tracing.skipped_launches.get() is not None:
+            return self.run_on_fakes(*args, **kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
+        flags = tuple(kwargs), keys.aligned(values), (self._mutates or self._outputs) and keys.overlapping(values)
         if self._key:
             bucket = self._key(*args, **self._without_schedule(kwargs))
             overrides = [kwargs[name] for name in kwargs if name in self._parameters] if kwargs else ()
-            described = keys.quick_key((bucket, *overrides)), keys.types_and_devices(values)
+            key = keys.warm_key(self, flags, (bucket, *overrides), values)
         else:
-            described = keys.quick_key(values), ()
-        key = self, torch.get_num_threads(), settings.fingerprint(), tuple(kwargs), described, keys.aligned(values)
+            key = keys.warm_key(self, flags, values)
         if not (run := choices.get(key)):
             remember(key, run := self._choose(args, kwargs))
         return run(*args, **kwargs)
@@ -79,7 +88,35 @@ class Tunable:
         database = settings.served_database(options["db"]) if options.get("db") else self._database()
         record = call.tune(args, kwargs, mutated, outputs, **options | {"db": database})
         self._tuned_into = settings.choice_of_database(), database
+        code, target = self._code, device_at(call.torch_device).target
+        schedules = [each for each in (code.space.default(), record.schedule) if each]
+        for name in unused_parameters(code.function, code.space, schedules, target):
+            message = f"the parameter {name!r} of {self._name} changes nothing: no code that runs depends on it"
+            warnings.warn(message, TunerWarning, stacklevel=2)
         return record
+
+    def build(
+        self, /, *args: Any, output: PathLike | None = None, db: PathLike | None = None, **kwargs: Any
+    ) -> list[Path]:
+        """Compile the C and CUDA kernels into `output`, by default the binary cache, and return the binaries' paths.
+
+        With no arguments, it builds the kernels in `sources` for every record, on every device in the database.
+        With example arguments, it runs their record's schedule and the default on copies, and keeps what they launch.
+        """
+        code, database = self._code, settings.served_database(db) if db else self._database()
+        if args or kwargs:
+            call = self._call(args, kwargs)
+            winner = call.winner(database) if call and database.exists() else None
+            schedules = filter(None, (code.space.default(), winner.schedule if winner else None))
+            runs = (functools.partial(code.function, **schedule) for schedule in schedules)
+            sources = [source for run in runs for source in building.sources_launched_by(run, args, kwargs)]
+        elif code.kernels:
+            name = keys.operator_name(self._name)
+            version = own_template(name, "", self._fingerprint().digest).source_hash
+            sources = list(building.recorded_sources(code, name, version, database))
+        else:
+            raise BadInputError(f"{self._name} lists no Kernel in `sources`, so `build` needs example arguments")
+        return building.build_into(Path(output).expanduser() if output else None, sources)
 
     def lookup(self, /, *args: Any, db: PathLike | None = None, **kwargs: Any) -> Record | None:
         """The record for these arguments; None if there is none, or it is stale or disabled."""
@@ -108,18 +145,47 @@ class Tunable:
         return dict(self._without_schedule(named))
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OwnCall | None:
-        named: Iterable[tuple[str, Any]] = self._named(args, kwargs).items()
+        named = self._named(args, kwargs)
         if not (torch_device := torch_device_of((args, kwargs))):
             return None
+        values = list(named.items())
         if self._key:
             bucket = self._key(*args, **self._without_schedule(kwargs))
-            dtypes = [(name, value.dtype) for name, value in named if isinstance(value, torch.Tensor)]
-            named = [*(bucket.items() if isinstance(bucket, Mapping) else [("key", bucket)]), *dtypes]
+            dtypes = [(name, value.dtype) for name, value in values if isinstance(value, torch.Tensor)]
+            values = [*(bucket.items() if isinstance(bucket, Mapping) else [("key", bucket)]), *dtypes]
+        # A schedule that is right on separate tensors may be wrong in place, so such calls have records of their own.
+        names, written = list(named), {*self._mutates, *self._outputs}
+        groups = ([names[at] for at in group] for group in keys.overlapping(named.values()))
+        values += [("overlapping", group) for group in groups if written.intersection(group)]
+        texts = keys.field_texts(values, by_value=bool(self._key))
+        return OwnCall(keys.operator_name(self._name), texts, torch_device, self._code, self._fingerprint())
+
+    def _fingerprint(self) -> SourceFingerprint:
         code = self._code
-        # What a trial was judged by is part of its evidence.
-        judged_by = code.reference, code.tolerance, repr((self._mutates, self._outputs))
-        survey = Survey([code.function, *code.kernels, self._other_sources, *judged_by])
-        return OwnCall(keys.operator_name(self._name), keys.field_texts(named), torch_device, code, survey)
+        judged_by = code.reference, code.tolerance, repr((self._mutates, self._outputs))  # part of a trial's evidence
+        return SourceFingerprint([code.function, *code.kernels, self._other_sources, *judged_by], self._parameters)
+
+    def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    def run_on_fakes(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A function that needs real data leaves its outputs' shapes to the baseline or the reference."""
+        code, failure = self._code, None
+        schedule = self._completed({name: value for name, value in kwargs.items() if name in self._parameters})
+        functions: list[Function | None] = [functools.partial(code.function, **schedule), code.baseline, code.reference]
+        for function in filter(None, functions):
+            try:
+                result = function(*args, **self._without_schedule(kwargs))
+            except Exception as error:
+                failure = failure or error
+            else:
+                return _narrowed(result, tensors_in((args, kwargs))) if function is code.reference else result
+        cause = str(failure).strip().partition("\n")[0]
+        raise TunerError(f"cannot find the shapes that {self._name} returns: {cause}; give it a `reference`")
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
+        named = self._named(args, kwargs)
+        return tensors_in([named.get(name) for name in (*self._mutates, *self._outputs)])
 
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
         code, call = self._code, self._call(args, kwargs)
@@ -144,6 +210,12 @@ class Tunable:
             given = ", ".join(f"{name}={value!r}" for name, value in overrides.items())
             raise BadInputError(f"`where` allows no schedule of {self._name} with {given}")
         return schedule
+
+
+def _narrowed(result: Any, arguments: Sequence[torch.Tensor]) -> Any:
+    """A reference's result, in the types that the kernel gives."""
+    dtype = widest_float(arguments)
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype == torch.float64 else x, result)
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -12,23 +12,19 @@ from torch import Tensor
 
 from tuner.backends.discovery import device_at
 from tuner.database.records import Record
+from tuner.database.rows import Trial
+from tuner.database.store import Database
 from tuner.errors import BadInputError, unknown
 from tuner.own_kernels.adapter import OwnProblem, UserCode
 from tuner.own_kernels.examples import Caller, Example, distinct_tensors
-from tuner.own_kernels.parcels import Parcel
-from tuner.own_kernels.versions import Survey
+from tuner.own_kernels.fingerprint import SourceFingerprint
+from tuner.own_kernels.pickling import PickledCode
 from tuner.runtime.catalog import catalog, refresh, refresh_if_changed
 from tuner.runtime.policy import Outcome, Policy, Resolution
 from tuner.space import Candidate, Space, Value
 from tuner.workloads.workload import Workload
 
 Where = Callable[..., object] | Mapping[str, Callable[..., object]]
-
-
-@torch._disable_dynamo
-def outside_the_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Under torch.compile, the look-up must run, and not be traced."""
-    return function(*args, **kwargs)
 
 
 def _values(name: str, given: Any) -> list[Value]:
@@ -85,36 +81,45 @@ class OwnCall:
     values: Mapping[str, str]  # the workload's fields
     torch_device: torch.device
     code: UserCode
-    survey: Survey
+    fingerprint: SourceFingerprint
+    problem_type: type[OwnProblem] = OwnProblem
 
     @property
     def text(self) -> str:
-        return self._workload(Parcel(self.code)).text
+        return self._workload(PickledCode(self.code)).text
 
-    def _workload(self, code: Parcel[UserCode], example: Example | None = None) -> Workload:
-        problem = OwnProblem(code, example, self.survey.uses_triton)
-        return problem.workload(self.name, self.values, self.torch_device.type, self.survey.digest)
+    def _workload(self, code: PickledCode[UserCode], example: Example | None = None) -> Workload:
+        problem = self.problem_type(code, example, self.fingerprint.uses_triton)
+        return problem.workload(self.name, self.values, self.torch_device.type, self.fingerprint.digest)
 
     def resolve(self, database: Path) -> Resolution:
-        return Policy(database).resolve(self._workload(Parcel(self.code)), device_at(self.torch_device))
+        return Policy(database).resolve(self._workload(PickledCode(self.code)), device_at(self.torch_device))
 
     def winner(self, database: Path) -> Candidate | None:
-        """What the record says to run, if it may be served. The user's baseline has an empty schedule."""
+        """What the record says to run, if it may be served. An empty schedule stands for the baseline."""
         found = self.resolve(database)
         if not found.race or found.outcome == Outcome.STALE:
             return None
-        schedule = found.race.winner_schedule
+        schedule = found.race.winner_schedule if found.race.served or not found.race.won else {}
         return Candidate(found.race.winner, schedule) if not schedule or self.code.space.allows(schedule) else None
 
     def trials_behind_record(self, database: Path) -> int:
         """0 if there is no record that could be served. Unlike `resolve`, it has no complaint about that."""
         refresh_if_changed(database)
-        workload = self._workload(Parcel(self.code))
+        workload = self._workload(PickledCode(self.code))
         race = catalog(database).race(workload.text, device_at(self.torch_device).key) if database.exists() else None
         if race is None or race.source_hash != workload.operator.templates[0].source_hash:
             return 0
         schedules = race.schedule, race.winner_schedule or race.schedule
         return race.trials if all(map(self.code.space.allows, schedules)) else 0
+
+    def trials(self, database: Path) -> list[Trial]:
+        """The stored trials of this version of the code, for schedules that are in its space."""
+        workload = self._workload(PickledCode(self.code))
+        version = workload.operator.templates[0].source_hash
+        with Database.read(database) as stored:
+            rows = stored.rows(Trial, workload=workload.text, device=device_at(self.torch_device).key)
+        return [row for row in rows if row.source_hash == version and self.code.space.allows(row.schedule)]
 
     def tune(
         self,
@@ -128,7 +133,7 @@ class OwnCall:
         from tuner.job.api import tune
 
         tensors = distinct_tensors((args, kwargs))
-        code = Parcel(replace(self.code, caller=Caller(args, kwargs, tensors)))
+        code = PickledCode(replace(self.code, caller=Caller(args, kwargs, tensors)))
         code.seal()
         workload = self._workload(code, Example.of(tensors, mutated, outputs))
         (record,) = tune([workload], device=self.torch_device.type, **options)

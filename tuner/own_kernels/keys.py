@@ -3,7 +3,7 @@
 import enum
 import numbers
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -11,6 +11,10 @@ import torch
 from torch import Tensor
 
 from tuner import fields
+from tuner.checking.regions import regions_of
+from tuner.own_kernels.examples import is_tritons, tensors_in
+from tuner.runtime.dispatch import call_key
+from tuner.runtime.settings import fingerprint
 from tuner.workloads import registry
 
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype})
@@ -26,50 +30,83 @@ def _sizes(values: Iterable[int]) -> str:
     return "x".join(map(str, values))
 
 
-def value_text(value: Any) -> str:
-    """Holds no comma, space or equals sign. An object that is no tensor, number or name counts by its type."""
+def _is_named_by_its_text(value: Any, by_value: bool) -> bool:
+    """Types such as `tl.float16` always are. With `by_value`, so is whatever can be a dictionary's key by its value."""
+    if hasattr(value, "__name__") or tensors_in(value):
+        return False
+    is_type = is_tritons(value) or isinstance(value, torch.layout | torch.memory_format)
+    return (is_type or (by_value and type(value).__hash__ not in (None, object.__hash__))) and " at 0x" not in str(
+        value
+    )
+
+
+def value_text(value: Any, by_value: bool = False) -> str:
+    """The text holds no comma, space or equals sign. Most objects count only by their name or their type."""
     if isinstance(value, Tensor):
         strides = "" if value.is_contiguous() else f":strides{_sizes(value.stride())}"
         return f"{_sizes(value.shape) or 'scalar'}:{value_text(value.dtype)}{strides}"
     if isinstance(value, Mapping):
-        return "+".join(f"{value_text(name)}:{value_text(item)}" for name, item in value.items()) or "empty"
+        return "+".join(f"{value_text(name)}:{value_text(item, by_value)}" for name, item in value.items()) or "empty"
     if isinstance(value, tuple | list):
-        return "+".join(map(value_text, value)) or "empty"
+        return "+".join(value_text(item, by_value) for item in value) or "empty"
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if value is None:
         return "none"
     if isinstance(value, numbers.Number | str | enum.Enum | torch.device):
         return quote(fields.write(value), safe="") or "empty"
+    if by_value and isinstance(value, frozenset):
+        return value_text(sorted(value_text(item, by_value) for item in value))
+    if _is_named_by_its_text(value, by_value):
+        return quote(str(value), safe="")
     return quote(getattr(value, "__name__", type(value).__name__), safe="")
 
 
-def field_texts(named: Iterable[tuple[str, Any]]) -> dict[str, str]:
+def field_texts(named: Iterable[tuple[str, Any]], by_value: bool = False) -> dict[str, str]:
+    """`by_value` is for a key that the user gave."""
     texts: dict[str, str] = {}
     for name, value in named:
         name = re.sub(r"\W", "_", str(name).lower())
         while name in texts:  # N and n are both arguments
             name += "_"
-        texts[name] = value_text(value)
+        texts[name] = value_text(value, by_value)
     return texts
 
 
-def quick_key(values: Iterable[Any]) -> tuple[Any, ...]:
-    """Differs wherever `value_text` or a device would, and keeps no argument alive."""
-    parts: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind in _SCALARS:
-            parts += kind, value
-        elif isinstance(value, Tensor):
-            parts += value.shape, value.stride(), value.dtype, value.device
-        elif isinstance(value, tuple | list):
-            parts.append(quick_key(value))
-        elif isinstance(value, Mapping):
-            parts.append(quick_key(value.items()))
-        else:
-            parts.append(value_text(value))
-    return tuple(parts)
+def _other_part(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    if isinstance(value, Mapping | tuple | list):
+        return call_key(value.items() if isinstance(value, Mapping) else value, [], _other_part)
+    return value_text(value, by_value=True)
+
+
+def _type_and_device(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.dtype, value.device
+    return None if type(value) in _SCALARS else tuple([(x.dtype, x.device) for x in tensors_in(value)])
+
+
+def warm_key(owner: object, flags: object, values: Iterable[Any], typed: Iterable[Any] = ()) -> tuple[Any, ...]:
+    """The key under which a choice is remembered. Of the `typed` arguments, only dtypes and devices count."""
+    parts = [owner, torch.get_num_threads(), *fingerprint(), flags, *map(_type_and_device, typed)]
+    return call_key(values, parts, _other_part)
+
+
+def overlapping(values: Iterable[Any]) -> tuple[tuple[int, ...], ...]:
+    """The groups of arguments, by position, that share memory. Most calls have none, which is quick to see."""
+    held = [(at, x) for at, value in enumerate(values) for x in _tensors(value)]
+    try:
+        if len({x.untyped_storage().data_ptr() for _, x in held}) == len(held):
+            return ()
+    except RuntimeError:  # a tensor has no address: it is sparse, or under vmap
+        return ()
+    groups = (region.views for region in regions_of(x for _, x in held) if len(region.views) > 1)
+    return tuple(tuple(held[index][0] for index in group) for group in groups)
+
+
+def _tensors(value: Any) -> Sequence[Tensor]:
+    return (value,) if isinstance(value, Tensor) else () if type(value) in _SCALARS else tensors_in(value)
 
 
 def aligned(values: Iterable[Any]) -> bool:
@@ -88,8 +125,3 @@ def aligned(values: Iterable[Any]) -> bool:
         ):
             return False
     return True
-
-
-def types_and_devices(values: Iterable[Any]) -> tuple[Any, ...]:
-    """What stays in a key when the user's buckets replace sizes and scalars."""
-    return tuple([(value.dtype, value.device) if isinstance(value, Tensor) else None for value in values])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tuner.errors import BadInputError
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "signed", "register"}
 _C_VALUES = (ctypes._SimpleCData, ctypes.Structure, ctypes.Array)
 _FLOATS = {"float": ctypes.c_float, "double": ctypes.c_double}
@@ -53,6 +53,15 @@ class Parameter:
             raise self._refusal(f"{argument}, which does not fit")
         return value
 
+    @property
+    def words(self) -> list[str]:
+        return re.findall(r"\w+", self.declaration.partition("[")[0])
+
+    @property
+    def may_be_written(self) -> bool:
+        is_opaque = self.type_name not in _TYPES  # it may be a pointer under another name
+        return (self.is_pointer or is_opaque) and not re.match(r"[^*\[]*\bconst\b", self.declaration)
+
     def _can_point_to(self, tensor: Tensor) -> bool:
         """Bytes may stand for anything, and integers for the bits of floating-point values."""
         if self.type_name in _FLOATS and not tensor.is_floating_point():
@@ -70,7 +79,7 @@ def _parameter(declaration: str) -> Parameter:
 
 
 def read_prototype(text: str, function: str, file_name: str) -> list[Parameter]:
-    definition = re.search(rf"\b{re.escape(function)}\s*\(([^(){{}};]*)\)\s*\{{", _COMMENT.sub(" ", text))
+    definition = re.search(rf"\b{re.escape(function)}\s*\(([^(){{}};]*)\)\s*\{{", COMMENT.sub(" ", text))
     if not definition:
         raise BadInputError(f"{file_name} defines no function {function!r} with a plain list of parameters")
     return [_parameter(part) for part in definition[1].split(",") if part.strip() not in ("", "void")]

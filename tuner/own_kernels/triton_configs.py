@@ -1,7 +1,7 @@
 """Triton's configurations as schedules, and back."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from triton import Config
@@ -12,7 +12,9 @@ _LAUNCH_OPTIONS = frozenset(inspect.signature(Config).parameters) - {"kwargs", "
 
 
 def _value(given: Any) -> Value:
-    return given if given is None or type(given) in (int, float, bool, str) else str(given)
+    if given is None or type(given) in (int, float, bool, str):
+        return given
+    return getattr(given, "__name__", str(given)) if " at 0x" in str(given) else str(given)
 
 
 def _space_of(schedules: Sequence[Schedule]) -> Space:
@@ -22,22 +24,27 @@ def _space_of(schedules: Sequence[Schedule]) -> Space:
 
 
 class ListedConfigs:
-    """A schedule holds a config's values, and not its place in the list, so the list may be edited."""
+    """A schedule holds a config's values, and not its position in the list, so the list may be edited.
 
-    def __init__(self, configs: Sequence[Config]) -> None:
-        self.configs = list(configs)
-        self._names = list(dict.fromkeys(name for config in configs for name in config.all_kwargs()))
-        self._as_one_value = False
+    The space holds only the `candidates`, which pruning chose from the `declared` configs or made anew.
+    """
+
+    def __init__(self, declared: Sequence[Config], candidates: Sequence[Config]) -> None:
+        every = [*declared, *candidates]
+        self._names = list(dict.fromkeys(name for config in every for name in config.all_kwargs()))
         # A space too large to list is sampled, and a sample would miss these few points.
-        self._as_one_value = self.space_of(configs).points > LISTABLE_POINTS
-        self._by_schedule = {schedule_text(self._schedule(config)): config for config in reversed(configs)}
+        self._as_one_value = _space_of(list(map(self._values, every))).points > LISTABLE_POINTS
+        self._by_schedule = {schedule_text(self._schedule(config)): config for config in reversed(candidates)}
+        self.space = _space_of(list(map(self._schedule, candidates)))
+
+    def __len__(self) -> int:
+        return len(self._by_schedule)
+
+    def _values(self, config: Config) -> Schedule:
+        return {name: _value(config.all_kwargs().get(name)) for name in self._names}
 
     def _schedule(self, config: Config) -> Schedule:
-        values = {name: _value(config.all_kwargs().get(name)) for name in self._names}
-        return {"config": schedule_text(values)} if self._as_one_value else values
-
-    def space_of(self, configs: Sequence[Config]) -> Space:
-        return _space_of(list(map(self._schedule, configs)))
+        return {"config": schedule_text(self._values(config))} if self._as_one_value else self._values(config)
 
     def config(self, schedule: Schedule) -> Config:
         return self._by_schedule[schedule_text(schedule)]
@@ -52,15 +59,25 @@ class SpaceConfigs:
         return Config({name: value for name, value in schedule.items() if name not in options}, **options)
 
 
+def accepted(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
+    """Those of the keywords that the function takes. Triton would pass them all."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}
+
+
 def pruned(
-    configs: list[Config], rules: Mapping[str, Any], named: dict[str, Any], kwargs: dict[str, Any]
+    configs: list[Config], rules: Mapping[str, Any], named: dict[str, Any], kwargs: Mapping[str, Any]
 ) -> list[Config]:
-    """Applies `prune_configs_by` as Triton does."""
+    """Applies `prune_configs_by` as Triton does. A fractional `top_k` is a share of all the configs."""
+    launch = {name: value for name, value in kwargs.items() if name in ("grid", "warmup")}
+    left, kwargs = configs, {name: value for name, value in kwargs.items() if name not in launch}
     if early := rules.get("early_config_prune"):
-        configs = list(early(configs, named, **kwargs))
+        left = list(early(configs, named, **kwargs, **accepted(early, **launch)) or ())
     if model := rules.get("perf_model"):
         kept = rules.get("top_k", 1.0)
         kept = max(1, int(len(configs) * kept)) if isinstance(kept, float) and kept <= 1 else int(kept)
-        if len(configs) > kept:
-            configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:kept]
-    return configs
+        if len(left) > kept:
+            given = {**named, **kwargs, **accepted(model, **launch)}
+            left = sorted(dict.fromkeys(left), key=lambda config: model(**given, **config.all_kwargs()))[:kept]
+    return left

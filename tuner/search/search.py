@@ -172,7 +172,8 @@ class Search:
     def _is_flat(self) -> bool:
         """Whether the schedules that the search thought best to try differ by no more than the noise."""
         times_us = np.concatenate([template.pool.results()[1] for template in self._templates.values()])
-        return self._stalled >= _FLAT_RUN and np.mean(times_us <= (1 + 2 * _REAL_GAIN) * self._milestone_us) >= 0.75
+        near_share = float(np.mean(times_us <= (1 + 2 * _REAL_GAIN) * self._milestone_us))
+        return self._stalled >= _FLAT_RUN and near_share >= 0.75
 
     def _trials_saved(self) -> float:
         """Like workloads have explored the space already, as far as the results here are what theirs predicted."""

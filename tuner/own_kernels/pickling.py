@@ -8,31 +8,40 @@ import os
 import pickle
 import sys
 import textwrap
+from pkgutil import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
 from tuner.errors import BadInputError
-from tuner.own_kernels.versions import is_users
+from tuner.own_kernels.fingerprint import is_users
+from tuner.support.files import fork_safe_lock
 
 Contents = TypeVar("Contents")
 _CACHED_FUNCTION = type(functools.cache(len))
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_JIT_DECORATORS = {
+    "JITFunction": "triton:jit",
+    "InterpretedFunction": "triton:jit",
+    "ConstexprFunction": "triton:constexpr_function",
+    "GluonJITFunction": "triton.experimental.gluon:jit",
+}
+_registry_lock = fork_safe_lock()  # cloudpickle's list of modules to send by value is the whole process's
 
 
-def _jit_again(function: FunctionType, lines: list[str], options: dict[str, Any]) -> Any:
+def _jit_again(decorator: str, function: FunctionType, lines: list[str], options: dict[str, Any]) -> Any:
     """Triton compiles from source text, and the worker may lack the file."""
-    import triton
-
     code = function.__code__
     name = f"{code.co_filename}#{function.__qualname__}"
     linecache.cache[name] = (0, None, ["\n"] * (code.co_firstlineno - 1) + lines, name)
     function.__code__ = code.replace(co_filename=name)
-    return triton.jit(function, **options)
+    return resolve_name(decorator)(function, **options)
 
 
 def _reduce_jit(kernel: Any) -> tuple[Any, ...]:
+    """Triton's functions hold locks and compiled code, so each is sent as its source and decorated again."""
     options = {name: value for name, value in getattr(kernel, "kwargs", vars(kernel)).items() if name in _JIT_OPTIONS}
-    return _jit_again, (kernel.fn, textwrap.dedent(inspect.getsource(kernel.fn)).splitlines(keepends=True), options)
+    lines = textwrap.dedent(inspect.getsource(kernel.fn)).splitlines(keepends=True)
+    return _jit_again, (_JIT_DECORATORS[type(kernel).__name__], kernel.fn, lines, options)
 
 
 def _pack(contents: object) -> bytes:
@@ -45,7 +54,7 @@ def _pack(contents: object) -> bytes:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, _CACHED_FUNCTION):
                 return functools.cache, (value.__wrapped__,)
-            if type(value).__name__ in ("JITFunction", "InterpretedFunction"):
+            if type(value).__name__ in _JIT_DECORATORS:
                 return _reduce_jit(value)
             module = sys.modules.get(value.__module__) if isinstance(value, FunctionType | type) else value
             if (
@@ -71,8 +80,8 @@ def _pack(contents: object) -> bytes:
     return packed.getvalue()
 
 
-class Parcel(Generic[Contents]):
-    """Once sealed, it pickles as plain bytes, which are opened only where they are needed."""
+class PickledCode(Generic[Contents]):
+    """A user's code. Once sealed, it pickles as plain bytes, which are opened only where they are needed."""
 
     def __init__(self, contents: Contents) -> None:
         self._opened: list[Contents] = [contents]
@@ -80,7 +89,8 @@ class Parcel(Generic[Contents]):
         self._environment: dict[str, str] = {}
 
     def seal(self) -> None:
-        self._packed = _pack(self.contents)
+        with _registry_lock:
+            self._packed = _pack(self.contents)
         self._environment = {name: value for name, value in os.environ.items() if name.startswith("TRITON_")}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tuner.own_kernels.compiled import Kernel, read_source
+from tuner.own_kernels.examples import is_tritons
 
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -26,7 +27,7 @@ _INSTALLED = (
     site.getusersitepackages(),
 )
 _SOURCE_SUFFIXES = (".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".cuh", ".ptx")
-_LIBRARIES = ("tuner", "search_spaces", "torch", "triton")  # wherever they are installed
+_LIBRARIES = ("tuner", "search_spaces", "torch", "triton", "ray")  # wherever they are installed
 
 
 def is_users(namespace: dict[str, Any]) -> bool:
@@ -34,7 +35,8 @@ def is_users(namespace: dict[str, Any]) -> bool:
     name, file = str(namespace.get("__name__")), namespace.get("__file__")
     if not file:
         return namespace.get("__spec__") is None
-    return name.partition(".")[0] not in _LIBRARIES and file.endswith(".py") and not file.startswith(_INSTALLED)
+    is_installed = file.startswith(_INSTALLED) or "/site-packages/" in file or "/dist-packages/" in file
+    return name.partition(".")[0] not in _LIBRARIES and file.endswith(".py") and not is_installed
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -88,10 +90,11 @@ def _values_read(function: FunctionType) -> Iterator[Any]:
                 yield value
 
 
-class Survey:
-    """The parts of a user's code that can be reached from some values."""
+class SourceFingerprint:
+    """The parts of a user's code that can be reached from some values. `parameters` are the space's names."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], parameters: Iterable[str] = ()) -> None:
+        self._lower_case = {name for name in parameters if name != name.upper()}
         self._parts: list[object] = []
         self._seen: set[int] = set()
         self.uses_triton = False
@@ -123,6 +126,8 @@ class Survey:
     def _visit_object(self, value: Any, is_root: bool) -> None:
         if isinstance(value, Kernel):
             self._parts += value.files, value.function, value.defines
+            # Records from before such macros were defined timed the source's own defaults, and must be stale.
+            self._parts += sorted(self._lower_case & value.macros.tested)
         elif isinstance(value, FunctionType) and (is_root or is_users(value.__globals__)):
             self._parts.append(code_text(value.__code__))
             self._visit(tuple(_values_read(value)))
@@ -132,7 +137,7 @@ class Survey:
             self._visit(value.__func__)
         elif isinstance(value, list | dict):  # what they hold may be state, so only code counts
             self._visit(tuple(filter(callable, value.values() if isinstance(value, dict) else value)))
-        elif type(value).__module__.startswith("triton."):
+        elif is_tritons(value):
             held = getattr(value, "__dict__", {})  # a kernel's function, a constexpr's value, or heuristics
             self.uses_triton |= "fn" in held
             self._visit(held.get("fn"), is_root)
