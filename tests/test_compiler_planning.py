@@ -212,3 +212,35 @@ def test_the_key_of_the_public_pass_follows_records_and_switches(db, monkeypatch
     keys.append(tuner.InductorPass(db).uuid())
     monkeypatch.setenv("TUNER_DISABLE", "matmul")
     assert len({*keys, tuner.InductorPass(db).uuid()}) == 4
+
+
+class Block(torch.nn.Module):
+    """Three projections of one input, and a gated pair."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.gate, self.up = (torch.nn.Linear(32, 32, bias=False) for _ in range(5))
+
+    def forward(self, x):
+        mixed = self.q(x) * self.k(x) * self.v(x)
+        return F.silu(self.gate(mixed)) * self.up(mixed)
+
+
+@torch.no_grad()
+def test_the_largest_winner_takes_the_nodes_and_otherwise_the_smaller_ones_do(db):
+    def swapped():
+        torch.compiler.reset()
+        fast = torch.compile(model, backend=Interpreted(tuner.InductorPass(db), freezing=True))
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+        return {site.workload: site.count for site in tuner.explain_compile() if site.swapped}
+
+    model, (x,) = Block(), tensors((16, 32))
+    joined, gated = (request.workload for request in tuner.extract(model, x, options={"freezing": True}))
+    single = joined.replace(n=32)
+    assert (joined["n"], gated["gated"]) == (96, True)
+    plant(db, single.text)
+    assert swapped() == {single.text: 5}
+    plant(db, joined.text, gated.text)
+    assert swapped() == {joined.text: 1, gated.text: 1}
+    plant(db, joined.text, won=False)
+    assert swapped() == {single.text: 3, gated.text: 1}

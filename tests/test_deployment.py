@@ -13,6 +13,7 @@ from support import made_up_race, plant, tuner_command
 import tuner
 from tuner.backends.cache import cached
 from tuner.backends.cpu.hardware import cpu_device
+from tuner.runtime.direct import table_source
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import parse_workload
 
@@ -42,6 +43,7 @@ def build(db, folder, *arguments):
     return done.status, [(item["status"], item["reason"]) for item in done.json()]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     os.geteuid() == 0 and not all(folder.stat().st_mode & stat.S_IXOTH for folder in Path(tuner.__file__).parents),
     reason="only root can read the package",
@@ -62,6 +64,7 @@ def test_a_snapshot_and_a_moved_cache_serve_an_ordinary_user_with_no_compiler(db
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "device"), [(MATMUL, replace(cpu_device(), target="generic")), ("softmax:rows=8,cols=64", A100)]
 )
@@ -111,3 +114,15 @@ def test_a_missing_compiler_is_bad_input(db, tmp_path, monkeypatch):
     done = tuner_command("build", "--db", db, "-o", tmp_path / "binaries")
     assert done.status == 2
     assert "no C compiler" in done.stderr
+
+
+def test_a_frozen_record_is_built_with_the_table_of_direct_calls_and_damage_is_mended(db, tmp_path):
+    plant(db, f"{MATMUL},frozen=true")
+    assert build(db, folder := tmp_path / "binaries") == (0, [("built", "")])
+    assert (folder / table_source().digest).is_dir()
+    sound = {path: path.read_bytes() for path in folder.glob("*/*.bin")}
+    for path, data in sound.items():
+        path.write_bytes(data[: len(data) // 2])
+    done = tuner_command("build", "--db", db, "-o", folder)
+    assert f"built again: {len(sound)}" in done.stderr
+    assert {path: path.read_bytes() for path in sound} == sound

@@ -1,18 +1,21 @@
 """Frozen weights: they are folded and packed once, shared, and never mixed up."""
 
 import gc
+import re
 from contextlib import nullcontext
 
 import panels
 import pytest
 import torch
 from graph_support import Interpreted, calls_counted, compiled_with_code, tensors
+from support import plant
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import tuner
 from tuner.runtime import weights
+from tuner.workloads.workload import parse_workload
 
 pytestmark = pytest.mark.slow
 plant_panels = panels.plant_panels
@@ -129,3 +132,31 @@ def test_a_buffer_that_the_graph_writes_is_not_frozen(db, plant_panels):
 
     plant_panels("matmul:m=16,n=24,k=32", "matmul:m=16,n=24,k=32,frozen=true")
     assert interpreted(Drifting(), *tensors((16, 32)), db) == [("matmul:m=16,n=24,k=32", "hit")]
+
+
+def test_slices_of_a_joined_matmul_are_read_in_place_and_outputs_keep_eagers_strides(db):
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v = (nn.Linear(32, 32) for _ in range(3))
+
+        def forward(self, x):
+            q, k, v = (layer(x).view(1, 8, 2, 16).transpose(1, 2) for layer in (self.q, self.k, self.v))
+            return nn.functional.scaled_dot_product_attention(q, k, v), k
+
+    model, (x,) = Attends().eval(), tensors((8, 32))
+    plant(db, *(request.workload.text for request in tuner.extract(model, x, options={"freezing": True})))
+    _, code = compiled_with_code(model, x, db=db, freezing=True)
+    assert (code.count("# tuner: "), bool(re.search(r"tuner_site_\w+\((buf\d+), \1, \1,", code))) == (2, True)
+
+
+def test_quantised_weights_are_neither_expanded_nor_copied(db):
+    quantization = pytest.importorskip("torchao.quantization")
+    model, (x,) = nn.Sequential(nn.Linear(64, 32, bias=False)).eval(), tensors((4, 64))
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    plant(db, text := "matmul:m=4,n=32,k=64,weights=int8,frozen=true")
+    held = set(weights._shared)
+    _, code = compiled_with_code(model, x, db=db, freezing=True)
+    assert (parse_workload(outcomes()[0][0]), outcomes()[0][1]) == (parse_workload(text), "hit")
+    assert set(weights._shared) <= held
+    assert not re.search(r"torch.float32 \((64, 32|32, 64)\)", code)

@@ -322,6 +322,16 @@ def test_an_op_serves_the_policy_that_it_carries(db, launches, tmp_path):
         assert len(launches) == count
 
 
+def test_newer_arguments_follow_the_policy_and_a_template_gets_none_that_is_at_its_default(db, monkeypatch):
+    counts = []
+    monkeypatch.setattr(kernels, "bind", lambda *_: lambda *given: counts.append(len(given)) or [given[0]])
+    plant(db, LINEAR, f"{LINEAR},residual=true")
+    given = r(24, 16), r(32, 16).T, None, "none", Policy.open(db).text
+    for more in ((), (None, None), (r(24, 32),)):
+        torch.ops.tuner.matmul(*given, *more)
+    assert counts == [4, 4, 5]
+
+
 @pytest.mark.parametrize(
     ("name", "make"),
     [

@@ -1,3 +1,5 @@
+"""`tuner build`: compiles the winners ahead, for a machine that should not have to."""
+
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ from pathlib import Path
 import click
 
 from tuner.backends import backend
-from tuner.backends.cache import build, store
+from tuner.backends.cache import build, damaged, store
 from tuner.backends.device import Device
 from tuner.cli.common import (
     db_option,
@@ -76,7 +78,7 @@ def _build_into(folder: Path, source: Source) -> str:
     """The compiler's first complaint, if it failed."""
     try:
         store(build(source), folder)
-    except BuildError as error:
+    except (BuildError, ChildProcessError) as error:
         lines = str(error).splitlines() or ["the compiler failed"]
         return next((line for line in lines if "error" in line), lines[0])
     return ""
@@ -122,7 +124,10 @@ def command(filter_text: str | None, output: Path | None, device: str | None, as
         if not plans:
             raise BadInputError(f"no record in {database.path} matches, so there is nothing to build")
     folder = output or cache_folder()
+    was_damaged = damaged(folder)
     binaries = _build_all(plans, folder)
+    if rebuilt := set(was_damaged) - set(damaged(folder)):
+        say(f"Damaged binaries that were built again: {len(rebuilt):,}.")
     for plan in plans:
         if plan.reason:
             say(f"{plan.status}: {plan.race.workload} on {plan.race.device}: {plan.reason}")

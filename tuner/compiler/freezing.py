@@ -6,7 +6,6 @@ that are not yet expanded. Inductor then folds and packs whatever is left, exact
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -30,11 +29,11 @@ Compile = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 def _is_weight(placeholder: Node, value: Any) -> bool:
-    """Dynamo marks the tensors of modules as static inputs."""
-    is_static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    has_source = getattr(placeholder, "_dynamo_source", None) is not None
-    fake = placeholder.meta.get("example_value")
-    return bool(is_static) and has_source and isinstance(value, Tensor) and not has_free_symbols(fake)
+    """A parameter, or another tensor of a module. A cache that is passed in stays an input, even if marked static."""
+    source, fake = getattr(placeholder, "_dynamo_source", None), placeholder.meta.get("example_value")
+    if not (source and isinstance(value, Tensor)) or has_free_symbols(fake):
+        return False
+    return isinstance(value, torch.nn.Parameter) or source.guard_source.is_unspecialized_nn_module()
 
 
 def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -46,14 +45,14 @@ def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: 
     weights = {node: value for node, value in given.items() if _is_weight(node, value)}
     if not weights:
         return compile_module(module, inputs)
-    root, graph, copies = copy(module), Graph(), dict[Node, Node]()
+    graph, copies = Graph(), dict[Node, Node]()
+    named = [node.target for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
+    root = {name: attrgetter(name)(module) for name in named}
     sources = dict(getattr(module, "_param_name_to_source", {}))
     for node in [*(node for node in given if node not in weights), *weights]:
         if node in weights:
             name, source = f"frozen_{node.name}", vars(node)["_dynamo_source"]
-            is_parameter = isinstance(weights[node], torch.nn.Parameter)
-            (root.register_parameter if is_parameter else root.register_buffer)(name, weights[node])
-            copies[node], sources[name] = graph.get_attr(name), source
+            copies[node], root[name], sources[name] = graph.get_attr(name), weights[node], source
             copies[node].meta = dict(node.meta)
             install_guard(source.make_guard(GuardBuilder.ID_MATCH))  # another instance of the class has other weights
         else:

@@ -38,6 +38,7 @@ class _Geometry:
     def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[Any]) -> None:
         self.sizes: list[sympy.Expr] = []
         parts = {
+            "device": str(inputs[0].device),  # so that two devices never share a site
             "inputs": list(map(self._layout, inputs)),
             "outputs": list(map(self._layout, outputs)),
             "scalars": self._numbers(scalars),
@@ -126,11 +127,13 @@ def _fake_of(tensor: Any, like: Tensor) -> Tensor:
     return like.new_empty_strided(like.shape, convert_shape_to_symint(tensor.get_stride()))
 
 
-def _with_strides_of(tensor: Any, fake: Tensor) -> Any:
-    tensor = ir.ExternKernel.realize_input(ir.ExternKernel.require_exact_strides(tensor, fake.stride()))
-    if V.graph.get_dtype(tensor.get_name()) != tensor.get_dtype():  # a site is given buffers, and views them itself
-        return _with_strides_of(ir.ExternKernel.copy_input(tensor), fake)
-    return tensor
+def _in_buffer(tensor: Any, fake: Tensor) -> Any:
+    """A native site is given whole buffers and views them itself, so the tensor must have its buffer's type."""
+    tensor = ir.ExternKernel.realize_input(tensor)
+    if V.graph.get_dtype(tensor.get_name()) == tensor.get_dtype():
+        return tensor
+    copy = ir.ExternKernel.require_exact_strides(ir.ExternKernel.copy_input(tensor), fake.stride())
+    return ir.ExternKernel.realize_input(copy)
 
 
 def _strides_to_ask_for(at: Site, tensors: Sequence[Any], planned: Planned, sizes: Sequence[Any]) -> list[Tensor]:
@@ -158,10 +161,11 @@ def _lower(text: str, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         fakes = _strides_to_ask_for(at, tensors, planned, sizes)
         arguments = at.arguments(fakes, sizes)
         outputs = at.operator.problem().allocate(*arguments)
-    inputs = list(map(_with_strides_of, tensors, fakes))
-    kernel: NativeKernel | BoundKernel
+    tensors = [ir.ExternKernel.require_exact_strides(x, fake.stride()) for x, fake in zip(tensors, fakes, strict=True)]
     if V.graph.fx_wrapper or not decision or (V.graph.cpp_wrapper and not decision.is_native):
-        return through_dispatcher(text, list(map(ir.TensorBox.create, inputs)), scalars)
+        return through_dispatcher(text, tensors, scalars)
+    inputs = list(map(_in_buffer, tensors, fakes))
+    kernel: NativeKernel | BoundKernel
     if decision.is_native:
         used = min((user.args[1] for user in node.users if user.target is getitem), default=0)
         kernel = NativeKernel(text, inputs, outputs, used, scalars)  # Inductor would not allocate an unused buffer

@@ -172,7 +172,9 @@ def _add_site(graph: Graph, option: Option, decision: Decision | None, policy: P
 
 
 def _strides(value: Any) -> list[str]:
-    return [str(leaf.stride()) for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    """The strides of a node's tensors, as text. That of a dimension of size 1 does not count."""
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [str(x.stride(axis)) for x in tensors for axis in range(x.ndim) if str(x.shape[axis]) != "1"]
 
 
 def _update_strides(graph: Graph, changed: set[Node]) -> None:

@@ -29,7 +29,7 @@ MOST_SIZES = 2048  # of one site; a full table starts afresh
 _FAST_CALL = 0x80  # METH_FASTCALL
 _SWITCHES = ("direct calls",)  # a key in `choices`, which is emptied whenever the records are read again
 _reinterpret = vars(guards)["_reinterpret_tensor"]
-_sites: dict[tuple[str, str], "BoundSite"] = {}  # generated code holds their addresses, so they are never freed
+_sites: dict[tuple[type, str, str], "BoundSite"] = {}  # never freed, since generated code holds their addresses
 
 
 def table_source() -> Source:
@@ -37,8 +37,8 @@ def table_source() -> Source:
 
 
 def follow_switches() -> None:
-    """Runs once in each call of a graph. Sites choose again after a change of switches, threads or records."""
-    state = torch.get_num_threads(), fingerprint()
+    """Runs once in each call of a graph. Sites choose again after a change of switches, threads, TF32 or records."""
+    state = torch.get_num_threads(), torch._C._get_fp32_precision_getter("cuda", "matmul"), fingerprint()
     if choices.get(_SWITCHES) != state:
         with lock:
             for each in _sites.values():
@@ -255,9 +255,9 @@ class NativeSite(BoundSite):
 def _site_of(kind: type[BoundSite], text: str, geometry: str) -> Any:
     """A model's repeated layers share one object, and so choose once for each size."""
     with lock:
-        if (text, geometry) not in _sites:
-            _sites[text, geometry] = kind(text, geometry)
-        return _sites[text, geometry]
+        if (key := (kind, text, geometry)) not in _sites:
+            _sites[key] = kind(text, geometry)
+        return _sites[key]
 
 
 def bound_function(text: str, geometry: str) -> Callable[..., Sequence[Tensor]]:

@@ -7,7 +7,6 @@ then the outputs, and last the scratch memory. Since a call is only this data, c
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -50,10 +49,14 @@ class NativeCall:
     scratch_bytes: int = 0  # aligned to 64 bytes, and uninitialised
     preparations: Sequence[Preparation] = ()
 
-    @cached_property
+    @property
     def _entry(self) -> tuple[Callable[..., None], int, Any]:
-        run = self.module.function("run", ctypes.c_void_p, ctypes.c_void_p)
-        return run, ctypes.addressof(self.plan), ctypes.c_void_p * (len(self.inputs) + len(self.outputs) + 1)
+        """Not a `cached_property`, whose lock a forked child could inherit while another thread holds it."""
+        if "entry" not in vars(self):
+            run = self.module.function("run", ctypes.c_void_p, ctypes.c_void_p)
+            address_list = ctypes.c_void_p * (len(self.inputs) + len(self.outputs) + 1)
+            vars(self)["entry"] = run, ctypes.addressof(self.plan), address_list
+        return vars(self)["entry"]
 
     @property
     def entry_address(self) -> int | None:
