@@ -17,9 +17,9 @@ ELSEWHERE = """
 import sys, torch
 sys.modules.update(tuner=None, search_spaces=None)  # importing them now fails
 x, expected = torch.load("example.pt")
-model = torch._C._aoti.AOTIModelPackageLoader("moved.pt2", "model", False, 1, -1)
+model = torch._inductor.aoti_load_package("moved.pt2")
 for _ in range(2):
-    torch.testing.assert_close(model.run([x])[0], expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-4)
 print(len({line.split()[4] for line in open("/proc/self/maps") if "tuner-kernel" in line}))
 """
 

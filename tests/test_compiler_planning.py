@@ -3,6 +3,7 @@
 import dataclasses
 import sqlite3
 import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -232,7 +233,7 @@ def test_the_largest_winner_takes_the_nodes_and_otherwise_the_smaller_ones_do(db
         torch.compiler.reset()
         fast = torch.compile(model, backend=Interpreted(tuner.InductorPass(db), freezing=True))
         torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
-        return {site.workload: site.count for site in tuner.explain_compile() if site.swapped}
+        return Counter(site.workload for site in tuner.explain_compile() if site.swapped for _ in range(site.count))
 
     model, (x,) = Block(), tensors((16, 32))
     joined, gated = (request.workload for request in tuner.extract(model, x, options={"freezing": True}))

@@ -118,7 +118,8 @@ def test_a_missing_compiler_is_bad_input(db, tmp_path, monkeypatch):
 
 def test_a_frozen_record_is_built_with_the_table_of_direct_calls_and_damage_is_mended(db, tmp_path):
     plant(db, f"{MATMUL},frozen=true")
-    assert build(db, folder := tmp_path / "binaries") == (0, [("built", "")])
+    folder = tmp_path / "binaries"
+    assert build(db, folder) == (0, [("built", "")])
     assert (folder / table_source().digest).is_dir()
     sound = {path: path.read_bytes() for path in folder.glob("*/*.bin")}
     for path, data in sound.items():

@@ -3,6 +3,7 @@
 import gc
 import re
 from contextlib import nullcontext
+from functools import partial
 
 import panels
 import pytest
@@ -14,6 +15,8 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import tuner
+from tuner.compiler import freezing
+from tuner.compiler.backend import backend
 from tuner.runtime import weights
 from tuner.workloads.workload import parse_workload
 
@@ -62,6 +65,20 @@ def test_each_instance_and_each_new_compile_gets_its_own_weights_through_inducto
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
     models[0][0].weight.data.mul_(2)  # this leaves no trace in the tensor's version
     compiled_with_code(models[0], x, db=db, freezing=True)
+
+
+def test_a_frozen_graph_is_called_without_its_weights_also_from_another_backend(db, plant_panels):
+    def around(copy_graph, module, inputs):
+        compiled = backend(copy_graph(module), inputs, options={"db": db, "freezing": True})
+        return lambda *arguments: counts.append(len(arguments)) or compiled(*arguments)
+
+    plant_panels(linear_of(16))
+    model, (x,), counts = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((16, 32)), []
+    for copy_graph in (lambda module: module, freezing._copy_of):
+        torch.compiler.reset()
+        close(torch.compile(model, backend=partial(around, copy_graph))(x), model(x))
+        assert outcomes() == [(linear_of(16), "hit")]
+    assert counts == [1, 3]
 
 
 def test_sizes_and_graphs_share_each_layout_and_torch_still_gets_the_plain_weights(db, plant_panels, monkeypatch):

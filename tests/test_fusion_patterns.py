@@ -157,6 +157,19 @@ def test_a_cache_that_grows_from_nothing_has_the_strides_that_eager_gives_it():
     assert value_of(graph.output_node().args[0][0]).is_contiguous()
 
 
+def test_grouped_heads_are_not_repeated_when_layers_share_dynamic_sizes():
+    from transformers.integrations.sdpa_attention import repeat_kv
+
+    def function(q, k, v):
+        for _ in range(2):
+            q, k = F.scaled_dot_product_attention(q, repeat_kv(k, 3), repeat_kv(v, 3)), k.sin()
+            v = v.cos()
+        return q
+
+    found = first_options(function, *tensors((1, 6, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8)), dynamic=True, freezing=True)
+    assert found == ["attention:batch=1,heads=6,queries=5,keys=7,dim=8,kv_heads=2"] * 2
+
+
 def test_attention_takes_a_boolean_mask_as_it_is():
     def function(q, scores):
         return F.scaled_dot_product_attention(q, q, q, scores > -1)

@@ -4,17 +4,19 @@ The matcher runs just before Inductor freezes the graph. It therefore sees plain
 that are not yet expanded. Inductor then folds and packs whatever is left, exactly as it would have.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from operator import attrgetter, getitem
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._functorch._aot_autograd.schemas import MutationType
 from torch._functorch.compile_utils import fx_graph_cse
-from torch._guards import TracingContext
+from torch._guards import Source, TracingContext
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
@@ -36,35 +38,62 @@ def _is_weight(placeholder: Node, value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or source.guard_source.is_unspecialized_nn_module()
 
 
+def _guard_by_identity(sources: Collection[Source]) -> None:
+    """Another instance of the class has other weights. A frozen weight's sizes need no check, which is far slower."""
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for source in sources:
+        for guard in guards.get_guards_for_source(source):
+            if guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH:
+                guards.inner.discard(guard)
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def _is_dynamos_own(graph: Graph) -> bool:
+    """Whether Dynamo is about to write the bytecode that fetches this very graph's inputs."""
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    return tracer is not None and tracer.output.graph is graph
+
+
+def _copy_of(module: GraphModule) -> GraphModule:
+    graph, copies = Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    for node in module.graph.find_nodes(op="placeholder"):
+        vars(copies[node])["_dynamo_source"] = getattr(node, "_dynamo_source", None)
+    copy = GraphModule(module, graph)
+    copy.meta = dict(module.meta)
+    vars(copy)["_param_name_to_source"] = getattr(module, "_param_name_to_source", {})
+    return copy
+
+
 def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Compiles a graph of Dynamo's with its weights as attributes, which are all that Inductor freezes.
 
     Dynamo makes them attributes only under Inductor's global switch: it does not look at a backend's options.
+    Its own graph is changed in place, so that it does not fetch the weights on each call.
     """
-    given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    weights = {node: value for node, value in given.items() if _is_weight(node, value)}
-    if not weights:
+    is_weight = list(map(_is_weight, module.graph.find_nodes(op="placeholder"), inputs))
+    if not any(is_weight):
         return compile_module(module, inputs)
-    graph, copies = Graph(), dict[Node, Node]()
-    named = [node.target for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
-    root = {name: attrgetter(name)(module) for name in named}
-    sources = dict(getattr(module, "_param_name_to_source", {}))
-    for node in [*(node for node in given if node not in weights), *weights]:
-        if node in weights:
-            name, source = f"frozen_{node.name}", vars(node)["_dynamo_source"]
-            copies[node], root[name], sources[name] = graph.get_attr(name), weights[node], source
-            copies[node].meta = dict(node.meta)
-            install_guard(source.make_guard(GuardBuilder.ID_MATCH))  # another instance of the class has other weights
-        else:
-            copies[node] = graph.node_copy(node)
-            vars(copies[node])["_dynamo_source"] = getattr(node, "_dynamo_source", None)
-    graph.output(graph.graph_copy(module.graph, copies))
-    attached = GraphModule(root, graph)
-    attached.meta = dict(module.meta)
-    vars(attached).update(_param_name_to_source=sources)
-    positions = [position for position, node in enumerate(given) if node not in weights]
-    compiled = compile_module(attached, [inputs[position] for position in positions])
-    return lambda *arguments: compiled(*[arguments[position] for position in positions])
+    in_place = _is_dynamos_own(module.graph)
+    module = module if in_place else _copy_of(module)
+    graph, sources = module.graph, {}
+    placeholders = graph.find_nodes(op="placeholder")
+    first_step = next(node for node in graph.nodes if node.op != "placeholder")
+    for node, weight in compress(zip(placeholders, inputs, strict=True), is_weight):
+        name = f"frozen_{node.name}"
+        (module.register_parameter if isinstance(weight, torch.nn.Parameter) else module.register_buffer)(name, weight)
+        with graph.inserting_before(first_step):
+            attribute = graph.get_attr(name)
+        attribute.meta = {key: value for key, value in node.meta.items() if key != "grapharg"}
+        sources[name] = vars(node)["_dynamo_source"]
+        node.replace_all_uses_with(attribute)
+        graph.erase_node(node)
+    vars(module)["_param_name_to_source"] = getattr(module, "_param_name_to_source", {}) | sources
+    module.recompile()
+    _guard_by_identity(sources.values())
+    stays = [not each for each in is_weight]
+    compiled = compile_module(module, list(compress(inputs, stays)))
+    return compiled if in_place else lambda *arguments: compiled(*compress(arguments, stays))
 
 
 def _frozen_parameters(module: GraphModule) -> dict[Node, Tensor]:

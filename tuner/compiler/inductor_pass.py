@@ -16,6 +16,7 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.compiler import explain, freezing
 from tuner.compiler.planning import Plan, Planner
 from tuner.compiler.rewriting import swap_in
+from tuner.compiler.tables import store_tables
 from tuner.errors import TunerError
 from tuner.runtime import direct, settings
 from tuner.runtime.catalog import catalog
@@ -48,6 +49,7 @@ def passes_in(setting: Any) -> list[Any]:
 def apply_plan(graph: Graph, plan: Plan) -> None:
     if plan.swaps:
         swap_in(graph, [decision.option for decision in plan.swaps], plan.policy, plan.swaps)
+        store_tables(graph)
 
 
 class InductorPass(CustomGraphPass):

@@ -69,9 +69,13 @@ class NativeKernel(ir.ExternKernelOut):
             for layout in layouts[:own] + layouts[own + 1 :]
         ]
         geometry = _Geometry([tensor.get_layout() for tensor in inputs], layouts, scalars)
-        super().__init__(layouts[own], [*inputs, *others], geometry.sizes)
+        # Inductor reuses a flat buffer for any other of its length with no new view, which would cost a microsecond.
+        layout = layouts[own]
+        flat = ir.FixedLayout(layout.device, layout.dtype, [sympy.expand(layout.storage_size())], [sympy.S.One])
+        super().__init__(flat, [*inputs, *others], geometry.sizes)
+        result = ir.TensorBox(ir.ReinterpretView(data=ir.StorageBox(self), layout=layout))
         self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=x.get_device()), x, self) for x in others]
-        self.results = [*others[:own], ir.TensorBox.create(self), *others[own:]]
+        self.results = [*others[:own], result, *others[own:]]
         self.text, self.geometry, self.own, self.input_count = text, geometry, own, len(inputs)
         self.label = ""
         self.packaged: NativeCall | None = None  # under AOTInductor, the call that is compiled in

@@ -38,7 +38,12 @@ aten = torch.ops.aten
 def _lowering_digest() -> str:
     """Inductor's cache holds code that these files wrote, or that calls them."""
     compiler = Path(__file__).parent
-    files = [*sorted(compiler.glob("lowering*.*")), *sorted(compiler.glob("wrapper*.*")), Path(direct.__file__)]
+    files = [
+        compiler / "lowering.py",
+        compiler / "tables.py",
+        *sorted(compiler.glob("wrapper*")),
+        Path(direct.__file__),
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

@@ -145,6 +145,7 @@ class _Finder:
         self._writes_so_far = dict(zip(nodes, accumulate(map(mutates, nodes)), strict=True))
         readers = [node for node in nodes if getattr(node.target, "overloadpacket", None) in _READS_STRIDES]
         self._strides_matter = with_ancestors(readers)
+        self._sizes = {node for node in nodes if isinstance(value_of(node), SymInt)}  # layers share these
         self._patterns = patterns()
 
     def options_at(self, node: Node) -> Iterator[Option]:
@@ -158,7 +159,7 @@ class _Finder:
     def _region(self, match: Match) -> tuple[frozenset[Node], frozenset[Node]] | None:
         """The nodes that would go, and those that may stay. None if others need the former, or a write splits them."""
         inputs = set(nodes_in([match.arguments, list(match.replacements.values())]))
-        region = with_ancestors(match.replacements, inputs)
+        region = with_ancestors(match.replacements, inputs | self._sizes)
         if len({self._writes_so_far[node] for node in region if not is_constant(node)}) > 1:
             return None
 
