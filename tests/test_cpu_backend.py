@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_a_compiler_that_a_pinned_worker_starts_may_use_every_core():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel keeps no such statistics")  # noqa: PTH110
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel keeps no such statistics")
 def test_a_process_that_shares_our_core_is_seen_to_stall_us():
     every, threads = os.sched_getaffinity(0), team.Team(1)
     os.sched_setaffinity(0, {min(every)})

@@ -141,3 +141,10 @@ def test_a_trial_leaves_out_stalled_samples_and_is_disturbed_if_all_are(monkeypa
     for stalls in (0.8, 1.0):
         series = sample_until_stable(Series(host.sampler(500, stalls), host.stalled_s), 0.01)
         assert (series.median_us, series.is_disturbed) == (pytest.approx(500, rel=0.03), stalls == 1)
+
+
+@pytest.mark.parametrize(("own_us", "pairs"), [(1e5, 3), (4e5, 8)])
+def test_slow_calls_that_differ_widely_race_three_times(monkeypatch, own_us, pairs):
+    host = BusyHost(monkeypatch)
+    assert compare(host.sampler(own_us), host.sampler(5e5), 0.5).is_won
+    assert round(host.now_s * 1e6 / (own_us + 5e5)) == pairs

@@ -22,7 +22,7 @@ def test_an_illegal_pin_gets_one_line_and_changes_nothing(db):
         "no cpu template takes float64": pin(db, race.template, race.schedule, WORKLOAD.replace("t32", "t64")),
         "unknown parameter 'odd'": pin(db, race.template, race.schedule | {"odd": 1}),
         f"{first} must be one of": pin(db, race.template, race.schedule | {first: "1;rm"}),
-        f"needs {first}": pin(db, race.template, {name: race.schedule[name] for name in others}),
+        f"needs {first} and": pin(db, race.template, {name: race.schedule[name] for name in others}),
         "expected name=value": pin(db, race.template, "fast"),
     }.items():
         assert (done.status, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)

@@ -64,7 +64,7 @@ def test_without_a_time_limit_workloads_go_in_order_for_exactly_their_trials(sch
 
 
 def test_with_a_time_limit_all_get_a_result_and_then_the_most_called_gets_the_time(schedule):
-    scheduler, _ = schedule([1, 10_000, 2], limit_s=3600, sampler="random")
+    scheduler, _ = schedule([1, 10_000, 2], limit_s=3600, sampler="random", trials=40)
     assert [turn(scheduler) for _ in range(6)] == [1, 2, 0, 1, 1, 1]
 
 

@@ -151,3 +151,10 @@ def test_bench_update_accepts_the_new_figures(db, monkeypatch):
 def test_a_gpu_names_the_setting_that_would_tune_a_type_that_it_leaves_to_torch():
     convolution = parse_workload("conv2d:batch=1,channels=64,height=8,width=8,filters=64,window=3,dtype=float32")
     assert why_untunable(convolution, H100).endswith("tuned with dtype=bfloat16, as after model.to(torch.bfloat16)")
+
+
+def test_a_dry_run_refuses_what_a_job_would(db):
+    untunable, options = "matmul:m=1,n=1,k=1,dtype=float64", ("--dry-run", "--device", "cpu", "--db", db)
+    some, every = tuner_command("tune", SMALL, untunable, *options), tuner_command("tune", untunable, *options)
+    assert (some.status, every.status) == (0, 2)
+    assert all(f"{untunable}: no cpu template takes float64" in done.stderr for done in (some, every))

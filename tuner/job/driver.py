@@ -25,7 +25,7 @@ _CENSUS_S = 3  # how often to look for nodes that have joined or died
 _WAIT_FOR_A_NEWCOMER_S = 60
 _WAIT_FOR_A_START_S = 300  # a GPU that another Ray job has reserved may never come free
 _OVERTIME_S, _OVERTIME_SHARE = 1.5, 0.03  # races that are under way at the deadline are worth this wait
-_ACTIVITIES = {"start-up": "starting workers", "build": "building kernels", "time": "measuring", "idle": "waiting"}
+_ACTIVITIES = {"start-up": "starting workers", "build": "building kernels", "time": "measuring", "idle": "measuring"}
 
 
 @dataclass(frozen=True)
@@ -180,10 +180,12 @@ class Driver:
         return "build" if self._builders.pending else "idle"
 
     def _activity(self) -> str:
-        running = [held[0] for pipeline in self._pipelines.values() for held in pipeline.held.values() if held]
-        if any(pending.is_race for pending in running):
-            has_inductor = any(each.is_race and each.task.gains_from_inductor for each in running)
-            return "racing the finalists" + (", perhaps after compiling Inductor's kernel" if has_inductor else "")
+        for pipeline in self._pipelines.values():
+            for task in (held[0].task for held in pipeline.held.values() if held and held[0].is_race):
+                has_inductor = task.gains_from_inductor and pipeline.scheduler.is_inductors_turn(task)
+                return "compiling Inductor's kernel to race it" if has_inductor else "racing the finalists"
+            if pipeline.scheduler.awaits_another_job:
+                return "waiting for another job, which has the same workloads"
         return _ACTIVITIES[self._waiting_phase()]
 
     def _hear(self, worker: Worker) -> None:

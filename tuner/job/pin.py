@@ -36,7 +36,7 @@ def _read_schedule(text: str, space: Space) -> Schedule:
         schedule[names[key]] = values[written.lower()]
     if missing := [name for name in space.parameters if name not in schedule]:
         example = ",".join(f"{name}={fields.write(value)}" for name, value in (space.default() or {}).items())
-        raise BadInputError(f"the schedule needs {', '.join(missing)}; the default is {example}")
+        raise BadInputError(f"the schedule needs {missing[0]} and every other parameter, as in the default: {example}")
     if broken := space.broken_constraint(schedule):
         raise BadInputError(f"the schedule breaks the constraint: {broken}")
     return {name: schedule[name] for name in space.parameters}

@@ -64,6 +64,7 @@ class DevicePipeline:
         self.overlaps = not backend(device.kind).USES_HOST_CORES
         self._building: list[PendingTrial] = []
         self._ready: list[PendingTrial] = []
+        self._has_asked = False
 
     @property
     def _in_flight(self) -> int:
@@ -98,9 +99,8 @@ class DevicePipeline:
             most_for_a_task = max(_BATCH, min(self._build_cores, _MOST_LOOKAHEAD))
             room = 0 if self._in_flight else max(_BATCH * workers, most_for_a_task)
         while room - self._in_flight >= _BATCH and (task := scheduler.next_for_trials(most_for_a_task)):
-            batch = _HURRIED_BATCH if scheduler.is_behind and not task.times_us else _BATCH
             try:
-                for candidate in task.ask(min(batch, most_for_a_task - task.in_flight)):
+                for candidate in task.ask(min(self._batch(task), most_for_a_task - task.in_flight)):
                     self._issue(task, [candidate], is_race=False)
             except TunerError as error:  # a user's sampler may raise
                 scheduler.finish(task, str(error))
@@ -111,6 +111,13 @@ class DevicePipeline:
                 scheduler.finish(task, next(iter(task.lost_builds), None))
             else:
                 self._call_race(task)
+
+    def _batch(self, task: Task) -> int:
+        """On a CPU the job's first trial goes alone, since only one build fits into the time of the worker's start."""
+        is_first, self._has_asked = not self._has_asked, True
+        if is_first and not self.overlaps:
+            return 1
+        return _HURRIED_BATCH if self.scheduler.is_behind and not task.times_us else _BATCH
 
     def _call_race(self, task: Task) -> None:
         task.is_racing = True

@@ -88,7 +88,10 @@ class Progress:
         if not self._is_visible or time.monotonic() - self._shown_at < self._period_s:
             return
         self._shown_at = time.monotonic()
-        finished, trials = sum(task.is_finished for task in tasks), sum(len(task.times_us) for task in tasks)
+        finished, trials = (
+            sum(task.is_finished or task.has_new_race for task in tasks),
+            sum(len(task.times_us) for task in tasks),
+        )
         headline = f"{finished} of {len(tasks)} workloads, {trials} trials, {self._time_left(tasks)}: {activity}"
         if not any(task.reference_times for task in tasks):
             headline = f"{activity.capitalize()}…"

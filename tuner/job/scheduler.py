@@ -59,6 +59,10 @@ class Scheduler:
         return not self.open and (self.is_closing or not (self._waiting or self._claimed_elsewhere))
 
     @property
+    def awaits_another_job(self) -> bool:
+        return bool(self._claimed_elsewhere) and not self.open
+
+    @property
     def is_interrupted(self) -> bool:
         return bool(self._clock.signal)
 

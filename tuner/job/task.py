@@ -80,7 +80,7 @@ class Task:
         self.packed_workload = pack(self.workload)
         problem = self.workload.operator.problem()
         self.default_baseline = None if problem.baselines(self.workload) else self.defaults[0]
-        self.gains_from_inductor = races_inductor(self.workload)
+        self.gains_from_inductor = races_inductor(self.workload, self.device)
         self.stored_trials = database.rows(Trial, workload=self.workload.text, device=self.device.key)
         # A failure may have been the machine's. It is tried again under another toolchain, or if nothing ever worked.
         evidence = [t for t in self.stored_trials if self.is_evidence(t) and (t.time_us or _still_fails(t, toolchain))]

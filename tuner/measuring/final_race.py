@@ -86,7 +86,7 @@ class FinalRace:
         buffers = self._buffers
         if self._request.default:
             return {"default": self._calls[self._request.default]}
-        if races_inductor(buffers.workload) and "inductor" not in buffers.baselines:
+        if races_inductor(buffers.workload, self._timer.device) and "inductor" not in buffers.baselines:
             if not self._request.with_inductor:
                 self._without_inductor = True
                 return buffers.baselines

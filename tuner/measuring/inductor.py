@@ -2,14 +2,20 @@
 
 from typing import Any
 
-from tuner.definitions import Arguments, Call, preparations_of
+from tuner.backends import backend
+from tuner.backends.device import Device
+from tuner.definitions import Arguments, Call
 from tuner.workloads.workload import Workload
 
 
-def races_inductor(workload: Workload) -> bool:
-    """Whether Inductor's kernel is a baseline. Packed baselines stand for it, since frozen Inductor calls those."""
-    problem = workload.operator.problem()
-    return problem.gains_from_inductor(workload) and not any(map(preparations_of, problem.baselines(workload).values()))
+def races_inductor(workload: Workload, device: Device) -> bool:
+    """Whether Inductor's kernel is a baseline.
+
+    For frozen weights on a CPU, Inductor calls the same library kernels as the problem's own baselines do.
+    """
+    if workload.values.get("frozen") and backend(device.kind).USES_HOST_CORES:
+        return False
+    return workload.operator.problem().gains_from_inductor(workload)
 
 
 def compile_with_inductor(compute: Call, arguments: Arguments) -> Call:

@@ -16,8 +16,9 @@ from tuner.measuring.statistics import Series, Stalls, median_interval, no_stall
 Name = TypeVar("Name")
 _LEAST_DISTURBED_WIN = 1.1  # of the best times
 _AGREEMENT = 1.5  # how far the speed-up of the medians may be from that of the best times
-_LEAST_SCREENING_ROUNDS, _MOST_SCREENING_ROUNDS = 5, 60
+_LEAST_SCREENING_ROUNDS, _MOST_SCREENING_ROUNDS = 3, 60
 _LEAST_PAIRS, _LEAST_UNDECIDED_PAIRS = 8, 12
+_LOPSIDED, _LEAST_LOPSIDED_PAIRS = 2.0, 3
 _NARROW_INTERVAL = 0.03
 _DISTURBED_SPREAD, _DISTURBED_CLOCK = 0.25, 0.05
 _ATTEMPTS = 3
@@ -103,12 +104,20 @@ def _summary(own: Series, baseline: Series) -> tuple[Comparison, float]:
     return replace(result, disturbed=disturbed), spread + 1 - len(clean) / len(every)
 
 
+def _is_lopsided(first: Series, second: Series) -> bool:
+    """Whether a few clean samples of each already differ by more than any noise, so that slow calls need no more."""
+    fast, slow = sorted((first.clean_us, second.clean_us))
+    return min(len(fast), len(slow)) >= _LEAST_LOPSIDED_PAIRS and min(slow) > _LOPSIDED * max(fast)
+
+
 def _attempt(own: Series, baseline: Series, budget_s: float, is_thorough: bool) -> tuple[Comparison, float]:
     """Takes the whole budget only while the interval holds 1, and otherwise half, or an eighth if it is narrow."""
     start = time.perf_counter()
+    while len(own.times_us) < _LEAST_PAIRS:
+        _round((own, baseline))
+        if time.perf_counter() - start > budget_s > 0 and _is_lopsided(own, baseline):
+            return _summary(own, baseline)
     while True:
-        for _ in range(max(2, len(own.times_us) // 4) if own.times_us else _LEAST_PAIRS):
-            _round((own, baseline))
         result, noise = _summary(own, baseline)
         is_undecided = result.speedup_low <= 1 <= result.speedup_high
         is_narrow = result.speedup_high - result.speedup_low < _NARROW_INTERVAL * result.speedup_low
@@ -118,6 +127,8 @@ def _attempt(own: Series, baseline: Series, budget_s: float, is_thorough: bool) 
         has_enough = not is_undecided or len(own.times_us) >= _LEAST_UNDECIDED_PAIRS
         if has_enough and time.perf_counter() - start >= share * budget_s:
             return result, noise
+        for _ in range(max(2, len(own.times_us) // 4)):
+            _round((own, baseline))
 
 
 def compare(

@@ -14,7 +14,7 @@ _HOPELESS_SHARE = 0.8  # beyond this, taking the wait off a sample leaves mostly
 _CLEAR_LOSS, _HOPELESS_LOSS = 1.3, 2.0
 _STABLE_WIDTH = 0.02
 _LEAST_SAMPLES, _LEAST_SAMPLES_FOR_INTERVAL, _MOST_SAMPLES = 3, 9, 30
-_LEAST_CLEAN_SAMPLES, _BUDGETS_FOR_CLEAN_SAMPLES = 2, 4
+_LEAST_CLEAN_SAMPLES, _MOST_BUDGETS = 2, 4
 
 
 def no_stalls() -> float:
@@ -88,12 +88,13 @@ class Series:
 def sample_until_stable(series: Series, budget_s: float, leader_us: float | None = None) -> Series:
     """Samples until the median is stable, the budget is spent, or the call clearly loses to the leader.
 
-    On a busy host it goes on for a few more budgets, in the hope of clean samples.
+    A slow call, or one on a busy host, gets a few more budgets to give three clean samples.
     """
     start = time.perf_counter()
     while not (series.is_stable or len(series.clean_us) >= _MOST_SAMPLES or (leader_us and series.loses_to(leader_us))):
-        allowed_s = budget_s * (_BUDGETS_FOR_CLEAN_SAMPLES if len(series.clean_us) < _LEAST_SAMPLES else 1)
-        if len(series.times_us) >= _LEAST_SAMPLES and time.perf_counter() - start >= allowed_s:
+        elapsed_s = time.perf_counter() - start
+        has_enough = len(series.clean_us) >= _LEAST_SAMPLES and elapsed_s >= budget_s
+        if has_enough or (series.times_us and elapsed_s >= _MOST_BUDGETS * budget_s):
             break
         series.take()
     return series

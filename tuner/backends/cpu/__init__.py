@@ -4,10 +4,11 @@ import ctypes
 import os
 import re
 
+from tuner.backends.cpu import team
 from tuner.backends.cpu.compiler import compile_command, compile_source, compiler_version, load
 from tuner.backends.device import Device
 
-__all__ = ["compile_command", "compile_source", "compiler_version", "load"]
+__all__ = ["compile_command", "compile_source", "compiler_version", "load", "team"]
 
 DEFAULT_DTYPE = "float32"
 RAY_RESOURCE = "CPU"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _WAKE_UP_S = 50e-6  # even an idle core takes this long to start a thread, which Linux counts as waiting
-_ALL_CORES = os.sched_getaffinity(os.getppid())  # OpenMP may already have pinned this process's first thread
+_ALL_CORES = os.sched_getaffinity(0)  # a worker imports this module before OpenMP pins its first thread
 
 
 class Team:
