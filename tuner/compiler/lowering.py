@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import getitem
-from typing import Any
+from typing import Any, cast
 
 import sympy
 from torch import Tensor
@@ -56,7 +56,8 @@ class _Geometry:
 
 
 def _layout_of(tensor: Tensor) -> ir.FixedLayout:
-    return ir.FixedLayout(tensor.device, tensor.dtype, *map(convert_shape_to_inductor, (tensor.shape, tensor.stride())))
+    shape, strides = map(convert_shape_to_inductor, (tensor.shape, tensor.stride()))
+    return ir.FixedLayout(tensor.device, tensor.dtype, shape, strides)
 
 
 class NativeKernel(ir.ExternKernelOut):
@@ -171,7 +172,7 @@ def _lower(text: str, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
     inputs = list(map(_in_buffer, tensors, fakes))
     kernel: NativeKernel | BoundKernel
     if decision.is_native:
-        used = min((user.args[1] for user in node.users if user.target is getitem), default=0)
+        used = min((cast(int, user.args[1]) for user in node.users if user.target is getitem), default=0)
         kernel = NativeKernel(text, inputs, outputs, used, scalars)  # Inductor would not allocate an unused buffer
         kernel.packaged = decision.calls_for(at_example(arguments))[0] if V.graph.aot_mode else None
     else:
