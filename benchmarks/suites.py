@@ -23,6 +23,11 @@ from tuner.inputs import read_inputs
 RESULTS = Path(__file__).parent.parent / "results"
 
 
+def share(rate: float, peak: float) -> str:
+    """A peak is 0 if the machine was too busy to measure it."""
+    return f"{rate / peak:.0%}" if peak else "-"
+
+
 def row(text: str, race: Race | None) -> str:
     if race is None:
         return f"| `{text}` | not tuned |{' |' * 6}"
@@ -33,8 +38,8 @@ def row(text: str, race: Race | None) -> str:
         f"{race.baseline_us:,.1f} ({race.baseline})",
         f"{race.baseline_us / race.own_us:.2f}×",
         f"{race.speedup_low:.2f} to {race.speedup_high:.2f}",
-        f"{race.flops / race.own_us * 1e6 / race.peak_flops_per_s:.0%}",
-        f"{race.bytes_moved / race.own_us * 1e6 / race.peak_bytes_per_s:.0%}",
+        share(race.flops / race.own_us * 1e6, race.peak_flops_per_s),
+        share(race.bytes_moved / race.own_us * 1e6, race.peak_bytes_per_s),
     ]
     return f"| {' | '.join(cells)} |"
 
