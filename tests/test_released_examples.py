@@ -6,11 +6,14 @@ Other tests run `examples/`. An example that has changed since is kept here as i
 import hashlib
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+
+import tuner
 
 EXAMPLES, KEPT = Path(__file__).parents[1] / "examples", Path(__file__).parent / "fixtures/examples_0_1"
 UNCHANGED = {
@@ -36,7 +39,7 @@ def test_an_example_is_as_it_was_released(name):
 @pytest.mark.slow
 @pytest.mark.usefixtures("ray_session")
 def test_the_released_model_example_runs(db, monkeypatch, capsys):
-    """A model of one small layer stands for the download."""
+    """A model of one small layer stands for the download, and one trial for the search."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=128, bos_token_id=0, eos_token_id=0)
 
@@ -50,7 +53,8 @@ def test_the_released_model_example_runs(db, monkeypatch, capsys):
     model = transformers.GPT2LMHeadModel(config)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model)
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: Tokenizer())
-    monkeypatch.setattr(sys, "argv", ["pretrained_model.py", "--time", "10s"])
+    monkeypatch.setattr(sys, "argv", ["pretrained_model.py", "--time", "1h"])
+    monkeypatch.setattr(tuner, "tune_model", partial(tuner.tune_model, trials=1))
     monkeypatch.setenv("TUNER_DB", str(db))
     runpy.run_path(str(KEPT / "pretrained_model.py"), run_name="__main__")
     assert "a word" in capsys.readouterr().out
