@@ -112,6 +112,16 @@ def test_generate_gives_a_cover_of_the_cache_lengths_and_the_configuration_alone
     assert counts[decoding[0].workload.text] == 30
 
 
+def test_unverified_generate_traces_two_layers_and_leaves_the_model_whole(db, monkeypatch):
+    config = transformers.GPT2Config(n_embd=48, n_head=4, n_layer=7, vocab_size=90, bos_token_id=0, eos_token_id=0)
+    model, asked, ran = transformers.GPT2LMHeadModel(config).eval(), [], []
+    model.transformer.h[2].register_forward_hook(lambda *_: ran.append(2))
+    monkeypatch.setattr("tuner.compiler.model_tuning.tune", lambda requests, **_: asked.extend(requests) or [])
+    tuner.tune_model(model.generate, torch.ones(1, 5, dtype=torch.long), {"max_new_tokens": 1}, verify=False, db=db)
+    assert [one.count for one in asked if one.workload.operator.name == "attention"] == [7]
+    assert (ran, len(model.transformer.h), model.config.n_layer) == ([], 7, 7)
+
+
 def test_an_exported_program_is_covered_over_its_declared_range(tmp_path):
     rows = torch.export.Dim("rows", min=40, max=2000)
     program = torch.export.export(nn.Linear(8, 12).eval(), (torch.zeros(50, 8),), dynamic_shapes=[{0: rows}])

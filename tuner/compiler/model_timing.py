@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from tuner.backends import Sampler
+from tuner.backends import Sampler, backend, hardware
 from tuner.compiler.example import Example, Model
 from tuner.measuring import race
 from tuner.workers.locks import device_lock
@@ -21,11 +21,12 @@ _LEAST_BUDGET_S, _BUDGET_IN_CALLS, _MOST_BUDGET_S = 1.0, 40, 4.0
 class ModelTimer:
     def __init__(self, example: Example, torch_devices: set[torch.device]) -> None:
         self._example = example
-        self._cards = sorted(torch_device.index for torch_device in torch_devices if torch_device.type == "cuda")
+        accelerators = [each for each in torch_devices if not backend(each.type).USES_HOST_CORES]
+        self._torch_devices = accelerators or [torch.device("cpu")]
 
     def _finish(self) -> None:
-        for index in self._cards:
-            torch.cuda.synchronize(index)
+        for each in self._torch_devices:
+            hardware(each.type).synchronize(each)
 
     def _call_us(self, variant: Model) -> float:
         """The time of one call on each of the example's inputs."""
@@ -46,7 +47,7 @@ class ModelTimer:
         return sum(times) / len(times)
 
     def sampler(self, variant: Model) -> Sampler:
-        """Compiles the variant, if it is one that compiles."""
+        """Warms the variant up, which compiles it, and returns a function that times one call."""
         for _ in range(_WARM_UP_CALLS):
             self._call_us(variant)
         return partial(self._sample_us, variant)
@@ -54,7 +55,7 @@ class ModelTimer:
     @contextmanager
     def _alone(self, sample: Sampler) -> Iterator[float]:
         """Takes turns with the tuning jobs of this host, and yields the seconds to spend."""
-        names = [f"gpu-{torch.cuda.get_device_properties(index).uuid}" for index in self._cards] or ["cpu"]
+        names = sorted(hardware(each.type).lock_name(each) for each in self._torch_devices)
         with ExitStack() as locks:
             for name in names:
                 locks.enter_context(device_lock(name))

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.backends.discovery import device_at
 from tuner.compiler import verification
 from tuner.compiler.example import Model, is_on_meta, running
 from tuner.compiler.extraction import CoveredOperator, compile_settings, coverage_of, describe_coverage, requests_of
+from tuner.compiler.generation import is_generate
+from tuner.compiler.layers import Shortening, fewer_layers
 from tuner.compiler.planning import Planner
 from tuner.compiler.tracing import Trace, traced
 from tuner.database.records import Record
@@ -72,7 +73,7 @@ def _advice(rows: Sequence[CoveredOperator]) -> str:
 
 def _main_device(trace: Trace) -> Device:
     """A model that uses an accelerator is tuned for it, and not for the operators that it leaves on the host."""
-    return device_at(min(trace.torch_devices, key=lambda each: (each.type == "cpu", each.index or 0)))
+    return device_at(min(trace.torch_devices, key=lambda each: (backend(each.type).USES_HOST_CORES, each.index or 0)))
 
 
 def _tunable(trace: Trace) -> list[Request]:
@@ -84,8 +85,9 @@ def _tunable(trace: Trace) -> list[Request]:
 
 def _tune(requests: Sequence[Request], device: Device, settings: Settings) -> list[Record]:
     say(f"Tuning {len(requests)} workloads" + (f" for up to {settings.time_s:.0f} s..." if settings.time_s else "..."))
+    threads = device.cores if backend(device.kind).USES_HOST_CORES else None  # those that the model will run with
     budget: dict[str, Any] = {"trials": settings.trials, "time": settings.time_s, "seed": settings.seed}
-    return tune(requests, **budget, device=device.kind, threads=torch.get_num_threads(), db=settings.db, progress=True)
+    return tune(requests, **budget, device=device.kind, threads=threads, db=settings.db, progress=True)
 
 
 def _stored_operator(row: CoveredOperator, device: Device, policy: Policy, vetoes: Sequence[Verdict]) -> ModelOperator:
@@ -151,8 +153,12 @@ def tune_model(
         raise BadInputError("a model on the meta device cannot be timed: use tuner.tune(tuner.extract(model, inputs))")
     with ExitStack() as stack:
         with phase("Tracing the model"):
+            shortening = Shortening()
+            if is_generate(model) and not verify:
+                shortening = stack.enter_context(fewer_layers(model.__self__))  # type: ignore[attr-defined]
             example = stack.enter_context(running(model, example_inputs, kwargs, examples))
             trace = stack.enter_context(traced(example, config))
+            shortening.count_all_layers(trace)
             rows, requests = coverage_of(trace), _tunable(trace)
         say(describe_coverage(rows))
         if not requests:

@@ -1,14 +1,12 @@
 """The workloads of a model that the command line names: `hf:NAME`, or a torch.export archive."""
 
-import copy
 import logging
 import zipfile
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import SymInt, Tensor, nn
@@ -18,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from tuner.compiler.example import running_calls
 from tuner.compiler.extraction import compile_settings, coverage_of, describe_coverage, requests_of
 from tuner.compiler.inputs import Inputs, Span, spans_by_size
+from tuner.compiler.layers import fewer_layers
 from tuner.compiler.tracing import Trace, traced
 from tuner.errors import BadInputError
 from tuner.fields import MAX_SIZE
@@ -26,7 +25,6 @@ from tuner.terminal.phases import phase
 from tuner.workloads.workload import Request
 
 _DEFAULT_TOKENS, _DEFAULT_IMAGE_SIZE = (16, 512), 224
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -88,27 +86,6 @@ def _build(config: Any, dtype: torch.dtype) -> nn.Module:
         return automatic.from_config(config, dtype=dtype, trust_remote_code=False).eval()
 
 
-def _shortened(config: Any, dtype: torch.dtype) -> tuple[nn.Module, int, int]:
-    """The model with just enough layers to have each kind, and its layers before and after. Tracing one is slow."""
-    model, text = _build(config, dtype), config.get_text_config()
-    layers = getattr(text, "num_hidden_layers", 0)
-    stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) == layers]
-    if len(stacks) != 1 or layers <= 2:
-        return model, 1, 1
-    layer_types = getattr(text, "layer_types", None)
-    kinds = [(repr(layer), layer_types and layer_types[index]) for index, layer in enumerate(stacks[0])]
-    kept = max(2, 1 + max(map(kinds.index, kinds)))
-    text = (config := copy.deepcopy(config)).get_text_config()
-    text.num_hidden_layers = kept
-    if "layer_types" in vars(text) and layer_types:
-        text.layer_types = layer_types[:kept]
-    return _build(config, dtype), layers, kept
-
-
-def _for_all_layers(counts: Mapping[Item, int], layers: int, kept: int) -> Counter[Item]:
-    return Counter({item: count // kept * layers + count % kept for item, count in counts.items()})
-
-
 def _token_range(config: Any, given: Span | None) -> Span:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if given and limit and given[1] > limit:
@@ -148,7 +125,7 @@ def hub_model_requests(name: str, options: ModelOptions) -> list[Request]:
     with _one_line_errors(f"cannot load hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         dtype = getattr(torch, options.dtype) if options.dtype else config.dtype or torch.float32
-        model, layers, kept = _shortened(config, dtype)
+        model = _build(config, dtype)
     least, greatest = options.batch or (1, 1)
     calls = [_call(model, batch, options) for batch in sorted({greatest, 1 if least == 1 else greatest}, reverse=True)]
     if getattr(config, "quantization_config", None):
@@ -157,11 +134,10 @@ def hub_model_requests(name: str, options: ModelOptions) -> list[Request]:
     with (
         phase(f"Tracing hf:{name}"),
         _one_line_errors(f"cannot trace hf:{name}"),
+        fewer_layers(model) as shortening,
         _tracing(run, calls, options) as trace,
     ):
-        for graph in trace.graphs:
-            graph.sites = _for_all_layers(graph.sites, layers, kept)
-            graph.unmatched = _for_all_layers(graph.unmatched, layers, kept)
+        shortening.count_all_layers(trace)
         return _requests(trace, f"hf:{name}")
 
 
