@@ -89,6 +89,7 @@ def test_a_model_that_cannot_be_tuned_gets_advice_at_once(db):
     with pytest.warns(tuner.TunerWarning, match="outside the graphs"):
         result = tuner.tune_model(nn.LSTM(8, 8).eval(), tensors((4, 8)), db=db)
     assert (result.records, math.isnan(result.speedup), db.exists()) == ([], True, False)
+    assert tuner.extract(nn.Linear(8, 8).eval(), tensors((4, 8)))  # the next model is traced all the same
 
 
 def test_the_experts_of_a_float32_mixtral_on_the_meta_device_are_listed():

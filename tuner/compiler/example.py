@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch._dynamo import pgo
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, reset_code
+from torch._dynamo.external_utils import wrap_inline
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -65,7 +66,8 @@ def _fake(tensor: Tensor, device_kind: str) -> Tensor:
 @contextmanager
 def _private_compiles() -> Iterator[None]:
     """Dynamo would count our compiles against the caller's limit, and take our sizes as a sign of dynamic ones."""
-    compiled: list[CodeType] = []
+    # All of torch's own modules share this frame, which Dynamo skips for good once one of them cannot be traced.
+    compiled: list[CodeType] = [wrap_inline(len).__code__]
     limits = {"recompile_limit": _MOST_COMPILES, "accumulated_recompile_limit": _MOST_COMPILES**2}
     try:
         with register_bytecode_hook(lambda code, _: compiled.append(code)), torch._dynamo.config.patch(limits):

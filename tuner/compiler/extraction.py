@@ -23,6 +23,7 @@ from tuner.workloads.workload import Request, Workload
 _SAMPLES = 600  # of a site's range, shared among its dynamic sizes
 _WORTH_A_WARNING = 0.01  # of the FLOPs
 _MOST_OMISSIONS = 3
+_Row = tuple[str, str | None, str | None]  # an operator, its workload, and why it is left to torch
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,9 @@ def requests_of(trace: Trace, only: Device | None = None) -> list[Request]:
 
 
 def coverage_of(trace: Trace) -> list[CoveredOperator]:
-    counts: Counter[tuple[str, str | None, str | None]] = Counter()
-    flops: defaultdict[tuple[str, str | None, str | None], float] = defaultdict(float)
+    counts: Counter[_Row] = Counter()
+    flops: defaultdict[_Row, float] = defaultdict(float)
+    row: _Row
     left = trace.outside_graphs.copy()
     for graph in trace.graphs:
         left.update({heavy: count * len(graph.runs) for heavy, count in graph.unmatched.items()})

@@ -36,7 +36,7 @@ def _new_tokens(defaults: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
 def _generate_without_values(model: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **rest: Any) -> None:
     """Calls the model as transformers' `generate` does with a growing cache, but never looks at a logit."""
     parameters = inspect.signature(model.forward).parameters
-    cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), None)
+    cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), "")
     cache = None
     for _ in range(_new_tokens(model.generation_config, (input_ids,), rest)):
         named = {"attention_mask": attention_mask, "use_cache": True, "logits_to_keep": 1, cache_name: cache}

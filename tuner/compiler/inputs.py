@@ -58,7 +58,7 @@ def _marked_ranges(tensor: Tensor) -> Iterable[tuple[int, int, int]]:
 def _with_spans(call: Inputs, calls: Sequence[Inputs]) -> Inputs:
     ranks = [tensor.ndim for tensor in call.tensors]
     alike = [other.tensors for other in calls if [tensor.ndim for tensor in other.tensors] == ranks]
-    ranges = []
+    ranges: list[tuple[int, int, int]] = []
     for tensor, *peers in zip(call.tensors, *alike, strict=True):
         ranges += _marked_ranges(tensor)
         for size, sizes in zip(tensor.shape, zip(*(peer.shape for peer in peers), strict=True), strict=True):

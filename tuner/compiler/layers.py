@@ -25,7 +25,10 @@ class Shortening:
     def count_all_layers(self, trace: Trace) -> None:
         """Scales the trace's counts to the whole model. They are estimates where the layers are of several kinds."""
         for graph in trace.graphs:
-            graph.sites, graph.unmatched = self._scaled(graph.sites), self._scaled(graph.unmatched)
+            # The cache of each layer may have a symbol of its own for the same length.
+            alike = {(site.traced, site.varying): site for site in graph.sites}
+            sites = Counter(alike[site.traced, site.varying] for site in graph.sites.elements())
+            graph.sites, graph.unmatched = self._scaled(sites), self._scaled(graph.unmatched)
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:

@@ -67,7 +67,7 @@ class ModelTimer:
             medians = race.screen({challenger: challenger, holder: holder}, budget_s / 4)
             if medians[challenger] >= medians[holder]:
                 return None
-            final = race.compare(challenger, holder, budget_s, _LEAST_GAIN, lambda: None)
+            final = race.compare(challenger, holder, budget_s)
         return final.baseline_us / final.own_us if final.speedup_low > _LEAST_GAIN else None
 
     def medians_us(self, samplers: Mapping[str, Sampler]) -> dict[str, float]:

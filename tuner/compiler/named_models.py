@@ -59,7 +59,8 @@ def _tracing(model: Any, calls: Sequence[Inputs], options: ModelOptions) -> Iter
     config = compile_settings(None, {"freezing": True} if options.freezing else None)
     with (
         torch.no_grad(),
-        shape_config.patch(use_duck_shape=False),  # or a length that equals the head size would become a constant
+        # Otherwise a length that happens to equal the head size would become a constant.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         running_calls(model, calls, any(call.spans for call in calls), options.device) as example,
         traced(example, config) as trace,
     ):

@@ -24,7 +24,7 @@ from tuner.compiler.sites import wanted_options
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError
 
-Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+Backend = Callable[[GraphModule, Sequence[Any]], Any]
 _NOT_TRACED = "it runs outside the graphs that torch.compile captures"
 
 
@@ -86,7 +86,7 @@ class _CapturedGraph:
         self.compiled: dict[Backend, Callable[..., Any]] = {}
 
     def compile(self, backend: Backend) -> None:
-        shape_env = self._tracing.fake_mode.shape_env
+        shape_env = self._tracing.fake_mode and self._tracing.fake_mode.shape_env
         with tracing(self._tracing), compile_context(self._compiling), patch.object(shape_env, "frozen", False):
             self.compiled[backend] = backend(_copy_of(self._module), list(self._inputs))
 
