@@ -32,10 +32,9 @@ class PoolSampler(BaseSampler):
 
     def __init__(self, pool: Pool, seed: int) -> None:
         self.pool, self._generator = pool, np.random.default_rng(seed)
-        self.distributions: Distributions = {
-            name: CategoricalDistribution(values)
-            for name, values in zip(pool.space.parameters, pool.values, strict=True)
-        }
+        # Fixed parameters come last. A trial that holds only those would look to a sampler like a conditional space.
+        columns = sorted(zip(pool.space.parameters, pool.values, strict=True), key=lambda column: len(column[1]) == 1)
+        self.distributions: Distributions = {name: CategoricalDistribution(values) for name, values in columns}
         self.queue: list[int] = []
         self._trials_seen = 0
         self._unfinished: dict[int, int | None] = {}  # the schedule's index, by the trial's number
@@ -117,9 +116,9 @@ class LegalSampler(PoolSampler):
         trial.params, trial.distributions = dict(trial.params), dict(trial.distributions)
         trial.system_attrs = study.get_trials(deepcopy=False)[trial.number].system_attrs
         together = sampler.sample_relative(study, trial, sampler.infer_relative_search_space(study, trial))
-        for (name, distribution), values in zip(self.distributions.items(), self.pool.values, strict=True):
-            if len(values) == 1 or name in together:
-                trial.params[name] = together.get(name, values[0])
+        for name, distribution in self.distributions.items():
+            if distribution.single() or name in together:
+                trial.params[name] = together.get(name, distribution.to_external_repr(0))
             else:
                 trial.params[name] = sampler.sample_independent(study, trial, name, distribution)
             trial.distributions[name] = distribution

@@ -1,9 +1,10 @@
 """Stored trials as Optuna studies, for `optuna.visualization` and optuna-dashboard."""
 
 import sqlite3
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ def distributions_of(schedules: Iterable[Schedule]) -> dict[str, BaseDistributio
     return {name: CategoricalDistribution(sorted(taken, key=_numbers_first)) for name, taken in values.items()}
 
 
-def _optuna_trial(trial: Trial, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
+def _optuna_trial(trial: Trial, previous: Trial, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
+    """A row says only when its trial ended, so the trial is taken to start when the one before it ended."""
     attributes = {"status": trial.status, "log": trial.log, DISTURBED: bool(trial.disturbed), **trial.resources}
     converted = optuna.trial.create_trial(
         state=TrialState.COMPLETE if trial.time_us else TrialState.FAIL,
@@ -57,9 +59,10 @@ def _optuna_trial(trial: Trial, distributions: dict[str, BaseDistribution]) -> F
         distributions={name: distributions[name] for name in trial.schedule},
         user_attrs={name: value for name, value in attributes.items() if value},
     )
-    # Optuna keeps local times. A trial's row says only when it ended.
-    converted.datetime_complete = datetime.fromisoformat(trial.created_at).astimezone().replace(tzinfo=None)
-    converted.datetime_start = converted.datetime_complete - timedelta(microseconds=trial.time_us or 0)
+    converted.datetime_start, converted.datetime_complete = (  # Optuna keeps local times
+        datetime.fromisoformat(row.created_at).astimezone().replace(tzinfo=None)
+        for row in (previous if previous.run == trial.run and previous.created_at < trial.created_at else trial, trial)
+    )
     return converted
 
 
@@ -69,7 +72,7 @@ def study_of(
     """A study of one template's trials, whose value is `time_us`. `options` go to `optuna.create_study`."""
     distributions = distributions or distributions_of(trial.schedule for trial in trials)
     found = quiet_study(**options)
-    found.add_trials(_optuna_trial(trial, distributions) for trial in trials)
+    found.add_trials(_optuna_trial(trial, trials[max(at - 1, 0)], distributions) for at, trial in enumerate(trials))
     return found
 
 
@@ -90,6 +93,9 @@ def _named_study(trials: Sequence[Trial], storage: RDBStorage | None = None, num
     found = study_of(trials, study_name=name, storage=storage)
     for label, text in labels.items():
         found.set_user_attr(label, text)
+    if storage:  # optuna-dashboard labels its axes with this
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            found.set_metric_names(["time_us"])
     return found
 
 
