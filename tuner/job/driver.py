@@ -82,7 +82,8 @@ class Driver:
         self._commit()
         self._count_slots()
         self._plan.watch(self.tasks, self._activity())
-        self._builders.relieve()
+        if not self._plan.is_private:
+            self._builders.relieve()
         for pipeline in self._pipelines.values():
             if pipeline.overlaps:
                 pipeline.dispatch()

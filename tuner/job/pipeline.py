@@ -117,7 +117,7 @@ class DevicePipeline:
         is_first, self._has_asked = not self._has_asked, True
         if is_first and not self.overlaps:
             return 1
-        return _HURRIED_BATCH if self.scheduler.is_behind and not task.times_us else _BATCH
+        return _HURRIED_BATCH if not task.times_us and self.scheduler.is_behind else _BATCH
 
     def _call_race(self, task: Task) -> None:
         task.is_racing = True

@@ -153,6 +153,3 @@ def compare(
         attempts.append((noise, result))
         budget_s /= 2
     return min(attempts, key=lambda attempt: attempt[0])[1]
-
-
-heats = screen  # until its callers have moved

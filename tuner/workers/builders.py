@@ -62,6 +62,8 @@ class Builders:
     def request(self, source: Source, node: str | None) -> None:
         """C is built on the `node` that will run it, since another may have a different architecture."""
         if not self.is_requested(source):
+            if not (self.pending or self._unreserved):  # a wait starts now, unless Ray was already known to be full
+                self._progressed_at = time.monotonic()
             self._built[source.digest] = None
             self._nodes[source.digest] = node if backend(source.device_kind).USES_HOST_CORES else None
             self._submit(source, cpus=1)
@@ -84,7 +86,7 @@ class Builders:
     def collect(self, reference: ray.ObjectRef) -> None:
         source = self.pending.pop(reference)
         if reference != self._unreserved:
-            self._progressed_at = time.monotonic()
+            self._progressed_at, self._unreserved = time.monotonic(), None
         try:
             built = ray.get(reference)
         except RayTaskError as error:
