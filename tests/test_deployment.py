@@ -116,6 +116,7 @@ def test_a_missing_compiler_is_bad_input(db, tmp_path, monkeypatch):
     assert "no C compiler" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_frozen_record_is_built_with_the_table_of_direct_calls_and_damage_is_mended(db, tmp_path):
     plant(db, f"{MATMUL},frozen=true")
     folder = tmp_path / "binaries"

@@ -128,6 +128,8 @@ def test_any_other_callable_is_called_bound_if_its_win_pays_for_python(db, plant
     fast, code = compiled_with_code(linear, x, db=db)
     assert ("bound_function" in code, len(bound)) == (True, 1)
     assert "call_key" not in our_functions_run_by(lambda: fast(x))
+    compiled_with_code(linear, x, db=db, cpp_wrapper=True)
+    assert len(bound) == 3
     plant_panels(linear_of(16), wins_eagerly=False)
     assert "tuner_site" not in compiled_with_code(linear, x, db=db)[1]
     assert [site.outcome for site in tuner.explain_compile()] == ["torch won"]

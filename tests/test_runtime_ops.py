@@ -95,6 +95,7 @@ SERVED = [
 
 
 @pytest.mark.parametrize(("text", "name", "make", "kwargs"), SERVED)
+@pytest.mark.slow
 def test_a_record_is_served_with_torchs_result(db, launches, text, name, make, kwargs):
     plant(db, text)
     for _ in range(2):
@@ -201,6 +202,7 @@ def test_autocast_and_forward_gradients_are_honoured_on_a_warm_path(planted, lau
     assert len(launches) == 1
 
 
+@pytest.mark.slow
 def test_a_compiler_sees_torchs_operators(planted, launches):
     graphs = []
 
@@ -332,6 +334,7 @@ def test_newer_arguments_follow_the_policy_and_a_template_gets_none_that_is_at_i
     assert counts == [4, 4, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make"),
     [

@@ -17,7 +17,7 @@ from tuner.compiler.planning import Decision
 from tuner.compiler.sites import at_example
 from tuner.problem import dtype_name
 from tuner.runtime.dispatch import workload_of
-from tuner.runtime.library import SITE
+from tuner.runtime.library import SITE, SITE_WITH_ONE_OUTPUT
 from tuner.runtime.site import Site, as_text, site
 
 PLANNED = "tuner_planned"  # the key of a `Planned` in the `meta` of a site's node
@@ -155,12 +155,17 @@ def _strides_to_ask_for(at: Site, tensors: Sequence[Any], planned: Planned, size
     return fakes
 
 
+def _through_dispatcher(*arguments: Any) -> Any:
+    if len(V.graph.current_node.meta["val"]) > 1:
+        return lowering.fallback_handler(SITE, add_to_fallback_set=False)(*arguments)
+    return [lowering.fallback_handler(SITE_WITH_ONE_OUTPUT, add_to_fallback_set=False)(*arguments)]
+
+
 @lowering.register_lowering(SITE, type_promotion_kind=None)
 def _lower(text: str, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
     node, at = V.graph.current_node, site(text)
-    through_dispatcher = lowering.fallback_handler(SITE, add_to_fallback_set=False)
     if not (planned := node.meta.get(PLANNED)):  # the graph has been traced again since
-        return through_dispatcher(text, tensors, scalars)
+        return _through_dispatcher(text, tensors, scalars)
     sizes, decision = convert_shape_to_symint(scalars), planned.decision
     with V.graph.sizevars.shape_env.suppress_guards():
         fakes = _strides_to_ask_for(at, tensors, planned, sizes)
@@ -168,7 +173,7 @@ def _lower(text: str, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         outputs = at.operator.problem().allocate(*arguments)
     tensors = [ir.ExternKernel.require_exact_strides(x, fake.stride()) for x, fake in zip(tensors, fakes, strict=True)]
     if V.graph.fx_wrapper or not decision or (V.graph.cpp_wrapper and not decision.is_native):
-        return through_dispatcher(text, tensors, scalars)
+        return _through_dispatcher(text, tensors, scalars)
     inputs = list(map(_in_buffer, tensors, fakes))
     kernel: NativeKernel | BoundKernel
     if decision.is_native:

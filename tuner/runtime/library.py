@@ -5,7 +5,9 @@ policy stands before the arguments that have defaults, so that it keeps its plac
 """
 
 import re
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -65,13 +67,16 @@ def _allocate_outputs(text: str, tensors: list[Tensor], sizes: list[int]) -> lis
         return list(site(text).operator.problem().allocate(*site(text).arguments(tensors, sizes)))
 
 
-def _define_site() -> torch._ops.OpOverload:
-    """The op that the compiler puts into graphs. Inductor lowers it to a direct call, and any interpreter runs it."""
-    _LIBRARY.define("_site(str site, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
-    _LIBRARY.impl("_site", lambda text, *given: list(site(text)(*given)), "CompositeExplicitAutograd")
-    torch.library.register_fake(torch.ops.tuner._site.default, _allocate_outputs, lib=_LIBRARY)
-    return torch.ops.tuner._site.default
+def _define_site(name: str, returns: str, pack: Callable[[Sequence[Tensor]], Any]) -> torch._ops.OpOverload:
+    _LIBRARY.define(f"{name}(str site, Tensor[] tensors, SymInt[] sizes) -> {returns}")
+    _LIBRARY.impl(name, lambda text, *given: pack(site(text)(*given)), "CompositeExplicitAutograd")
+    overload = getattr(torch.ops.tuner, name).default
+    torch.library.register_fake(overload, lambda *given: pack(_allocate_outputs(*given)), lib=_LIBRARY)
+    return overload
 
 
 OPS = {name: _define(operator) for name, operator in registry.operators().items()}
-SITE = _define_site()
+# The op that the compiler puts into graphs. Inductor lowers it to a direct call, and any interpreter can run it.
+SITE = _define_site("_site", "Tensor[]", list)
+# Inductor's C++ wrapper crashes on an op that returns a list of one tensor.
+SITE_WITH_ONE_OUTPUT = _define_site("_site_with_one_output", "Tensor", itemgetter(0))
