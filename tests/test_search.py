@@ -173,6 +173,13 @@ def test_a_misleading_prior_does_not_keep_the_search_from_converging():
     assert mean_score(50, priors=[backwards]) > 0.97
 
 
+def test_priors_that_predict_badly_are_checked_against_the_default():
+    backwards = {candidate: 1 / time_us for candidate, time_us in TIMES_US.items()}
+    default = Candidate("tiled", TILED.default())
+    assert default in visit(10, priors=[backwards])
+    assert default not in visit(10, priors=[TIMES_US])
+
+
 def test_a_built_schedule_wins_a_near_tie():
     space = Space({"size": range(1, 13), "order": tuple("abcd")})
     history = {Candidate("t", {"size": size, "order": "a"}): 10.0 + (size - 6) ** 2 for size in range(1, 13)}

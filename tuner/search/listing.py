@@ -1,7 +1,7 @@
 """Lists a space's legal schedules with few calls of its constraints.
 
 A constraint that has read only some parameters must give the same answer for every schedule that shares their values,
-so one call settles a whole slice of the grid.
+so one call decides a whole slice of the grid.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -42,8 +42,8 @@ def _schedule(columns: Columns, positions: Sequence[int]) -> dict[str, Value]:
 
 def _apply(holds: Callable[[Any], object], columns: Columns, legal: np.ndarray) -> None:
     """Clears the points that break the constraint. It sees only points that are still legal."""
-    unsettled = legal.copy()
-    flat, first = unsettled.reshape(-1), 0
+    unevaluated = legal.copy()
+    flat, first = unevaluated.reshape(-1), 0
     with suppress(_ReadsEverythingError):
         while flat[first := first + int(flat[first:].argmax())]:
             positions = list(map(int, np.unravel_index(first, legal.shape)))
@@ -52,11 +52,11 @@ def _apply(holds: Callable[[Any], object], columns: Columns, legal: np.ndarray) 
             if len(read) == len(columns):
                 break
             alike = tuple(at if name in read else slice(None) for name, at in zip(columns, positions, strict=True))
-            unsettled[alike] = False
+            unevaluated[alike] = False
             if not verdict:
                 legal[alike] = False
-    rest = np.argwhere(unsettled).tolist()
-    legal[unsettled] = [bool(holds(SimpleNamespace(**_schedule(columns, positions)))) for positions in rest]
+    rest = np.argwhere(unevaluated).tolist()
+    legal[unevaluated] = [bool(holds(SimpleNamespace(**_schedule(columns, positions)))) for positions in rest]
 
 
 def legal_positions(columns: Columns, constraints: Mapping[str, Callable[[Any], object]]) -> np.ndarray:

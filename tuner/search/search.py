@@ -13,14 +13,13 @@ from threadpoolctl import ThreadpoolController
 from tuner.search import Sampler, sampler_name
 from tuner.search.pool import Pool
 from tuner.search.priors import Observations, Prior
-from tuner.search.template_search import TemplateSearch
+from tuner.search.template_search import TOLERATED_ERROR, TemplateSearch
 from tuner.space import Candidate, Schedule, Space
 
 _NEXT_TRIALS = 4  # how many `likely_gain` looks ahead
 _GAP_OF_A_FAILURE = 0.35  # in log time, for a template that has had nothing else
 _REAL_GAIN = 0.02  # a smaller step may be timing noise
 _SMALL_GAIN = 0.005
-_TOLERATED_ERROR = 0.05  # of the priors' predictions, in log time
 _PATIENCE = 2.5  # trials without a real gain, for each doubling of the number of legal schedules
 _SHORTEST_RUN, _FLAT_RUN = 5, 8  # of trials without a real gain: in any search, and where all times are alike
 _FEW_SCHEDULES = 32  # so few that stopping early saves little
@@ -180,7 +179,7 @@ class Search:
         if not self._borrowed_trials:
             return 0.0
         error = min(self._templates.values(), key=lambda template: template.best_us).error_of_priors
-        return 3 * self._borrowed_trials * math.exp(-((error / _TOLERATED_ERROR) ** 2))
+        return 3 * self._borrowed_trials * math.exp(-((error / TOLERATED_ERROR) ** 2))
 
     @property
     def converged(self) -> bool:

@@ -17,6 +17,7 @@ from tuner.space import Schedule
 
 _USUAL_SPREAD = 0.3  # of log times among a template's better schedules
 _USUAL_SPREAD_RESULTS = 3  # how many results that belief is worth
+TOLERATED_ERROR = 0.05  # of the priors' predictions, in log time; beyond it, the default is tried too
 _MODEL_ERROR = 0.2  # the chance that a model which expects nothing more is wrong
 
 
@@ -31,11 +32,12 @@ class TemplateSearch:
         self.study = quiet_study(sampler=self._sampler)
         self._running: dict[int, optuna.Trial] = {}  # by the schedule's index
         self._spread: float | None = None
+        self._owes_default = False
 
     def learn_from(self, template: str, priors: Sequence[Prior]) -> None:
         if self._ranker:
             self._ranker.learn_from(template, priors)
-            self._sampler.queue = []  # the priors know better than the default
+            self._sampler.queue, self._owes_default = [], True  # the priors are likely to know better
 
     def queue_default(self) -> None:
         default = self.pool.space.default()
@@ -45,6 +47,9 @@ class TemplateSearch:
     def ask(self, trials_left: int | None) -> Schedule:
         if self._ranker:
             self._ranker.trials_left = trials_left
+        if self._owes_default and TOLERATED_ERROR < self.error_of_priors < math.inf:
+            self._owes_default = False
+            self.queue_default()
         trial = self.study.ask(self._sampler.distributions)
         self._sampler.read(self.study)
         index = next(reversed(self.pool.in_flight))
