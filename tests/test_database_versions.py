@@ -79,6 +79,20 @@ def test_the_notes_of_version_1_become_flags(db, tmp_path, note, flag):
     assert (flagged.remarks, flagged.arithmetic) == ([note], "float32")
 
 
+def test_an_own_kernel_keeps_its_records_when_an_operator_takes_its_name(db, tmp_path):
+    def as_own_kernel(fixture):
+        text = (FIXTURES / fixture).read_text(encoding="utf-8").replace("tiled", "grouped_matmul")
+        return text.replace(race(64).workload, "grouped_matmul:a=8x8:float32")
+
+    run_sql(db, as_own_kernel("version_1.sql"))
+    export = tmp_path / "old.jsonl"
+    export.write_text(as_own_kernel("version_1.jsonl"), encoding="utf-8")
+    assert list(read_rows(db)) == list(read_rows(export))
+    (record,) = tuner_command("show", "own.grouped_matmul", "--json", "--db", db).json()
+    assert (record["workload"], record["state"]) == ("own.grouped_matmul:a=8x8:float32", "current")
+    assert (record["template"], record["speedup"]) == ("own.grouped_matmul", 2)
+
+
 def test_versions_merge_in_both_directions(tmp_path):
     old, new = restore(tmp_path / "old.db", 1), make_database(tmp_path / "new.db", history(8))
     joined = tmp_path / "joined.jsonl"

@@ -50,8 +50,19 @@ SELECT * FROM races WHERE NOT EXISTS (
 );
 """
 
-# added_in_version_2 is the function below.
+# Version 1 let an own kernel be called grouped_matmul, and its template has the same name. That is a built-in operator
+# now, so both get the prefix that marks such a kernel. added_in_version_2 is the function below.
 _VERSION_2 = """
+UPDATE trials SET workload = 'own.' || workload WHERE lower(workload) GLOB 'grouped_matmul:*';
+UPDATE races SET workload = 'own.' || workload WHERE lower(workload) GLOB 'grouped_matmul:*';
+UPDATE verdicts SET workload = 'own.' || workload WHERE lower(workload) GLOB 'grouped_matmul:*';
+UPDATE trials SET template = 'own.' || template WHERE lower(template) = 'grouped_matmul';
+UPDATE races SET
+  template = 'own.' || template,
+  winner = iif(winner = template, 'own.' || winner, winner),
+  finalists = replace(finalists, '"template": "' || template, '"template": "own.' || template)
+WHERE lower(template) = 'grouped_matmul';
+
 ALTER TABLE trials ADD disturbed INTEGER NOT NULL DEFAULT 0;
 
 ALTER TABLE races ADD arithmetic TEXT NOT NULL DEFAULT '';
@@ -122,8 +133,18 @@ def added_in_version_2(workload: str, notes: str) -> dict[str, Any]:
     }
 
 
+def _with_own_prefix(row: dict[str, Any]) -> dict[str, Any]:
+    """Renames an own kernel called grouped_matmul. A malformed row is left to the checks that follow."""
+    names = {key: str(row.get(key)).partition(":")[0].lower() for key in ("workload", "template", "winner")}
+    renamed = row | {key: f"own.{row[key]}" for key, name in names.items() if name == "grouped_matmul"}
+    if isinstance(finalists := row.get("finalists"), list):
+        renamed["finalists"] = [_with_own_prefix(each) if isinstance(each, dict) else each for each in finalists]
+    return renamed
+
+
 def upgraded_to_version_2(table: str, row: dict[str, Any]) -> dict[str, Any]:
     """Does for one row of a version-1 export what the migration does for a database."""
+    row = _with_own_prefix(row)
     if table == "races":
         return added_in_version_2(str(row.get("workload")), str(row.get("notes"))) | row
     return {"disturbed": False} | row if table == "trials" else row
