@@ -13,6 +13,7 @@ import torch
 
 from tuner.backends import Sampler
 from tuner.backends.cuda.context import device_attribute
+from tuner.backends.cuda.hardware import lock_name
 from tuner.backends.cuda.launch import first_launch_waits
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -79,7 +80,7 @@ class CudaTimer:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock_name = f"gpu-{torch.cuda.get_device_properties(self.torch_device).uuid}"
+        self.lock_name = lock_name(self.torch_device)
         try:
             self._counter = torch.zeros(1, device=self.torch_device)
         except RuntimeError:
