@@ -11,7 +11,7 @@ from host.mock_driver import mock_driver
 
 from tuner.backends.cuda.hardware import cuda_device
 from tuner.checking.check import Check
-from tuner.checking.guards import span
+from tuner.checking.regions import span
 from tuner.workloads.workload import parse_workload
 
 everywhere = pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Runs a job on a Ray cluster on loopback that has no worker node at first, gains two and loses one."""
 
 import json
+import math
 import os
 import secrets
 import subprocess
@@ -43,8 +44,9 @@ def demand():
     return [dict(each.shape) for each in usage.resource_load_by_shape.resource_demands]
 
 
-def wait_until(condition):
-    while job.poll() is None and not condition():
+def wait_until(condition, most_s=math.inf):
+    deadline = time.monotonic() + most_s
+    while job.poll() is None and not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
@@ -60,11 +62,17 @@ with loopback_only():
         add_node("first")
         wait_until(stored_trials)
         # The first node's CPU is kept from the job meanwhile, so that the job cannot finish without the latecomer.
-        with folder_lock(folder / "first" / "schedule-tuner-cpu.lock"):
+        first_cpu, given_work = (folder / name / "schedule-tuner-cpu.lock" for name in ("first", "latecomer"))
+        with folder_lock(first_cpu):
             latecomer = add_node("latecomer")
-            wait_until((folder / "latecomer" / "schedule-tuner-cpu.lock").exists)  # it has been given work
-            cluster.remove_node(latecomer, allow_graceful=False)
-            at_the_kill = stored_trials()
+        while job.poll() is None:
+            with folder_lock(first_cpu):
+                wait_until(given_work.exists, most_s=3)
+                if given_work.exists():
+                    cluster.remove_node(latecomer, allow_graceful=False)
+                    break
+            time.sleep(0.1)  # lets a build start on the first node, since no trial is sent until that is done
+        at_the_kill = stored_trials()
         output = job.communicate()[0]
         ray.init(address=cluster.address, log_to_driver=False)
         alive = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]

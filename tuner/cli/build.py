@@ -55,7 +55,7 @@ def _descriptions(database: Database) -> list[Device]:
 
 def _plan(race: Race, devices: Sequence[Device]) -> _Plan:
     if race.workload.partition(":")[0] not in registry.operators():
-        return _Plan(race, "skipped", "its operator is not installed; an own kernel is built when first called")
+        return _Plan(race, "skipped", "its operator is not installed; build an own kernel with its build() method")
     if not race.served:
         return _Plan(race, "skipped")
     if state_of(race) == "stale":
