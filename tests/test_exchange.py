@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -254,7 +255,8 @@ def start(*arguments, **options):
 def test_a_signal_leaves_no_temporary_file_of_an_export(db, tmp_path, number):
     make_database(db, [trial(8, log=random.Random(n).randbytes(10_000).hex()) for n in range(1000)])
     (folder := tmp_path / "out").mkdir()
-    process = start("export", folder / "all.jsonl.gz", "--db", db)
+    as_from_a_terminal = partial(signal.signal, number, signal.SIG_DFL)  # under nohup, SIGHUP stays ignored
+    process = start("export", folder / "all.jsonl.gz", "--db", db, preexec_fn=as_from_a_terminal)
     while not any(folder.iterdir()) and process.poll() is None:
         time.sleep(0.002)
     process.send_signal(number)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tuner.checking.check import Check
-from tuner.measuring.race import compare, find_fastest, screen
+from tuner.measuring.race import Comparison, compare, find_fastest, screen
 from tuner.measuring.statistics import Series, median_interval, sample_until_stable
 from tuner.workloads.workload import parse_workload
 
@@ -148,3 +148,9 @@ def test_slow_calls_that_differ_widely_race_three_times(monkeypatch, own_us, pai
     host = BusyHost(monkeypatch)
     assert compare(host.sampler(own_us), host.sampler(5e5), 0.5).is_won
     assert round(host.now_s * 1e6 / (own_us + 5e5)) == pairs
+
+
+def test_a_win_stands_if_the_load_slowed_only_our_side():
+    only_ours = Comparison(42.0, 4160.0, 81.0, 213.0, own_best_us=19.0, baseline_best_us=4136.0, disturbed=True)
+    only_theirs = Comparison(20.0, 400.0, 1.3, 344.0, own_best_us=19.0, baseline_best_us=22.0, disturbed=True)
+    assert (only_ours.is_won, only_theirs.is_won) == (True, False)

@@ -3,6 +3,7 @@
 A race has two parts. Screening picks the fastest of several contenders, and the final comparison times two of them.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,18 +37,21 @@ class Comparison:
     notes: Sequence[str] = ()
 
     @property
-    def best_times_agree(self) -> bool:
-        """Load only ever adds to a time, so a speed-up that the best times lack came from the load."""
+    def _overstatement(self) -> float:
+        """The speed-up of the medians over that of the best times. Any excess comes from load on the baseline."""
         if not (self.own_best_us and self.baseline_best_us):
-            return False
-        ratio = (self.baseline_us / self.own_us) / (self.baseline_best_us / self.own_best_us)
-        return 1 / _AGREEMENT < ratio < _AGREEMENT
+            return math.inf
+        return (self.baseline_us / self.own_us) / (self.baseline_best_us / self.own_best_us)
+
+    @property
+    def best_times_agree(self) -> bool:
+        return 1 / _AGREEMENT < self._overstatement < _AGREEMENT
 
     @property
     def is_won(self) -> bool:
-        if self.disturbed and not (
-            self.best_times_agree and self.baseline_best_us > _LEAST_DISTURBED_WIN * self.own_best_us
-        ):
+        """A load that slowed only our side makes the race disturbed, but does not cast doubt on a win."""
+        best_times_win = self.baseline_best_us > _LEAST_DISTURBED_WIN * self.own_best_us
+        if self.disturbed and not (best_times_win and self._overstatement < _AGREEMENT):
             return False
         return self.speedup_low > LEAST_WIN
 
