@@ -181,10 +181,10 @@ def test_extraction_uses_up_none_of_the_callers_recompiles_and_makes_no_size_dyn
 @pytest.mark.parametrize(
     ("suite", "workload", "count"),
     [
-        ("llama-3-8b", "matmul:m=512,n=14336,k=4096,activation=silu", 32),
+        ("llama-3-8b", "matmul:m=512,n=14336,k=4096,activation=silu,gated=true", 32),
         ("bert-base", "matmul:m=128,n=3072,k=768,bias=true,activation=gelu", 24),
         ("gpt2", "attention:batch=1,heads=12,queries=1,keys=128,dim=64", 12),
-        ("resnet-50", "conv2d:batch=8,channels=64,height=56,width=56,filters=256,window=1", 4),
+        ("resnet-50", "conv2d:batch=8,channels=64,height=56,width=56,filters=256,window=1", 1),
     ],
 )
 def test_a_built_in_suite_counts_the_calls_of_the_whole_model(suite, workload, count):
