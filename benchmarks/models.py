@@ -36,6 +36,7 @@ CONTENDERS = {
     "frozen-max-autotune": "Frozen, max-autotune",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
+    "package": "Ours, as a package",
     "ours": "Ours",
 }
 DEFAULT_CONTENDERS = {
@@ -93,6 +94,14 @@ def our_runner(model: FirstOutput, inputs: Sequence[Any], mode: str | None, opti
     return torch.compile(model, backend="tuner", options={**compiling, "db": options.db, "mode": mode})
 
 
+def package_runner(name: str, model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace) -> Runner:
+    """An AOTInductor package has the same kernels, and none of torch.compile's guards."""
+    configs = {"freezing": True, "joint_custom_post_pass": tuner.InductorPass(options.db)}
+    program, path = torch.export.export(model, tuple(inputs)), str(options.work / f"{name}.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+    return torch._inductor.aoti_load_package(path)
+
+
 def make_runner(
     contender: str, name: str, model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace
 ) -> Runner:
@@ -106,6 +115,7 @@ def make_runner(
         "frozen-max-autotune": lambda: torch.compile(model, options={"freezing": True, "max_autotune": True}),
         "onnxruntime": lambda: onnxruntime_runner(onnx_file(name, model, inputs, options.work)),
         "openvino": lambda: openvino_runner(onnx_file(name, model, inputs, options.work)),
+        "package": lambda: package_runner(name, model, inputs, options),
         "ours": lambda: our_runner(model, inputs, mode, options),
     }
     return makers[contender]()
@@ -155,7 +165,7 @@ def main() -> None:
     parser.add_argument("--no-verify", action="store_true", help="tune without timing records in the whole model")
     options = parse_options(parser, rounds=10)
     others = [contender for contender in options.contenders if contender != "ours"]
-    if not others:
+    if not set(others) - {"package"}:
         parser.error("name a contender other than ours")
     options.contenders = others if options.prepare else [*others, "ours"]
     if not options.prepare:
@@ -169,7 +179,7 @@ def main() -> None:
         if options.prepare:
             print(f"prepared {name}; errors: {', '.join(f'{one} {error:.0e}' for one, error in errors.items())}")
             continue
-        speedups.append(min(times[other] for other in others) / times["ours"])
+        speedups.append(min(times[other] for other in others if other != "package") / times["ours"])
         cells = [f"{times[contender]:.2f}" for contender in options.contenders]
         print_row(TITLES[name], *cells, f"{speedups[-1]:.2f}×", f"{errors['ours']:.0e}")
     if speedups:

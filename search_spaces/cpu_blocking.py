@@ -60,7 +60,7 @@ def block_parameters(workload: Workload, device: Device, splits_rows: bool) -> d
     return {
         # Prepacked weights are laid out by these blocks, and all schedules share them.
         "block_steps": _BLOCK_STEPS[:1] if prepacked else _BLOCK_STEPS,
-        "panels_kib": tuple(l2_kib * eighths // 8 for eighths in ((2, 1, 3, 4) if prepacked else (4, 3, 2, 1))),
+        "panels_kib": tuple(l2_kib * part // 16 for part in ((4, 2, 1, 8) if prepacked else (8, 6, 4, 2))),
         "strip_prefetch_every": (0, 64) if prepacked else (64, 0, 16),
         "row_parts": sorted(divisors(device.cores), reverse=splits_rows),
     }

@@ -119,6 +119,16 @@ def test_drawn_depthwise_convolutions_agree_with_float64(target, dtype, window, 
     check_drawn_cases("cpu_depthwise", target, {"tile_pixels": pixels}, draw)
 
 
+@pytest.mark.parametrize("fields", ["window=3,stride=2,end_padding=1", "window=7,stride=2,padding=3,frozen=true"])
+def test_a_first_layer_agrees_with_float64(fields):
+    workload, device = (
+        parse_workload(f"conv2d:batch=2,channels=3,height=30,width=61,filters=32,{fields}"),
+        cpu_device(2),
+    )
+    schedule = default_schedule(workload, "cpu_direct", device)
+    assert_right(workload, "cpu_direct", schedule, device, arguments_of(workload))
+
+
 def test_frozen_winograd_spreads_infinities_as_the_direct_sum_does():
     workload, device = SMALL.replace(frozen=True, filters=32), cpu_device(1)
     x, *_ = arguments = arguments_of(workload)

@@ -11,6 +11,7 @@ typedef struct {
   long window_height, window_width, stride_y, stride_x, dilation_y, dilation_x;
   long run_taps;   // taps that lie side by side in memory: the window's width, or 1
   long is_matrix;  // whether each window is one pixel, and those lie evenly apart
+  long spare_pixels;  // that a vector covers; 0 where gather_inner_strip does not apply
 } DirectPlan;
 
 typedef struct {
@@ -60,6 +61,25 @@ INLINE void gather_window(const DirectPlan* plan, const Element* input, Position
   }
 }
 
+// The quick way, for a strip whose whole windows lie inside one band of the image, with a vector to spare on the right.
+// It matters for a model's first layer, whose runs of three channels are so short that finding them outweighs the sums.
+INLINE int gather_inner_strip(const DirectPlan* plan, const Element* input, Position pixel, long pixels, float* buffer,
+                              long stride) {
+  const Image* image = &plan->image;
+  const long top = pixel.y * plan->stride_y, left = pixel.x * plan->stride_x;
+  const long bottom = top + (plan->window_height - 1) * plan->dilation_y;
+  const long right = left + (pixels - 1) * plan->stride_x + plan->window_width + plan->spare_pixels;
+  const Element* corner = pixel_at(image, input, pixel.batch, top, left);
+  if (!corner || !pixel_at(image, input, pixel.batch, bottom, right) || pixel.x + pixels > image->output_width) return 0;
+  const long run = plan->window_width * image->channels / WORD_VALUES, pixel_step = plan->stride_x * image->channels;
+  for (long y = 0; y < plan->window_height; ++y, corner += plan->dilation_y * image->row_stride, buffer += run)
+    for (long done = 0; done < run; done += LANES)
+      UNROLL for (int i = 0; i < TILE_ROWS; ++i)
+        store(buffer + i * stride + done,
+              load_words(ELEMENT, corner + MIN(i, pixels - 1) * pixel_step + done * WORD_VALUES));
+  return 1;
+}
+
 INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip* strip, float* buffer) {
   const DirectPlan* plan = (const DirectPlan*)matmul->plan;
   const Image* image = &plan->image;
@@ -68,10 +88,11 @@ INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip
   if (ELEMENT == FLOAT32 && plan->is_matrix)
     return point_at_rows(strip, (const float*)input + row * image->pixel_stride + first, image->pixel_stride);
 
-  const Tap tap = {first / image->channels / plan->window_width, first / image->channels % plan->window_width,
-                   first % image->channels};
   Position pixel = position_at(row, image->output_height, image->output_width);
   point_at_rows(strip, buffer, stride);
+  if (plan->spare_pixels && gather_inner_strip(plan, input, pixel, strip->height, buffer, stride)) return;
+  const Tap tap = {first / image->channels / plan->window_width, first / image->channels % plan->window_width,
+                   first % image->channels};
   for (long i = 0; i < strip->height; ++i, advance(&pixel, image->output_height, image->output_width)) {
     const long y = pixel.y * plan->stride_y, x = pixel.x * plan->stride_x;
     const Element* in_place = ELEMENT == FLOAT32 && has_one_tap(plan) ? pixel_at(image, input, pixel.batch, y, x) : 0;

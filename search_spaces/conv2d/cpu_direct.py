@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from search_spaces import cpu_blocking, cpu_tiles
-from search_spaces.common import KERNELS
+from search_spaces.common import KERNELS, ceil_div
 from search_spaces.conv2d import output_size
 from search_spaces.conv2d.cpu_image import Image, conv2d_call, epilogue_of, image_of
 from search_spaces.conv2d.operands import WEIGHT
@@ -32,6 +32,7 @@ class DirectPlan(Plan):
         ("epilogue", EpiloguePlan),
         ("image", Image),
         *longs("window_height window_width stride_y stride_x dilation_y dilation_x run_taps is_matrix"),
+        *longs("spare_pixels"),
     )
 
 
@@ -82,6 +83,7 @@ def bind(
     matmul = cpu_blocking.Matmul(1, _pixels(workload), workload["filters"], k, MatrixStrides(batch=0, k=1, line=k))
     blocking = cpu_blocking.blocking(matmul, workload, schedule, device)
     side_by_side = workload["dilation"][1] == 1 and image.pixel_stride == workload["channels"]
+    gathers_whole_rows = side_by_side and workload["window"] != (1, 1) and blocking.depth_blocks == 1
     plan = DirectPlan(
         blocking=blocking,
         epilogue=epilogue_of(workload),
@@ -90,6 +92,7 @@ def bind(
         window_width=workload["window"][1],
         **{f"{name}_{axis}": workload[name][i] for name in ("stride", "dilation") for i, axis in enumerate("yx")},
         run_taps=workload["window"][1] if side_by_side else 1,
+        spare_pixels=ceil_div(2 * lanes(device), image.channels) if gathers_whole_rows else 0,
         is_matrix=_is_matrix(workload, image),
     )
     width = schedule["tile_vectors"] * lanes(device)
