@@ -17,6 +17,7 @@ from search_spaces.nodes import aten, has_shape, keeps_precision, next_step, par
 from tuner.compiler.matching import value_of
 
 _MOST_NODES = 20  # the longest spelling has 11
+_LARGEST_LITERAL = 16  # a large constant that cancels in algebra, as in (x + c) - c, rounds x in floating point
 _X = sympy.Symbol("x")
 # These functions are opaque to sympy, which therefore never rewrites them.
 _relu, _at_most_6, _erf, _tanh, _exp = map(sympy.Function, ("relu", "at_most_6", "erf", "tanh", "exp"))
@@ -71,7 +72,7 @@ def _formula(node: Node, known: Mapping[Node, sympy.Expr], dtype: torch.dtype) -
     for operand in parts(node)[1:]:
         if isinstance(operand, Node) and operand in known:
             operands.append(known[operand])
-        elif type(operand) in (int, float) and math.isfinite(operand):
+        elif type(operand) in (int, float) and abs(operand) <= _LARGEST_LITERAL:
             operands.append(sympy.Rational(repr(operand)))
         else:
             return None

@@ -113,3 +113,15 @@ def test_the_experts_of_a_mixtral(dtype):
         "grouped_matmul:groups=4,m=10,n=96,k=32",
         "grouped_matmul:groups=4,m=10,n=32,k=48",
     ]
+
+
+def test_a_rounding_that_the_graph_asks_for_is_kept():
+    def rounded_between_scales(a, b, rows, columns):
+        return (torch._int_mm(a, b).float() * rows).to(torch.float8_e4m3fn).float() * columns
+
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-3, 4, shape, dtype=torch.int8, generator=generator) for shape in ((4, 16), (16, 8)))
+    assert first_options(rounded_between_scales, a, b, *tensors((4, 1), (8,))) == []
+    assert matched(lambda a, b: torch.relu((a @ b + 12582912.0) - 12582912.0), (4, 16), (16, 8)) == [
+        "matmul:m=4,n=8,k=16,layout=nn"
+    ]

@@ -120,3 +120,9 @@ def test_an_operands_type_follows_the_dtype_unless_it_is_set():
 def test_fields_that_contradict_each_other_name_the_rule(fields, cause):
     with pytest.raises(BadInputError, match=cause):
         parse_workload(f"matmul:m=1,n=16,k=64,{fields}")
+
+
+def test_no_workload_describes_a_batch_with_scales():
+    a, b = torch.zeros(1, 4, 8, dtype=torch.int8), torch.zeros(1, 8, 16, dtype=torch.int8)
+    arguments = a, b, None, "none", None, torch.ones(16), torch.ones(1), None, None, torch.float32
+    assert registry.operator("matmul").problem().describe(*arguments) is None

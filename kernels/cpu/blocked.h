@@ -21,7 +21,7 @@ OUTLINED Block block_at(const Blocking* plan, long index) {
   return (Block){
       index / plan->row_parts,
       matrix,
-      part_of(plan->rows, TRANSPOSED ? LINE_FLOATS : 1, row_part * plan->row_blocks + row_block,
+      part_of(plan->rows, PACK_A ? LINE_FLOATS : 1, row_part * plan->row_blocks + row_block,
               plan->row_parts * plan->row_blocks),
       part_of(plan->columns, PANEL, column_block, plan->column_blocks),
       part_of(plan->steps, LINE_FLOATS, depth_block, plan->depth_blocks),
@@ -32,7 +32,7 @@ OUTLINED Block block_at(const Blocking* plan, long index) {
 OUTLINED long finish_rows(const Matmul* matmul, const Block* block, Range rows, const float* sums) {
   const Blocking* plan = matmul->plan;
   const long stride = plan->block_columns, gated = plan->matrices - 1;
-  if (!TRANSPOSED) {
+  if (!PACK_A) {
     const Range in_batch = {block->batch * plan->rows + rows.first, block->batch * plan->rows + rows.end};
     write_output(&matmul->epilogue, in_batch, block->columns, (Sums){sums, stride, gated * plan->sums_floats});
     return rows.end;
@@ -42,8 +42,9 @@ OUTLINED long finish_rows(const Matmul* matmul, const Block* block, Range rows, 
     for (long done = 0; done < length_of(block->columns); done += LANES) {
       _Alignas(VECTOR_BYTES) float turned[2][LANES * LINE_FLOATS];
       for (long matrix = 0; matrix < plan->matrices; ++matrix) {
-        const Region part = region_of(FLOAT32, sums + matrix * plan->sums_floats + done, length_of(line), LANES, stride);
-        copy_transposed(FLOAT32, part, turned[matrix], LINE_FLOATS);
+        const float* first = sums + matrix * plan->sums_floats + done;
+        copy_transposed(FLOAT32, region_of(FLOAT32, first, length_of(line), LANES, stride),
+                        turned[matrix], LINE_FLOATS);
       }
       const long first = block->batch * plan->columns + block->columns.first + done;
       write_output(&matmul->epilogue, (Range){first, first + MIN(LANES, length_of(block->columns) - done)}, line,
@@ -56,7 +57,7 @@ OUTLINED long finish_rows(const Matmul* matmul, const Block* block, Range rows, 
 
 // Whether tiles can finish their outputs in registers, which saves a pass over them.
 INLINE int tiles_write_output(const Matmul* matmul, const Block* block) {
-  return ELEMENT == FLOAT32 && WEIGHTS != INT8 && !TRANSPOSED && matmul->plan->matrices == 1 &&
+  return ELEMENT == FLOAT32 && WEIGHTS != INT8 && !PACK_A && matmul->plan->matrices == 1 &&
          only_clamps(matmul->epilogue.plan->activation) && length_of(block->columns) % LANES == 0;
 }
 
@@ -76,7 +77,7 @@ INLINE void prefetch_output(const Matmul* matmul, const Block* block, long row, 
   const Blocking* plan = matmul->plan;
   const Element* output = matmul->epilogue.output + block->batch * plan->rows * plan->columns;
   const long first = block->columns.first, columns = length_of(block->columns);
-  if (!TRANSPOSED) prefetch_all(region_of(ELEMENT, output + row * plan->columns + first, height, columns, plan->columns));
+  if (!PACK_A) prefetch_all(region_of(ELEMENT, output + row * plan->columns + first, height, columns, plan->columns));
   else if (round_up(row, LINE_FLOATS) < row + height)
     prefetch_all(region_of(ELEMENT, output + first * plan->rows + row + height - 1, columns, 1, plan->rows));
 }
@@ -127,14 +128,14 @@ INLINE int share_panels(const Matmul* matmul, const Block* first, const Block* s
 
 // A task is all the steps of some rows and columns.
 static void multiply_tasks(const void* tasks, Thread thread) {
-  Worker worker = {tasks, thread.index};
-  const Matmul* matmul = worker.tasks->job;
+  TaskCursor cursor = {tasks, thread.index};
+  const Matmul* matmul = cursor.tasks->job;
   const Blocking* plan = matmul->plan;
-  const long passes = plan->depth_blocks * plan->matrices, last = worker.tasks->count * passes - 1;
+  const long passes = plan->depth_blocks * plan->matrices, last = cursor.tasks->count * passes - 1;
   float* scratch = matmul->scratch + thread.index * plan->thread_floats;
 
   Block in_panels = {.steps = {-1}};
-  for (long task; (task = take_task(&worker)) >= 0;)
+  for (long task; (task = take_task(&cursor)) >= 0;)
     for (long index = task * passes; index < (task + 1) * passes; ++index) {
       const Block block = block_at(plan, index), next = block_at(plan, MIN(index + 1, last));
       if (!PREPACKED && !share_panels(matmul, &block, &in_panels)) pack(matmul, &block, scratch);

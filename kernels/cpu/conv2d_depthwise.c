@@ -66,8 +66,8 @@ OUTLINED void convolve_tile(const Job* job, const Element* const* pixels, const 
 }
 
 static void convolve_parts(const void* tasks, Thread thread) {
-  Worker worker = {tasks, thread.index};
-  const Job* job = worker.tasks->job;
+  TaskCursor cursor = {tasks, thread.index};
+  const Job* job = cursor.tasks->job;
   const DepthwisePlan* plan = job->plan;
   const Image image = plan->image;
   float* zeros = job->tensors->scratch + thread.index * plan->thread_floats;
@@ -78,7 +78,7 @@ static void convolve_parts(const void* tasks, Thread thread) {
                   plan->row_floats);
 
   const Element* pixels[plan->window_height][SPAN];
-  for (long index; (index = take_task(&worker)) >= 0;) {
+  for (long index; (index = take_task(&cursor)) >= 0;) {
     const Range part = part_of(plan->tiles, 1, index, plan->parts);
     Position tile = position_at(part.first, image.output_height, plan->tiles_wide);
     for (long done = 0; done < length_of(part); ++done, advance(&tile, image.output_height, plan->tiles_wide)) {

@@ -70,7 +70,8 @@ INLINE int gather_inner_strip(const DirectPlan* plan, const Element* input, Posi
   const long bottom = top + (plan->window_height - 1) * plan->dilation_y;
   const long right = left + (pixels - 1) * plan->stride_x + plan->window_width + plan->spare_pixels;
   const Element* corner = pixel_at(image, input, pixel.batch, top, left);
-  if (!corner || !pixel_at(image, input, pixel.batch, bottom, right) || pixel.x + pixels > image->output_width) return 0;
+  if (!corner || !pixel_at(image, input, pixel.batch, bottom, right) || pixel.x + pixels > image->output_width)
+    return 0;
   const long run = plan->window_width * image->channels / WORD_VALUES, pixel_step = plan->stride_x * image->channels;
   for (long y = 0; y < plan->window_height; ++y, corner += plan->dilation_y * image->row_stride, buffer += run)
     for (long done = 0; done < run; done += LANES)
@@ -103,5 +104,6 @@ INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip
 }
 
 void run(const DirectPlan* plan, const ConvTensors* t) {
-  multiply((Matmul){&plan->blocking, {(const char*)t->input}, {t->weights}, epilogue_of(&plan->epilogue, t), t->scratch});
+  const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
+  multiply((Matmul){&plan->blocking, {(const char*)t->input}, {t->weights}, epilogue, t->scratch});
 }

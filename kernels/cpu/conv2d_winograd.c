@@ -1,8 +1,8 @@
 // A 3x3 convolution of stride 1 by Winograd's method. Patches of the input and the filters are each transformed into
 // terms, each term is a matmul over the channels, and the terms' sums are transformed into a square of outputs.
 // A square of 2x2 takes 16 multiplications in place of 36, and one of 4x4 takes 36 in place of 144.
-// Prepacked filters are already transformed, and lie as [term][panel][channel][PANEL]. Others are transformed a block at
-// a time, which repays only the smaller square.
+// Prepacked filters are already transformed, and lie as [term][panel][channel][PANEL]. Others are transformed a block
+// at a time, which repays only the smaller square.
 #include "image.h"
 #include "tasks.h"
 #include "tile.h"
@@ -61,10 +61,10 @@ OUTLINED void transform_patches(const Job* job, Range squares, const Element* ze
       float* to = patches + done * plan->patch_stride + channel;
       UNROLL for (int x = 0; x < PATCH; ++x) {
         UNROLL for (int i = x; i < TERMS; i += PATCH) terms[i] = load_elements(pixels[i] + channel);
-        spread_pixels(terms + x, PATCH);
+        transform_input(terms + x, PATCH);
       }
       UNROLL for (Vector* line = terms; line < terms + TERMS; line += PATCH) {
-        spread_pixels(line, 1);
+        transform_input(line, 1);
         UNROLL for (int x = 0; x < PATCH; ++x, to += term_stride) store(to, line[x]);
       }
     }
@@ -100,8 +100,8 @@ OUTLINED void transform_filters(const WinogradPlan* plan, Region weights, float*
         Vector terms[TERMS];
         float* to = panels + (filter / PANEL * plan->block_channels + first + channel) * PANEL + filter % PANEL;
         UNROLL for (int tap = 0; tap < TAPS; ++tap) terms[tap / 3 * PATCH + tap % 3] = taps[tap][channel];
-        UNROLL for (int i = 0; i < 3; ++i) spread_taps(terms + i, PATCH);
-        UNROLL for (int i = 0; i < PATCH; ++i) spread_taps(terms + PATCH * i, 1);
+        UNROLL for (int i = 0; i < 3; ++i) transform_filter(terms + i, PATCH);
+        UNROLL for (int i = 0; i < PATCH; ++i) transform_filter(terms + PATCH * i, 1);
         UNROLL for (int i = 0; i < TERMS; ++i, to += term_stride) store(to, terms[i]);
       }
     }
@@ -140,14 +140,15 @@ INLINE void load_taps(const Job* job, long filter, long channel, Vector taps[TER
   if (PREPACKED) {
     for (int term = 0; term < TERMS; ++term)
       taps[term] = load(prepacked_panels(job, term, filter / PANEL * PANEL) + channel * PANEL + filter % PANEL);
-    for (int i = 0; i < PATCH; ++i) recover_taps(taps + i, PATCH);
-    for (int i = 0; i < 3; ++i) recover_taps(taps + PATCH * i, 1);
+    for (int i = 0; i < PATCH; ++i) untransform_filter(taps + i, PATCH);
+    for (int i = 0; i < 3; ++i) untransform_filter(taps + PATCH * i, 1);
     return;
   }
   const Element* weights = (const Element*)job->tensors->weights + filter * TAPS * channels + channel;
   for (int tap = 0; tap < TAPS; ++tap)
     for (long lane = 0; lane < LANES; ++lane)
-      taps[tap / 3 * PATCH + tap % 3][lane] = lane < filters ? load_element(weights + (lane * TAPS + tap) * channels) : 0;
+      taps[tap / 3 * PATCH + tap % 3][lane] =
+          lane < filters ? load_element(weights + (lane * TAPS + tap) * channels) : 0;
 }
 
 // The transforms subtract infinities from each other, so a square that is not finite is summed again the plain way.
@@ -183,10 +184,10 @@ OUTLINED void finish_squares(const Job* job, const Block* block, const float* su
       float* to = outputs + filter;
       UNROLL for (Vector* line = terms; line < terms + TERMS; line += PATCH) {
         UNROLL for (int x = 0; x < PATCH; ++x, from += term_stride) line[x] = load(from);
-        collect_sums(line, 1);
+        transform_output(line, 1);
       }
       UNROLL for (int x = 0; x < SQUARE; ++x) {
-        collect_sums(terms + x, PATCH);
+        transform_output(terms + x, PATCH);
         UNROLL for (int y = 0; y < SQUARE; ++y) store(to + (y * SQUARE + x) * stride, terms[y * PATCH + x]);
         total += terms[x] + terms[(SQUARE - 1) * PATCH + x];  // between them, these two depend on every term
       }
@@ -204,8 +205,8 @@ OUTLINED void finish_squares(const Job* job, const Block* block, const float* su
 
 // A task is all the channels of some squares and filters.
 static void convolve_tasks(const void* tasks, Thread thread) {
-  Worker worker = {tasks, thread.index};
-  const Job* job = worker.tasks->job;
+  TaskCursor cursor = {tasks, thread.index};
+  const Job* job = cursor.tasks->job;
   const WinogradPlan* plan = job->plan;
   float* patches = job->tensors->scratch + thread.index * plan->thread_floats;
   float* panels = patches + TERMS * plan->patches_term;
@@ -216,7 +217,7 @@ static void convolve_tasks(const void* tasks, Thread thread) {
 
   const int one_block_of_filters = plan->filter_blocks * plan->channel_blocks == 1;
   long in_patches = -1;
-  for (long task; (task = take_task(&worker)) >= 0;)
+  for (long task; (task = take_task(&cursor)) >= 0;)
     for (long index = task * plan->channel_blocks; index < (task + 1) * plan->channel_blocks; ++index) {
       const Block block = block_at(plan, index), next = block_at(plan, index + 1);
       if (block.squares.first != in_patches) transform_patches(job, block.squares, zeros, patches);

@@ -41,7 +41,8 @@ INLINE Vector scaled(const Epilogue* e, int matrix, Vector sums, long row, long 
   const void* scales = e->column_scales[matrix];
   if (!INTEGER_SUMS) return sums * load_elements_up_to((const Element*)scales + column, available);
   const float* floats = scales;
-  const Vector by_row = __builtin_convertvector((Integers)sums, Vector) * e->row_scales[row * e->plan->row_scale_stride];
+  const float row_scale = e->row_scales[row * e->plan->row_scale_stride];
+  const Vector by_row = __builtin_convertvector((Integers)sums, Vector) * row_scale;
   return by_row * (e->plan->column_scale_stride ? load_up_to(floats + column, available) : splat(*floats));
 }
 

@@ -31,7 +31,7 @@ INLINE Vector exp_of(Vector x) {
   return (((high * f + 0.499991493f) * f + 0.999999707f) * f + 1) * power_of_two(rounded);
 }
 
-// The logarithm, to base 2, of the normal distribution's tail beyond |x|. As a power of two, the tail falls to exactly 0.
+// The logarithm, to base 2, of the normal distribution's tail beyond |x|. The tail then falls to exactly 0.
 INLINE Vector log2_normal_tail(Vector x) {
   x = minimum(splat(16), absolute(x));
   const Vector square = x * x;
@@ -40,7 +40,7 @@ INLINE Vector log2_normal_tail(Vector x) {
   return (high * (square * square) + low) * x - 1;
 }
 
-// Each smooth activation is x times a function of one power of two. The three stages of that are apart, so that a kernel
+// Each smooth activation is x times a function of one power of two. The three stages are apart, so that a kernel
 // can run each over many vectors: as one chain, they are too long for a processor to overlap with the next vector's.
 INLINE Vector exponent_for(enum Activation activation, Vector x) {
   if (activation == GELU) return log2_normal_tail(x);

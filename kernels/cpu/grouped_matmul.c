@@ -24,7 +24,7 @@ static void multiply_group(const GroupedPlan* plan, const MatmulTensors* tensors
     return multiply_by_dots(&dots, tensors);
   }
   TiledPlan tiled = plan->tiled;
-  if (TRANSPOSED) tiled.blocking.columns = rows, tiled.blocking.column_blocks = ceil_div(rows, plan->block_rows);
+  if (PACK_A) tiled.blocking.columns = rows, tiled.blocking.column_blocks = ceil_div(rows, plan->block_rows);
   else tiled.blocking.rows = rows, tiled.blocking.row_blocks = ceil_div(rows, plan->block_rows);
   multiply_in_tiles(&tiled, tensors);
 }

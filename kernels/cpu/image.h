@@ -1,4 +1,4 @@
-// A convolution's tensors. Its input is channels last, and the output lies over it.
+// A convolution's tensors. The input, the residual and the output are channels last.
 #pragma once
 #include "epilogue.h"
 

@@ -84,15 +84,15 @@ OUTLINED void dot_part(const DotsPlan* plan, const float* words, const char* b, 
 }
 
 static void dot_parts(const void* tasks, Thread thread) {
-  Worker worker = {tasks, thread.index};
-  const DotsJob* job = worker.tasks->job;
+  TaskCursor cursor = {tasks, thread.index};
+  const DotsJob* job = cursor.tasks->job;
   const DotsPlan* plan = job->plan;
   const MatmulTensors* t = job->tensors;
   const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
   float *words = t->scratch + thread.index * plan->thread_floats, *sums = words + plan->sums_offset;
   const long gate_offset = t->b2 ? plan->m * plan->sums_stride : 0;
 
-  for (long index, in_words = -1; (index = take_task(&worker)) >= 0;) {
+  for (long index, in_words = -1; (index = take_task(&cursor)) >= 0;) {
     const long batch = index / plan->column_parts;
     for (long row = 0; batch != in_words && row < plan->m; ++row)
       copy_words(INPUTS, t->a + (batch * plan->a_batch_stride + row * plan->a_row_stride) * VALUE_BYTES(INPUTS),

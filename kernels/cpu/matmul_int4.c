@@ -57,7 +57,8 @@ INLINE void multiply_blocks(const Int4Plan* plan, const Pass* pass, long top, lo
   const char* codes = pass->codes + column * plan->k / 2;
   const long block_bytes = plan->k * STEP_BYTES, ahead = plan->prefetch_bytes;
   const float* rows[TILE_ROWS];
-  UNROLL for (int row = 0; row < TILE_ROWS; ++row) rows[row] = pass->rows + MIN(top + row, plan->m - 1) * plan->row_floats;
+  UNROLL for (int row = 0; row < TILE_ROWS; ++row)
+    rows[row] = pass->rows + MIN(top + row, plan->m - 1) * plan->row_floats;
 
   for (long group = 0, step = 0; step < plan->k; ++group) {
     const char* next_pairs = (const char*)(pass->pairs + 2 * (group * plan->n + column + streams * INT4_BLOCK));
@@ -120,8 +121,8 @@ OUTLINED void widen_rows(const Int4Plan* plan, const char* a, float* rows) {
 }
 
 static void multiply_parts(const void* tasks, Thread thread) {
-  Worker worker = {tasks, thread.index};
-  const Job* job = worker.tasks->job;
+  TaskCursor cursor = {tasks, thread.index};
+  const Job* job = cursor.tasks->job;
   const Int4Plan* plan = job->plan;
   const MatmulTensors* t = job->tensors;
   const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
@@ -129,7 +130,7 @@ static void multiply_parts(const void* tasks, Thread thread) {
   const long gate_offset = t->b2 ? plan->m * plan->sums_stride : 0;
 
   widen_rows(plan, t->a, rows);
-  for (long index; (index = take_task(&worker)) >= 0;) {
+  for (long index; (index = take_task(&cursor)) >= 0;) {
     const Range part = part_of(plan->n, STREAMS * INT4_BLOCK, index, plan->column_parts);
     multiply_part(plan, (Pass){t->b, t->b_scale, rows, sums - part.first}, part);
     if (t->b2) multiply_part(plan, (Pass){t->b2, t->b2_scale, rows, sums + gate_offset - part.first}, part);

@@ -39,6 +39,6 @@ INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip
 
 INLINE void multiply_in_tiles(const TiledPlan* plan, const MatmulTensors* t) {
   const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
-  if (TRANSPOSED) multiply((Matmul){&plan->blocking, {t->b, t->b2}, {t->a, t->a}, epilogue, t->scratch});
+  if (PACK_A) multiply((Matmul){&plan->blocking, {t->b, t->b2}, {t->a, t->a}, epilogue, t->scratch});
   else multiply((Matmul){&plan->blocking, {t->a, t->a}, {t->b, t->b2}, epilogue, t->scratch});
 }

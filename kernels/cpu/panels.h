@@ -1,11 +1,11 @@
 // The blocks of a matmul, and how one of the packed operand becomes panels. A panel holds PANEL columns, step by step.
-//   TRANSPOSED   whether A is the packed operand and B the broadcast one, so that the output lies as [column, row]
+//   PACK_A   whether A is the packed operand and B the broadcast one, so that the output lies as [column, row]
 #pragma once
 #include "int4.h"
 #include "tile.h"
 
-#define PACKED_TYPE (TRANSPOSED ? INPUTS : WEIGHTS)
-#define BROADCAST_TYPE (TRANSPOSED ? WEIGHTS : INPUTS)
+#define PACKED_TYPE (PACK_A ? INPUTS : WEIGHTS)
+#define BROADCAST_TYPE (PACK_A ? WEIGHTS : INPUTS)
 
 // Strides count values. One of the last two is 1.
 typedef struct {

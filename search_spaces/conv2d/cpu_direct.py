@@ -66,7 +66,7 @@ def space(workload: Workload, device: Device) -> Space:
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
     tile, types = cpu_tiles.tile_defines(workload, schedule), type_defines(workload, schedule["instruction"])
-    return [Source.from_file(KERNELS / "cpu/conv2d_direct.c", device.target, {**tile, **types, "TRANSPOSED": False})]
+    return [Source.from_file(KERNELS / "cpu/conv2d_direct.c", device.target, {**tile, **types, "PACK_A": False})]
 
 
 def _is_matrix(workload: Workload, image: Image) -> bool:

@@ -55,7 +55,7 @@ def conv2d(
     *,
     activation: str = "none",
 ) -> Tensor:
-    """As `torch.nn.functional.conv2d`, and then the activation: relu, gelu, gelu_tanh or silu."""
+    """As `torch.nn.functional.conv2d`, and then the activation: relu, relu6, gelu, gelu_tanh or silu."""
     if activation not in ACTIVATE:
         raise unknown("activation", str(activation), ACTIVATE)
     convolution: tuple[Any, ...] = input, weight, bias, stride, padding, dilation, groups

@@ -76,7 +76,7 @@ def space(workload: Workload, device: Device) -> Space:
 
 def defines(workload: Workload, schedule: Schedule) -> dict[str, object]:
     tile, types = cpu_tiles.tile_defines(workload, schedule), type_defines(workload, schedule["instruction"])
-    return {**tile, **types, "TRANSPOSED": schedule["packed"] == "a"}
+    return {**tile, **types, "PACK_A": schedule["packed"] == "a"}
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:

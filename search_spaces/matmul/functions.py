@@ -69,7 +69,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str = "none") -> Tensor:
-    """As `torch.nn.functional.linear`, and then the activation: relu, gelu, gelu_tanh or silu."""
+    """As `torch.nn.functional.linear`, and then the activation: relu, relu6, gelu, gelu_tanh or silu."""
     if activation not in ACTIVATE:
         raise unknown("activation", str(activation), ACTIVATE)
     if outputs := _LINEAR.run(input, weight, bias, activation):

@@ -26,6 +26,7 @@ from search_spaces.nodes import (
 from tuner.compiler.matching import Computed, InFormat, Term, value_of
 
 _QUANTISED = (torch.int8, torch.float8_e4m3fn)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DEQUANTISING_STEPS = (aten.mul, aten.div, aten.sub, aten.add, aten.clone, prims.convert_element_type)
 _MOST_DEQUANTISING_NODES = 24
 
@@ -163,7 +164,7 @@ def _with_int8_inputs(a: Node, b: Node, node: Node) -> Linear | None:
     scales: dict[str, Term] = {}
     while len(scales) < 2:
         user, step = sole_user(node), next_step(node, aten.mul.Tensor)
-        if user and user.target is prims.convert_element_type.default and value_of(user).is_floating_point():
+        if user and user.target is prims.convert_element_type.default and value_of(user).dtype in _FLOATS:
             node = user
         elif step and "a_scale" not in scales and (scale := _row_scale(step[1], a)):
             node, scales["a_scale"] = step[0], scale

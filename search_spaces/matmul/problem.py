@@ -80,6 +80,8 @@ class Matmul(Problem):
         a, dtype = x.a, x.dtype or x.a.dtype
         if a.ndim not in (2, 3) or x.b.ndim < 2 or not alike(a):
             return None
+        if (a.ndim == 3 and x.b_scale is not None) or (x.dtype and a.dtype not in _QUANTISED):
+            return None
         if not (_has(x.a_scale, a.shape[:1], torch.float32, a) if a.dtype in _QUANTISED else x.a_scale is None):
             return None
         weights, a_layout = _weight_fields(x, x.b, x.b_scale), layout_of(a.shape, a.stride(), "n")
