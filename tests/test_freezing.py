@@ -177,3 +177,20 @@ def test_quantised_weights_are_neither_expanded_nor_copied(db):
     assert (parse_workload(outcomes()[0][0]), outcomes()[0][1]) == (parse_workload(text), "hit")
     assert set(weights._shared) <= held
     assert not re.search(r"torch.float32 \((64, 32|32, 64)\)", code)
+
+
+def test_a_quantised_weight_is_guarded_by_its_identity_alone(db, monkeypatch):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    layers, (x,) = [nn.Sequential(nn.Linear(32, 32)).eval() for _ in range(2)], tensors((4, 32))
+    for layer in layers:
+        quantize_(layer, Int8WeightOnlyConfig(set_inductor_config=False))
+    plant(db, "matmul:m=4,n=32,k=32,bias=true,weights=int8")
+    with torch.no_grad():
+        fast, _ = compiled_with_code(layers[0], x, db=db, freezing=True)
+        with monkeypatch.context() as patch, torch.compiler.set_stance("fail_on_recompile"):
+            patch.setattr(type(layers[0][0].weight), "__tensor_flatten__", lambda _: pytest.fail("taken apart"))
+            result = fast(x)
+        torch.testing.assert_close(result, layers[0](x))
+        layers[0][0].weight, layers[0][0].bias = layers[1][0].weight, layers[1][0].bias
+        torch.testing.assert_close(fast(x), layers[1](x))

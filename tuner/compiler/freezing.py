@@ -16,12 +16,12 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._functorch._aot_autograd.schemas import MutationType
 from torch._functorch.compile_utils import fx_graph_cse
-from torch._guards import Source, TracingContext
+from torch._guards import ChainedSource, Source, TracingContext
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 from tuner.compiler.matching import CONSTANT, Computed, InFormat, Term, is_constant, nodes_in, value_of
 from tuner.compiler.sites import Option, at_example, mutates, with_ancestors
@@ -38,13 +38,22 @@ def _is_weight(placeholder: Node, value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or source.guard_source.is_unspecialized_nn_module()
 
 
-def _guard_by_identity(sources: Collection[Source]) -> None:
-    """Another instance of the class has other weights. A frozen weight's sizes need no check, which is far slower."""
+def _is_within(source: Source, owners: Collection[Source]) -> bool:
+    return source in owners or (isinstance(source, ChainedSource) and _is_within(source.base, owners))
+
+
+def _guard_by_identity(weights: Mapping[Source, Tensor]) -> None:
+    """Another instance of the class has other weights, so each weight's identity is checked.
+
+    Its sizes need no check, which is far slower. A quantised weight would even be taken apart in Python on every call.
+    """
     guards = TracingContext.get().guards_context.dynamo_guards
-    for source in sources:
-        for guard in guards.get_guards_for_source(source):
-            if guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH:
-                guards.inner.discard(guard)
+    wrappers = {source for source, weight in weights.items() if is_traceable_wrapper_subclass(weight)}
+    for guard in list(guards):
+        checks_sizes = guard.originating_source in weights and guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH
+        if checks_sizes or _is_within(guard.originating_source, wrappers):
+            guards.inner.discard(guard)
+    for source in weights:
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
@@ -90,7 +99,7 @@ def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: 
         graph.erase_node(node)
     vars(module)["_param_name_to_source"] = getattr(module, "_param_name_to_source", {}) | sources
     module.recompile()
-    _guard_by_identity(sources.values())
+    _guard_by_identity({source: getattr(module, name) for name, source in sources.items()})
     stays = [not each for each in is_weight]
     compiled = compile_module(module, list(compress(inputs, stays)))
     return compiled if in_place else lambda *arguments: compiled(*compress(arguments, stays))
