@@ -154,3 +154,8 @@ def test_a_win_stands_if_the_load_slowed_only_our_side():
     only_ours = Comparison(42.0, 4160.0, 81.0, 213.0, own_best_us=19.0, baseline_best_us=4136.0, disturbed=True)
     only_theirs = Comparison(20.0, 400.0, 1.3, 344.0, own_best_us=19.0, baseline_best_us=22.0, disturbed=True)
     assert (only_ours.is_won, only_theirs.is_won) == (True, False)
+
+
+def test_a_narrow_win_does_not_stand_if_most_samples_waited_for_a_core():
+    figures = {"own_best_us": 10.0, "baseline_best_us": 11.6, "disturbed": True}
+    assert [Comparison(11, 12.8, 1.1, 1.3, **figures, stalled=s).is_won for s in (False, True)] == [True, False]

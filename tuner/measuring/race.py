@@ -16,6 +16,7 @@ from tuner.measuring.statistics import Series, Stalls, median_interval, no_stall
 
 Name = TypeVar("Name")
 _LEAST_DISTURBED_WIN = 1.1  # of the best times
+_LEAST_STALLED_WIN = 1.5  # a busy host slows even the best samples of a call whose threads must be woken
 _AGREEMENT = 1.5  # how far the speed-up of the medians may be from that of the best times
 _LEAST_SCREENING_ROUNDS, _MOST_SCREENING_ROUNDS = 3, 60
 _LEAST_PAIRS, _LEAST_UNDECIDED_PAIRS = 8, 12
@@ -35,6 +36,7 @@ class Comparison:
     baseline_best_us: float = 0.0
     disturbed: bool = False
     notes: Sequence[str] = ()
+    stalled: bool = False  # whether other processes kept most samples waiting for a core
 
     @property
     def _overstatement(self) -> float:
@@ -50,7 +52,8 @@ class Comparison:
     @property
     def is_won(self) -> bool:
         """A load that slowed only our side makes the race disturbed, but does not cast doubt on a win."""
-        best_times_win = self.baseline_best_us > _LEAST_DISTURBED_WIN * self.own_best_us
+        least_win = _LEAST_STALLED_WIN if self.stalled else _LEAST_DISTURBED_WIN
+        best_times_win = self.baseline_best_us > least_win * self.own_best_us
         if self.disturbed and not (best_times_win and self._overstatement < _AGREEMENT):
             return False
         return self.speedup_low > LEAST_WIN
@@ -104,8 +107,9 @@ def _summary(own: Series, baseline: Series) -> tuple[Comparison, float]:
     ratios, speedup = [theirs / ours for ours, theirs in pairs], baseline_us / own_us
     (low, high), spread = median_interval(ratios), relative_spread(ratios)
     result = Comparison(own_us, baseline_us, min(low, speedup), max(high, speedup), own.best_us, baseline.best_us)
-    disturbed = 2 * len(clean) < len(every) or spread > _DISTURBED_SPREAD or not result.best_times_agree
-    return replace(result, disturbed=disturbed), spread + 1 - len(clean) / len(every)
+    stalled = 2 * len(clean) < len(every)
+    disturbed = stalled or spread > _DISTURBED_SPREAD or not result.best_times_agree
+    return replace(result, disturbed=disturbed, stalled=stalled), spread + 1 - len(clean) / len(every)
 
 
 def _is_lopsided(first: Series, second: Series) -> bool:
