@@ -26,6 +26,7 @@ def test_links_lead_somewhere_and_make_targets_exist():
     assert all(f"\n{target}:" in (ROOT / "Makefile").read_text() for target in re.findall(r"^make (\w+)", README, re.M))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_session")
 def test_the_commands_and_snippets_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -38,7 +39,7 @@ def test_the_commands_and_snippets_work(tmp_path, monkeypatch):
     assert (tmp_path / "report.html").exists()
 
     names = {}
-    for snippet in blocks("python"):
+    for snippet in (block for block in blocks("python") if "from_pretrained" not in block):  # those download
         script = tmp_path / "snippet.py"
         script.write_text(re.sub(r"trials=\d+", "trials=3", snippet))
         exec(compile(script.read_text(), script, "exec"), names)
