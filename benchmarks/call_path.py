@@ -102,7 +102,7 @@ def lookups(db: Path, count: int) -> dict[str, float]:
         f"`tuner.lookup` among {count:,} records (target 1,000)": lambda: tuner.lookup(
             next(scattered), db=db, device="cpu"
         ),
-        "finding a lender for a new size among them": lambda: policy.resolve(next(untuned), device),
+        "finding the nearest tuned shape for a new size among them": lambda: policy.resolve(next(untuned), device),
     }
     medians = {name: statistics.median(times) for name, times in interleaved_us(calls, number=1).items()}
     return medians | {"indexing them, once, at the first size with no record": first_miss_us}
