@@ -44,7 +44,9 @@ def slowdown(record: tuner.Record) -> float:
     modules = [cache.load(cache.build(source)) for source in implementation.sources(*request)]
     ours = timer.sampler(implementation.bind(modules, *request, buffers.sets[0]), buffers.sets)
     baselines = (timer.sampler(call, buffers.sets) for call in buffers.baselines.values())
-    results = (compare(ours, theirs, BUDGET_S, stalled_s=timer.stalled_s, is_thorough=True) for theirs in baselines)
+    results = (
+        compare(ours, theirs, BUDGET_S, stalled_s=timer.stalled_s, uses_whole_budget=True) for theirs in baselines
+    )
     return max(result.own_us / result.baseline_us for result in results)
 
 

@@ -18,7 +18,7 @@ STRICT = [
 
 
 def swapped(function, inputs, choice=0, dynamic=False, tolerance=1e-4, freezing=False):
-    """Swaps in one option of every site, and compares with eager. Returns the sites, and the graph after that."""
+    """Swaps in one subgraph of every site, and compares with eager. Returns the sites, and the graph after that."""
     found, graphs = [], []
 
     def swap_all(graph):
@@ -37,13 +37,13 @@ def swapped(function, inputs, choice=0, dynamic=False, tolerance=1e-4, freezing=
     return found, graphs[0]
 
 
-def name_of(option):
+def name_of(subgraph):
     """The workload's text without the output's type."""
-    return ",".join(field for field in option.workload.text.split(",") if not field.startswith("dtype="))
+    return ",".join(field for field in subgraph.workload.text.split(",") if not field.startswith("dtype="))
 
 
 def options_of(function, inputs, *arguments, **options):
-    return [[name_of(option) for option in site] for site in swapped(function, inputs, *arguments, **options)[0]]
+    return [[name_of(subgraph) for subgraph in site] for site in swapped(function, inputs, *arguments, **options)[0]]
 
 
 def first_options(function, *inputs, **options):

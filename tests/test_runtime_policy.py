@@ -128,7 +128,7 @@ def test_a_size_between_tuned_ones_is_judged_by_their_races(db):
 
 def test_a_pin_is_served_whatever_its_race_and_the_vetoes_say(db):
     (pin,) = plant(db, matmul(32), pinned=True, own_us=900.0, wins_eagerly=False)
-    policy = replace(Policy.open(db, [pin.id]), eager=True)
+    policy = replace(Policy.open(db, [pin.id]), counts_host_time=True)
     assert policy.resolve(parse_workload(matmul(32)), cpu_device()).outcome == "hit"
 
 

@@ -19,7 +19,7 @@ from tuner.job.scheduler import Scheduler
 from tuner.job.search_task import SearchTask, SharedKnowledge
 from tuner.job.session import Summary
 from tuner.job.settings import read_settings
-from tuner.job.task import Stamp
+from tuner.job.task import Provenance
 from tuner.measuring.race import Comparison
 from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
 from tuner.space import Candidate, Space
@@ -27,7 +27,7 @@ from tuner.workers.builders import Lost
 from tuner.workers.locks import Claims
 from tuner.workloads.workload import Request, parse_workload
 
-STAMP = Stamp("run", "toolchain")
+PROVENANCE = Provenance("run", "toolchain")
 FIRST = "matmul:m=64,n=64,k=64"
 
 
@@ -53,7 +53,7 @@ def turn(scheduler, floor_us=1.0, time_us=100.0):
         return None
     task.reference_times = ReferenceTimes(200, floor_us, 0.01)
     for candidate in task.ask(4):
-        task.take_trial(task.trial_row(candidate, time_us, STAMP, {}))
+        task.take_trial(task.trial_row(candidate, time_us, PROVENANCE, {}))
     return scheduler.tasks.index(task)
 
 
@@ -119,7 +119,7 @@ def test_failures_are_tried_again_if_nothing_ever_worked(schedule, db):
     scheduler, _ = schedule([1], trials=4)
     task = scheduler.next_for_trials(4)
     with Database.write(db) as database:
-        database.add(task.trial_row(c, Fault("build_error", ""), Stamp("run", "broken"), {}) for c in task.ask(4))
+        database.add(task.trial_row(c, Fault("build_error", ""), Provenance("run", "broken"), {}) for c in task.ask(4))
     assert turn(schedule([1], trials=4)[0]) == 0
 
 
@@ -161,7 +161,7 @@ def test_an_optuna_sampler_is_stored_by_its_name_and_drives_the_search(schedule,
 
 def test_a_disturbed_trial_is_repeated_once_and_the_next_job_does_not_count_it(schedule, db):
     task = schedule([1], trials=3)[0].next_for_trials(4)
-    clean, stalled, hopeless = (task.trial_row(c, 100.0, STAMP, {}) for c in task.ask(4))
+    clean, stalled, hopeless = (task.trial_row(c, 100.0, PROVENANCE, {}) for c in task.ask(4))
     disturbed = [replace(trial, time_us=1.0, disturbed=True) for trial in (stalled, hopeless)]
     assert [task.take_trial(trial) for trial in (clean, *disturbed)] == [[clean], [], []]
     assert task.ask(4) == [stalled.candidate, hopeless.candidate]
@@ -177,7 +177,7 @@ def test_a_disturbed_win_is_provisional_and_stands_only_if_the_best_times_agree(
     task = scheduler.tasks[turn(scheduler)]
     for baseline_best_us, is_served in ((21, False), (0, False), (700, True)):
         comparison = Comparison(40, 790, 1.32, 344, 39, baseline_best_us, disturbed=True)
-        race = task.race_row(RaceFigures([(task.finalists()[0], 40)], "eager", comparison), STAMP, {})
+        race = task.race_row(RaceFigures([(task.finalists()[0], 40)], "eager", comparison), PROVENANCE, {})
         assert (race.served, race.provisional) == (is_served, True)
     task.take_race(race)
     assert Summary([task]).remarks[0].startswith("1 of 1 races were disturbed")
@@ -202,7 +202,7 @@ def test_a_pin_is_left_alone_and_renewed_as_a_pin_after_its_source_changes(sched
     task = scheduler.tasks[turn(scheduler)]
     assert list(task.times_us) == task.finalists() == [pinned.candidate]
     lost = RaceFigures([(pinned.candidate, 400)], "eager", Comparison(400, 200, 0.4, 0.6))
-    race = task.race_row(lost, STAMP, {})
+    race = task.race_row(lost, PROVENANCE, {})
     assert (race.pinned, race.served) == (True, True)
 
 

@@ -40,7 +40,7 @@ Site = tuple[SymbolicWorkload, Outcome | traffic.Judge | None, Path | None]  # w
 
 
 def _outcome(decision: Decision, policy: Policy) -> Outcome | traffic.Judge:
-    if decision.option.varying:
+    if decision.subgraph.varying:
         return _LeftToInductor(policy)
     return Outcome.MISS if decision.resolution.template else decision.resolution.outcome
 
@@ -48,7 +48,7 @@ def _outcome(decision: Decision, policy: Policy) -> Outcome | traffic.Judge:
 def _sites(plan: Plan) -> Iterator[Site]:
     for decision in plan.decisions:
         if not decision.served:  # a site that calls our kernels has tallies of its own
-            yield SymbolicWorkload.of(decision.option), _outcome(decision, plan.policy), None
+            yield SymbolicWorkload.of(decision.subgraph), _outcome(decision, plan.policy), None
     for wanted, count in Counter(map(SymbolicWorkload.of, plan.wanted)).items():
         if usable_templates(wanted.traced, wanted.device) and (
             wanted.sizes or plan.policy.resolve(wanted.traced, wanted.device).wants_record

@@ -33,8 +33,8 @@ def _note(decision: Decision) -> str:
         notes.append(f"from {resolution.race.workload}")
     if decision.passed_over:
         notes.append(f"unfused, for want of {decision.passed_over[0].workload}")
-    if decision.option.varying:
-        notes.append(f"dynamic in {', '.join(decision.option.varying)}")
+    if decision.subgraph.varying:
+        notes.append(f"dynamic in {', '.join(decision.subgraph.varying)}")
     return "; ".join(notes)
 
 

@@ -24,7 +24,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 from tuner.compiler.matching import CONSTANT, Computed, InFormat, Term, is_constant, nodes_in, value_of
-from tuner.compiler.sites import Option, at_example, mutates, with_ancestors
+from tuner.compiler.sites import Subgraph, at_example, mutates, with_ancestors
 from tuner.definitions import Arguments
 
 Compile = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -207,18 +207,18 @@ class Recipe:
             return result.new_empty_strided(result.shape, self._strides).copy_(result)
 
 
-def recipes_of(option: Option) -> dict[int, Recipe]:
+def recipes_of(subgraph: Subgraph) -> dict[int, Recipe]:
     """A recipe for each constant tensor among the arguments, by its position."""
     return {
         position: Recipe(term, fake)
-        for position, (term, fake) in enumerate(zip(option.match.arguments, option.arguments, strict=True))
+        for position, (term, fake) in enumerate(zip(subgraph.match.arguments, subgraph.arguments, strict=True))
         if isinstance(fake, Tensor) and any(nodes_in(term)) and is_constant(term)
     }
 
 
-def with_values(option: Option, values: Mapping[int, Tensor]) -> Arguments:
-    """The option's arguments at the example's sizes, with these real tensors among the fake ones."""
-    return tuple(values.get(position, fake) for position, fake in enumerate(at_example(option.arguments)))
+def with_values(subgraph: Subgraph, values: Mapping[int, Tensor]) -> Arguments:
+    """The subgraph's arguments at the example's sizes, with these real tensors among the fake ones."""
+    return tuple(values.get(position, fake) for position, fake in enumerate(at_example(subgraph.arguments)))
 
 
 def is_weight_as_wanted(node: Node, wanted: Tensor) -> bool:

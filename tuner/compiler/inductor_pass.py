@@ -48,7 +48,7 @@ def passes_in(setting: Any) -> list[Any]:
 
 def apply_plan(graph: Graph, plan: Plan) -> None:
     if plan.swaps:
-        swap_in(graph, [decision.option for decision in plan.swaps], plan.policy, plan.swaps)
+        swap_in(graph, [decision.subgraph for decision in plan.swaps], plan.policy, plan.swaps)
         store_tables(graph)
 
 

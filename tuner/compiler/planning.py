@@ -1,4 +1,4 @@
-"""Decides which options of a graph are used."""
+"""Chooses which matched subgraphs are replaced by tuned kernels."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
@@ -16,7 +16,15 @@ from tuner.backends import backend
 from tuner.backends.cpu.launch import NativeCall
 from tuner.backends.discovery import device_at
 from tuner.compiler.freezing import real_tensors, recipes_of, with_values
-from tuner.compiler.sites import Option, at_example, cover, find_options, graph_key, wanted_among, without_guards
+from tuner.compiler.sites import (
+    Subgraph,
+    at_example,
+    find_subgraphs,
+    graph_key,
+    wanted_among,
+    without_guards,
+    without_overlap,
+)
 from tuner.database.misses import log_misses
 from tuner.database.rows import Verdict
 from tuner.definitions import Arguments, Call
@@ -30,12 +38,12 @@ from tuner.support.paths import PathLike
 
 @dataclass(frozen=True)
 class Decision:
-    option: Option
+    subgraph: Subgraph
     resolution: Resolution  # at the sizes of the example inputs
-    served: Sequence[Resolution] = ()  # the records that calls can reach; with none, the site stays with Inductor
-    passed_over: Sequence[Resolution] = ()  # of larger options, or of the frozen workload, that have no record
-    calls: Sequence[Call] = ()  # of the served records, to see how they take their arguments
-    policy: Policy | None = None  # the graph's, made stricter for this site's weights or its cost on the host
+    served: Sequence[Resolution] = ()  # the records that it may run, at any size; with none, Inductor keeps the site
+    passed_over: Sequence[Resolution] = ()  # larger fusions, or the frozen workload, skipped for lack of a record
+    calls: Sequence[Call] = ()  # those records' kernels, bound only to show how they take their arguments
+    policy: Policy | None = None  # the graph's policy, plus this site's vetoes and its host-overhead check
 
     @property
     def is_native(self) -> bool:
@@ -43,9 +51,9 @@ class Decision:
 
     def calls_for(self, arguments: Arguments) -> list[Call]:
         """The calls of those served records that take arguments with these strides, at the example's sizes."""
-        if not self.option.varying:
-            return list(filter(None, [kernels.bind(self.resolution, self.option.torch_device, arguments)]))
-        workload = self.option.workload
+        if not self.subgraph.varying:
+            return list(filter(None, [kernels.bind(self.resolution, self.subgraph.torch_device, arguments)]))
+        workload = self.subgraph.workload
         thawed = workload.replace(frozen=False) if is_frozen(workload) else workload
         calls = (
             kernels.bind_to_inspect(found, workload if is_frozen(found.workload) else thawed, arguments)
@@ -59,7 +67,7 @@ class Plan:
     graph: str
     policy: Policy
     decisions: list[Decision] = field(default_factory=list)
-    wanted: list[Option] = field(default_factory=list)  # what would be used if every workload had a winning record
+    wanted: list[Subgraph] = field(default_factory=list)  # what would be used if every workload had a winning record
 
     @property
     def swaps(self) -> list[Decision]:
@@ -68,7 +76,7 @@ class Plan:
     def log_misses(self) -> None:
         """Logs each wanted workload that has no record of its own, if a template could give it one."""
         by_device: dict[str, Counter[str]] = {}
-        wanted = Counter((option.workload, device_at(option.torch_device)) for option in self.wanted)
+        wanted = Counter((subgraph.workload, device_at(subgraph.torch_device)) for subgraph in self.wanted)
         for (workload, device), count in wanted.items():
             if self.policy.resolve(workload, device).wants_record:
                 by_device.setdefault(device.key, Counter())[workload.text] += count
@@ -76,51 +84,55 @@ class Plan:
             log_misses(self.policy.database, self.graph, key, counts)
 
 
-def _reachable(option: Option, resolution: Resolution, policy: Policy) -> list[Resolution]:
-    """Loads the kernels now, so that none is built in the middle of a request or a CUDA graph capture."""
+def _reachable(subgraph: Subgraph, resolution: Resolution, policy: Policy) -> list[Resolution]:
+    """The records that the site may run. Their kernels are loaded now, and so never during a request or a capture."""
     found = [resolution]
-    if option.varying:
-        workload, ranges = option.workload, dict.fromkeys(option.varying, (1, inf))
+    if subgraph.varying:
+        workload, ranges = subgraph.workload, dict.fromkeys(subgraph.varying, (1, inf))
         found += policy.reachable(workload, ranges, resolution.device)
         if is_frozen(workload):
             unfrozen = policy.reachable(workload.replace(frozen=False), ranges, resolution.device)
             found += [resolve(policy, each.workload.replace(frozen=True), each.device) for each in unfrozen]
-    return [each for each in found if kernels.load(each, option.torch_device) is not None]
+    return [each for each in found if kernels.load(each, subgraph.torch_device) is not None]
 
 
-def _is_captured(option: Option) -> bool:
-    """Under CUDA graphs, a call costs the host nothing."""
-    return inductor_config.triton.cudagraphs and not backend(option.torch_device.type).USES_HOST_CORES
+def _is_captured(subgraph: Subgraph) -> bool:
+    """Whether the call will be part of a CUDA graph, where it costs the host nothing."""
+    return inductor_config.triton.cudagraphs and not backend(subgraph.torch_device.type).USES_HOST_CORES
 
 
-def _decide(option: Option, arguments: Arguments, policy: Policy) -> Decision:
-    resolution = resolve(policy, option.workload, device_at(option.torch_device))
-    decision = Decision(option, resolution, _reachable(option, resolution, policy), policy=policy)
+def _decide(subgraph: Subgraph, arguments: Arguments, policy: Policy) -> Decision:
+    resolution = resolve(policy, subgraph.workload, device_at(subgraph.torch_device))
+    decision = Decision(subgraph, resolution, _reachable(subgraph, resolution, policy), policy=policy)
     decision = replace(decision, calls=decision.calls_for(arguments) if decision.served else ())
     if not decision.calls or (V.aot_compilation is True and not _can_be_packaged(decision)):
-        return Decision(option, resolution)
+        return Decision(subgraph, resolution)
     if decision.is_native:
-        return decision if V.aot_compilation is True or direct.can_load(resolution) else Decision(option, resolution)
-    return decision if policy.eager or _is_captured(option) else _decide(option, arguments, replace(policy, eager=True))
+        return decision if V.aot_compilation is True or direct.can_load(resolution) else Decision(subgraph, resolution)
+    return (
+        decision
+        if policy.counts_host_time or _is_captured(subgraph)
+        else _decide(subgraph, arguments, replace(policy, counts_host_time=True))
+    )
 
 
 def _can_be_packaged(decision: Decision) -> bool:
-    """An AOTInductor package has no Python to plan a new size, or to fall back to."""
+    """Whether an AOTInductor package can hold the call. It has no Python, so sizes are fixed and nothing falls back."""
     template = decision.resolution.template
-    return decision.is_native and decision.option.is_static and template is not None and template.alignment_bytes == 1
+    return decision.is_native and decision.subgraph.is_static and template is not None and template.alignment_bytes == 1
 
 
-def _unsuited(option: Option, served: Sequence[Resolution]) -> frozenset[str]:
-    """The races whose templates refuse the values of these frozen weights."""
+def _unsafe_records(subgraph: Subgraph, served: Sequence[Resolution]) -> frozenset[str]:
+    """The ids of records whose kernel is unsafe with the values of these frozen weights, as Winograd can be."""
     checks = {
         found.race.id: partial(check, found.workload)
-        for found in (served if is_frozen(option.workload) else ())
+        for found in (served if is_frozen(subgraph.workload) else ())
         if found.race and found.template
         if (check := getattr(found.template.implementation(), "suits_constants", None))
     }
     if not checks:
         return frozenset()
-    arguments = with_values(option, {position: recipe() for position, recipe in recipes_of(option).items()})
+    arguments = with_values(subgraph, {position: recipe() for position, recipe in recipes_of(subgraph).items()})
     with real_tensors():
         return frozenset(race for race, suits in checks.items() if not suits(arguments))
 
@@ -135,29 +147,31 @@ class _Decider:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._by_geometry: dict[Hashable, Decision] = {}
-        self._by_option: dict[Option, Decision] = {}
+        self._by_subgraph: dict[Subgraph, Decision] = {}
 
-    def _under(self, policy: Policy, option: Option) -> Decision:
-        key = call_key(option.arguments, [policy, option.workload], _geometry)
+    def _cached_decision(self, policy: Policy, subgraph: Subgraph) -> Decision:
+        key = call_key(subgraph.arguments, [policy, subgraph.workload], _geometry)
         if key not in self._by_geometry:
-            self._by_geometry[key] = _decide(option, at_example(option.arguments), policy)
-        return replace(self._by_geometry[key], option=option)
+            self._by_geometry[key] = _decide(subgraph, at_example(subgraph.arguments), policy)
+        return replace(self._by_geometry[key], subgraph=subgraph)
 
-    def __call__(self, option: Option) -> Decision:
-        if option not in self._by_option:
-            vetoed = self._policy.vetoed | _unsuited(option, self._under(self._policy, option).served)
-            self._by_option[option] = self._under(replace(self._policy, vetoed=vetoed), option)
-        return self._by_option[option]
+    def __call__(self, subgraph: Subgraph) -> Decision:
+        if subgraph not in self._by_subgraph:
+            vetoed = self._policy.vetoed | _unsafe_records(
+                subgraph, self._cached_decision(self._policy, subgraph).served
+            )
+            self._by_subgraph[subgraph] = self._cached_decision(replace(self._policy, vetoed=vetoed), subgraph)
+        return self._by_subgraph[subgraph]
 
 
-def _with_passed_over(decisions: list[Decision], wanted: Sequence[Option], policy: Policy) -> list[Decision]:
-    """Notes each wanted workload that has no record at the first decision that took its place."""
-    noted = {node: position for position, decision in enumerate(decisions) for node in decision.option.nodes}
-    for option in wanted:
-        position = min((noted[node] for node in option.nodes if node in noted), default=None)
-        if position is not None and (decision := decisions[position]).resolution.workload != option.workload:
-            resolution = policy.resolve(option.workload, device_at(option.torch_device))
-            if resolution.outcome in NO_RECORD and decision.option.anchor is option.anchor:
+def _with_passed_over(decisions: list[Decision], wanted: Sequence[Subgraph], policy: Policy) -> list[Decision]:
+    """Attaches each wanted subgraph that has no record to the first decision that overlaps it."""
+    noted = {node: position for position, decision in enumerate(decisions) for node in decision.subgraph.nodes}
+    for subgraph in wanted:
+        position = min((noted[node] for node in subgraph.nodes if node in noted), default=None)
+        if position is not None and (decision := decisions[position]).resolution.workload != subgraph.workload:
+            resolution = policy.resolve(subgraph.workload, device_at(subgraph.torch_device))
+            if resolution.outcome in NO_RECORD and decision.subgraph.anchor is subgraph.anchor:
                 decisions[position] = replace(decision, passed_over=(*decision.passed_over, resolution))
     return decisions
 
@@ -175,18 +189,18 @@ class Planner:
     vetoed: Collection[str] | None = None  # ids of races, in place of the graph's stored vetoes
 
     def plan(self, graph: Graph) -> Plan:
-        """The largest options with a winning record take their nodes. The other nodes are listed with a reason."""
+        """Picks the largest subgraphs that have a winning record. The rest are listed for `explain_compile`."""
         key, policy = graph_key(graph), Policy.open(self.db, borrow=self.borrow)
-        if not (options := find_options(graph)):
+        if not (subgraphs := find_subgraphs(graph)):
             return Plan(key, policy)
         policy = replace(policy, vetoed=_stored_vetoes(policy, key) if self.vetoed is None else frozenset(self.vetoed))
-        decide, wanted = _Decider(policy), wanted_among(options)
+        decide, wanted = _Decider(policy), wanted_among(subgraphs)
         with without_guards(graph):
-            chosen = cover(
-                options,
-                lambda option: decide(option).served,
-                lambda option: decide(option).resolution.outcome not in NO_RECORD,
-                set(wanted).__contains__,
-                bool,
+            chosen = without_overlap(
+                subgraphs,
+                lambda subgraph: decide(subgraph).served,  # our kernel won
+                lambda subgraph: decide(subgraph).resolution.outcome not in NO_RECORD,  # a record says why torch runs
+                set(wanted).__contains__,  # it should be tuned
+                bool,  # any other
             )
             return Plan(key, policy, _with_passed_over(list(map(decide, chosen)), wanted, policy), wanted)

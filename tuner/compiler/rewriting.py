@@ -22,7 +22,7 @@ from tuner.compiler.freezing import Recipe, is_weight_as_wanted, real_tensors, r
 from tuner.compiler.lowering import PLANNED, Planned
 from tuner.compiler.matching import Computed, InFormat, Output, Term, value_of
 from tuner.compiler.planning import Decision
-from tuner.compiler.sites import Option, at_example, without_guards
+from tuner.compiler.sites import Subgraph, at_example, without_guards
 from tuner.definitions import preparations_of
 from tuner.errors import TunerError
 from tuner.problem import dtype_name
@@ -103,11 +103,11 @@ def _prepare(
     wanted = {(p.position, p.layout): p for call in decision.calls for p in preparations_of(call)}
     if not wanted:
         return {}
-    option = decision.option
-    arguments = with_values(option, values)
-    positions = [position for position in option.workload.operator.problem().constants() if position in values]
+    subgraph = decision.subgraph
+    arguments = with_values(subgraph, values)
+    positions = [position for position in subgraph.workload.operator.problem().constants() if position in values]
     with real_tensors():
-        identity = option.workload.operator.name, *(_identity(recipes[at], values[at]) for at in positions)
+        identity = subgraph.workload.operator.name, *(_identity(recipes[at], values[at]) for at in positions)
         return {form: weights.shared((form, identity), partial(wanted[form].pack, *arguments)) for form in wanted}
 
 
@@ -125,10 +125,12 @@ def _scalar(term: Any, value: Any, sizes: list[Any]) -> Any:
     return value
 
 
-def _add_site(graph: Graph, option: Option, decision: Decision | None, policy: Policy, constants: _Constants) -> Node:
-    operator, fakes = option.workload.operator, option.arguments
-    terms = _add_term(graph, option.match.arguments)
-    recipes = recipes_of(option)
+def _add_site(
+    graph: Graph, subgraph: Subgraph, decision: Decision | None, policy: Policy, constants: _Constants
+) -> Node:
+    operator, fakes = subgraph.workload.operator, subgraph.arguments
+    terms = _add_term(graph, subgraph.match.arguments)
+    recipes = recipes_of(subgraph)
     values = {position: recipe() for position, recipe in recipes.items()}
     prepared = _prepare(decision, recipes, values) if decision else {}
     omitted = [
@@ -136,7 +138,7 @@ def _add_site(graph: Graph, option: Option, decision: Decision | None, policy: P
         for position in (operator.problem().constants() if decision and prepared else ())
         if position in values and decision and not any(reads_unprepared(call, position) for call in decision.calls)
     ]
-    final = bool(omitted) and inductor_config.freezing_discard_parameters and option.is_static
+    final = bool(omitted) and inductor_config.freezing_discard_parameters and subgraph.is_static
     if omitted and not final:
         weights.keep_recipes(next(iter(prepared.values())), {position: recipes[position] for position in omitted})
 
@@ -165,8 +167,8 @@ def _add_site(graph: Graph, option: Option, decision: Decision | None, policy: P
         policy.text,
         arguments,
         forms,
-        is_frozen(option.workload),
-        policy.eager,
+        is_frozen(subgraph.workload),
+        policy.counts_host_time,
         final,
         _lowering_digest(),
     )
@@ -210,16 +212,16 @@ def _keep_output_strides(graph: Graph, before: Sequence[Any]) -> None:
     output.args = map_arg(output.args, lambda node: copies.get(node, node))
 
 
-def swap_in(graph: Graph, options: Iterable[Option], policy: Policy, decisions: Iterable[Decision] = ()) -> None:
-    """An option with no decision gets a site that looks its workload up at run time, with no prepared weights."""
-    decided, constants = {decision.option: decision for decision in decisions}, _Constants(graph)
+def swap_in(graph: Graph, subgraphs: Iterable[Subgraph], policy: Policy, decisions: Iterable[Decision] = ()) -> None:
+    """A subgraph with no decision gets a site that looks its workload up at run time, with no prepared weights."""
+    decided, constants = {decision.subgraph: decision for decision in decisions}, _Constants(graph)
     outputs = [value_of(node) for node in tree_leaves(graph.output_node().args)]
     replacements: dict[Node, Node] = {}
     with detect_fake_mode([value_of(node) for node in graph.nodes]) or nullcontext(), without_guards(graph):
-        for option in options:  # all before any replacement, because one site's output may be another's argument
-            with graph.inserting_before(max(option.match.replacements)):
-                site = _add_site(graph, option, decided.get(option), policy, constants)
-                replacements |= {old: _add_term(graph, new, site) for old, new in option.match.replacements.items()}
+        for subgraph in subgraphs:  # all before any replacement, because one site's output may be another's argument
+            with graph.inserting_before(max(subgraph.match.replacements)):
+                site = _add_site(graph, subgraph, decided.get(subgraph), policy, constants)
+                replacements |= {old: _add_term(graph, new, site) for old, new in subgraph.match.replacements.items()}
         for old, new in replacements.items():
             old.replace_all_uses_with(new)
         stable_topological_sort(graph)  # a site with several outputs stands where the last of them stood

@@ -39,8 +39,8 @@ _READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.
 
 
 @dataclass(frozen=True, eq=False)
-class Option:
-    """One way to compute some nodes of a graph with an operator."""
+class Subgraph:
+    """Some nodes of a graph that one call of an operator could replace."""
 
     match: Match
     workload: Workload  # at the sizes of the example inputs
@@ -59,11 +59,11 @@ class Option:
         """Strides may be dynamic where no field of the workload is."""
         return not has_free_symbols([leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Tensor | SymInt)])
 
-    def overlaps(self, other: "Option") -> bool:
+    def overlaps(self, other: "Subgraph") -> bool:
         return bool(self.nodes & (other.nodes | other.seen_through) or self.seen_through & other.nodes)
 
 
-Site = Sequence[Option]  # the most fused first
+Site = Sequence[Subgraph]  # the most fused first
 
 
 def prepared_graphs(module: GraphModule, inputs: Sequence[Any]) -> list[Graph]:
@@ -148,10 +148,10 @@ class _Finder:
         self._sizes = {node for node in nodes if isinstance(value_of(node), SymInt)}  # layers share these
         self._patterns = patterns()
 
-    def options_at(self, node: Node) -> Iterator[Option]:
+    def subgraphs_at(self, node: Node) -> Iterator[Subgraph]:
         for operator, pattern in self._patterns if _has_known_sizes(node) and not is_constant(node) else ():
             try:
-                yield from filter(None, [self._option(operator, match, node) for match in pattern.matches(node)])
+                yield from filter(None, [self._subgraph(operator, match, node) for match in pattern.matches(node)])
             except Exception as error:  # a graph of a newer torch, or another package's pattern: the model must run
                 cause = f"the {operator.name} pattern failed at {node.target}: {error!r}"
                 settings.fall_back(("pattern", operator.name), TunerError(cause))
@@ -175,7 +175,7 @@ class _Finder:
         seen_through = frozenset(may_stay - match.replacements.keys())
         return frozenset(region - seen_through), seen_through
 
-    def _option(self, operator: Operator, match: Match, anchor: Node) -> Option | None:
+    def _subgraph(self, operator: Operator, match: Match, anchor: Node) -> Subgraph | None:
         if not (region := self._region(match)):
             return None
         problem, arguments = operator.problem(), tuple(value_of(match.arguments))
@@ -194,7 +194,7 @@ class _Finder:
         except BadInputError:  # such as a type that no workload has
             return None
         varying = {n: size for n, size in described.items() if isinstance(size, SymInt) and size.node.is_symbolic()}
-        return Option(match, workload, arguments, varying, anchor, *region)
+        return Subgraph(match, workload, arguments, varying, anchor, *region)
 
     def _can_replace(self, node: Node, new: Tensor) -> bool:
         old = value_of(node)
@@ -202,48 +202,58 @@ class _Finder:
         return old.dtype == new.dtype and _same(old.shape, new.shape) and same_strides
 
 
-def find_options(graph: Graph) -> list[Option]:
-    """Every option, the largest first: by arithmetic, and then by nodes. Many of them overlap.
+def find_subgraphs(graph: Graph) -> list[Subgraph]:
+    """Every subgraph, the largest first: by arithmetic, and then by nodes. Many of them overlap.
 
     So a residual sum goes to the matmul before it, where it is nearly free, rather than to the norm after it.
     """
     finder = _Finder(graph)
     with without_guards(graph):
-        options = [option for node in graph.nodes if node.op == "call_function" for option in finder.options_at(node)]
-    return sorted(options, key=lambda option: (-option.workload.operator.flops(option.workload), -len(option.nodes)))
+        subgraphs = [
+            subgraph for node in graph.nodes if node.op == "call_function" for subgraph in finder.subgraphs_at(node)
+        ]
+    return sorted(
+        subgraphs, key=lambda subgraph: (-subgraph.workload.operator.flops(subgraph.workload), -len(subgraph.nodes))
+    )
 
 
-def cover(options: Sequence[Option], *preferences: Callable[[Option], object]) -> list[Option]:
+def without_overlap(subgraphs: Sequence[Subgraph], *preferences: Callable[[Subgraph], object]) -> list[Subgraph]:
     """Options that do not overlap, in the graph's order. Each preference in turn takes all that it can of the rest."""
-    chosen: list[Option] = []
+    chosen: list[Subgraph] = []
     replaced: set[Node] = set()
     touched: set[Node] = set()
     for is_preferred in preferences:
-        for option in options:
-            if touched.isdisjoint(option.nodes) and replaced.isdisjoint(option.seen_through) and is_preferred(option):
-                chosen.append(option)
-                replaced |= option.nodes
-                touched |= option.nodes | option.seen_through
-    return sorted(chosen, key=lambda option: option.anchor)
+        for subgraph in subgraphs:
+            if (
+                touched.isdisjoint(subgraph.nodes)
+                and replaced.isdisjoint(subgraph.seen_through)
+                and is_preferred(subgraph)
+            ):
+                chosen.append(subgraph)
+                replaced |= subgraph.nodes
+                touched |= subgraph.nodes | subgraph.seen_through
+    return sorted(chosen, key=lambda subgraph: subgraph.anchor)
 
 
-def wanted_among(options: Sequence[Option]) -> list[Option]:
+def wanted_among(subgraphs: Sequence[Subgraph]) -> list[Subgraph]:
     """What the backend would use if every workload that a template takes had a winning record, and then the rest."""
     has_template = cache(lambda workload, torch_device: usable_templates(workload, device_at(torch_device)))
-    return cover(options, lambda option: has_template(option.workload, option.torch_device), bool)
+    return without_overlap(subgraphs, lambda subgraph: has_template(subgraph.workload, subgraph.torch_device), bool)
 
 
-def wanted_options(module: GraphModule, inputs: Sequence[Any]) -> list[Option]:
-    """The wanted options of a graph that `compile_through` hands over, and of the graphs nested in it."""
-    options = [option for graph in prepared_graphs(module, inputs) for option in wanted_among(find_options(graph))]
+def wanted_subgraphs(module: GraphModule, inputs: Sequence[Any]) -> list[Subgraph]:
+    """The wanted subgraphs of a graph that `compile_through` hands over, and of the graphs nested in it."""
+    subgraphs = [
+        subgraph for graph in prepared_graphs(module, inputs) for subgraph in wanted_among(find_subgraphs(graph))
+    ]
     module.recompile()
-    return options
+    return subgraphs
 
 
 def find_sites(graph: Graph) -> Iterator[Site]:
-    """The largest options that do not overlap, each with the smaller ones that could take its place."""
-    options = find_options(graph)
-    largest = cover(options, bool)
+    """The largest subgraphs that do not overlap, each with the smaller ones that could take its place."""
+    subgraphs = find_subgraphs(graph)
+    largest = without_overlap(subgraphs, bool)
     for head in largest:
-        rivals = [option for option in options if option.anchor is head.anchor]
-        yield [option for option in rivals if not any(option.overlaps(o) for o in largest if o is not head)]
+        rivals = [subgraph for subgraph in subgraphs if subgraph.anchor is head.anchor]
+        yield [subgraph for subgraph in rivals if not any(subgraph.overlaps(o) for o in largest if o is not head)]

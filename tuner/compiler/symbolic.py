@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from tuner.backends.device import Device
 from tuner.backends.discovery import device_at
-from tuner.compiler.sites import Option
+from tuner.compiler.sites import Subgraph
 from tuner.errors import BadInputError
 from tuner.workloads.workload import Workload
 
@@ -34,15 +34,15 @@ class SymbolicWorkload:
     traced_values: frozenset[tuple[sympy.Symbol, int]]
 
     @classmethod
-    def of(cls, option: Option) -> Self:
-        nodes = {name: size.node for name, size in option.varying.items() if size.node.expr.free_symbols}
+    def of(cls, subgraph: Subgraph) -> Self:
+        nodes = {name: size.node for name, size in subgraph.varying.items() if size.node.expr.free_symbols}
         values = frozenset(
             (symbol, int(node.shape_env.backed_var_to_val[symbol]))
             for node in nodes.values()
             for symbol in node.expr.free_symbols
         )
         sizes = tuple((name, node.expr) for name, node in nodes.items())
-        return cls(option.workload, device_at(option.torch_device), sizes, values)
+        return cls(subgraph.workload, device_at(subgraph.torch_device), sizes, values)
 
     @property
     def varying(self) -> tuple[str, ...]:

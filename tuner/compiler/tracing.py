@@ -20,7 +20,7 @@ from tuner.compiler.generation import Generation
 from tuner.compiler.heavy import HeavyOperator, heavy_operator, is_heavy
 from tuner.compiler.inputs import Span
 from tuner.compiler.matching import value_of
-from tuner.compiler.sites import wanted_options
+from tuner.compiler.sites import wanted_subgraphs
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError
 
@@ -126,16 +126,16 @@ class Trace:
 
     def _list_sites(self, module: GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
         with patch.object(self._outside, "is_inside", True):
-            options = wanted_options(module, inputs)
-        self.torch_devices.update(option.torch_device for option in options)
-        for option in options:
-            if not any(is_heavy(node.target) for node in option.nodes):
-                self.generated_operators.add(option.workload.operator.name)
-        matched = {node for option in options for node in option.nodes}
+            subgraphs = wanted_subgraphs(module, inputs)
+        self.torch_devices.update(subgraph.torch_device for subgraph in subgraphs)
+        for subgraph in subgraphs:
+            if not any(is_heavy(node.target) for node in subgraph.nodes):
+                self.generated_operators.add(subgraph.workload.operator.name)
+        matched = {node for subgraph in subgraphs for node in subgraph.nodes}
         nodes = (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
         left = (node for node in nodes if is_heavy(node.target) and node not in matched)
         heavy = (heavy_operator(node.target, value_of(node.args), value_of(node)) for node in left)
-        graph = TracedGraph(Counter(map(SymbolicWorkload.of, options)), Counter(filter(None, heavy)), self._spans)
+        graph = TracedGraph(Counter(map(SymbolicWorkload.of, subgraphs)), Counter(filter(None, heavy)), self._spans)
         symbols, model = size_arguments(module), self.example.model
         module.recompile()
 

@@ -104,7 +104,7 @@ class Driver:
 
     def _is_idle(self) -> bool:
         return not any(
-            held and worker.info for pipeline in self._pipelines.values() for worker, held in pipeline.held.items()
+            queue and worker.info for pipeline in self._pipelines.values() for worker, queue in pipeline.queues.items()
         )
 
     def _awaits_newcomer(self) -> bool:
@@ -118,7 +118,7 @@ class Driver:
         return any(time.monotonic() - worker.started_at < patience_s for worker in unknown)
 
     def _is_deserted(self, pipeline: DevicePipeline | None) -> bool:
-        if (pipeline and pipeline.held) or self._has_unknown_worker(_WAIT_FOR_A_START_S):
+        if (pipeline and pipeline.queues) or self._has_unknown_worker(_WAIT_FOR_A_START_S):
             self._deserted_at.pop(pipeline, None)
             return False
         waited_s = time.monotonic() - self._deserted_at.setdefault(pipeline, time.monotonic())
@@ -171,7 +171,7 @@ class Driver:
 
     def _is_stalled(self) -> bool:
         """Whether only another job or another node can bring progress."""
-        return not any(pipeline.held and pipeline.scheduler.open for pipeline in self._pipelines.values())
+        return not any(pipeline.queues and pipeline.scheduler.open for pipeline in self._pipelines.values())
 
     def _waiting_phase(self) -> str:
         if not self._is_idle():
@@ -182,7 +182,7 @@ class Driver:
 
     def _activity(self) -> str:
         for pipeline in self._pipelines.values():
-            for task in (held[0].task for held in pipeline.held.values() if held and held[0].is_race):
+            for task in (queue[0].task for queue in pipeline.queues.values() if queue and queue[0].is_race):
                 has_inductor = task.gains_from_inductor and pipeline.scheduler.is_inductors_turn(task)
                 return "compiling Inductor's kernel to race it" if has_inductor else "racing the finalists"
             if pipeline.scheduler.awaits_another_job:
@@ -198,7 +198,7 @@ class Driver:
             pipeline.accept(worker, answer.result)
         else:
             if pipeline:
-                pipeline.take_back(worker)
+                pipeline.requeue(worker)
             if worker.set_aside:
                 self._setbacks[worker.set_aside] = None
                 self._plan.warn(f"a device was set aside: {worker.set_aside}")
@@ -206,14 +206,14 @@ class Driver:
     def _welcome(self, worker: Worker, info: WorkerInfo) -> None:
         device, before = info.device, self._pipeline_of.get(worker)
         pipeline = self._pipelines.get(device.key) or self.add_pipeline(device, self._plan.make_scheduler(device))
-        if before and before.held[worker]:
-            before.judge(worker, info.predecessor)
+        if before and before.queues[worker]:
+            before.handle_crash(worker, info.predecessor)
         if before and before is not pipeline:  # Ray gave the successor another card of the node
-            del before.held[worker]
+            del before.queues[worker]
         if info.caution and info.caution not in self._cautions:
             self._cautions.add(info.caution)
             self._plan.warn(info.caution)
-        pipeline.held.setdefault(worker, deque())
+        pipeline.queues.setdefault(worker, deque())
         pipeline.scheduler.toolchain = info.toolchain
         self._pipeline_of[worker] = pipeline
 

@@ -1,4 +1,4 @@
-"""The pipeline of one device model: ask, build, measure, store."""
+"""The tuning loop for one type of device, such as all the H100s: propose, build, measure, store."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tuner.backends.device import Device
 from tuner.database.rows import Row
 from tuner.errors import TunerError
 from tuner.job.scheduler import Scheduler
-from tuner.job.task import Stamp, Task
+from tuner.job.task import Provenance, Task
 from tuner.measuring.journal import CrashReport
 from tuner.measuring.requests import (
     Entry,
@@ -30,8 +30,8 @@ from tuner.workers.worker import Worker
 _BATCH, _HURRIED_BATCH = 4, 2  # trials asked of one workload at a time
 _MOST_LOOKAHEAD = 16  # beyond this, a search chooses too many schedules before it has seen a result
 _GPU_QUEUE = 3  # requests that a worker holds, so that it stays busy while the driver fits a model
-_MOST_LOSSES = 4  # of a worker under one trial, with no sign of a fault
-_MOST_LOST_BUILDS = 8  # of one workload
+_MOST_WORKER_DEATHS = 4  # attempts at a trial whose worker dies with no known cause
+_MOST_LOST_BUILDS = 8  # builders that may die on one workload before it fails
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class PendingTrial:
     task: Task
     sources: dict[Candidate, Sequence[Source]]
     is_race: bool
-    losses: int = 0
+    worker_deaths: int = 0
     entries: list[Entry] = field(default_factory=list)
 
     def resources(self, candidate: Candidate) -> dict[str, int]:
@@ -53,12 +53,12 @@ class PendingTrial:
 class DevicePipeline:
     """On a GPU, builds run ahead and each worker holds its next requests.
 
-    A CPU times with all its cores, so there a batch is asked, then built, then measured, and nothing overlaps.
+    Timing on a CPU uses every core, so there a batch is proposed, then built, then measured, and nothing overlaps.
     """
 
     def __init__(self, device: Device, scheduler: Scheduler, builders: Builders, run: str, build_cores: int) -> None:
         self.device, self.scheduler = device, scheduler
-        self.held: dict[Worker, deque[PendingTrial]] = {}
+        self.queues: dict[Worker, deque[PendingTrial]] = {}
         self.rows: list[Row] = []  # not yet committed
         self._builders, self._run, self._build_cores = builders, run, build_cores
         self.overlaps = not backend(device.kind).USES_HOST_CORES
@@ -68,30 +68,32 @@ class DevicePipeline:
 
     @property
     def _in_flight(self) -> int:
-        return len(self._building) + len(self._ready) + sum(map(len, self.held.values()))
+        return len(self._building) + len(self._ready) + sum(map(len, self.queues.values()))
 
-    def _stamp(self, worker: Worker | None = None) -> Stamp:
-        return Stamp(self._run, worker.info.toolchain if worker and worker.info else self.scheduler.toolchain or "")
+    def _provenance(self, worker: Worker | None = None) -> Provenance:
+        return Provenance(
+            self._run, worker.info.toolchain if worker and worker.info else self.scheduler.toolchain or ""
+        )
 
     def dispatch(self) -> None:
-        self._sort_built()
+        self._collect_builds()
         self._ready = [pending for pending in self._ready if self._is_wanted(pending)]
         if self._building and not self.overlaps:
             return
         for depth in range(_GPU_QUEUE if self.overlaps else 1):
-            for worker, held in self.held.items():
-                if self._ready and worker.info and len(held) == depth:
+            for worker, queue in self.queues.items():
+                if self._ready and worker.info and len(queue) == depth:
                     # The workload that a worker ran last is the one whose buffers it surely still has.
                     pending = next(
                         (t for t in self._ready if t.task.workload.text == worker.last_workload), self._ready[0]
                     )
                     self._ready.remove(pending)
-                    held.append(pending)
+                    queue.append(pending)
                     worker.send(self._request(pending), pending.task.packed_workload)
 
     def refill(self) -> None:
         scheduler = self.scheduler
-        scheduler.workers = workers = max(1, len(self.held))
+        scheduler.workers = workers = max(1, len(self.queues))
         if self.overlaps:
             room = _GPU_QUEUE * workers + _BATCH + min(self._build_cores, _MOST_LOOKAHEAD) * bool(self._building)
             most_for_a_task = max(_MOST_LOOKAHEAD, _GPU_QUEUE * workers + _BATCH)
@@ -100,7 +102,7 @@ class DevicePipeline:
             room = 0 if self._in_flight else max(_BATCH * workers, most_for_a_task)
         while room - self._in_flight >= _BATCH and (task := scheduler.next_for_trials(most_for_a_task)):
             try:
-                for candidate in task.ask(min(self._batch(task), most_for_a_task - task.in_flight)):
+                for candidate in task.ask(min(self._batch_size(task), most_for_a_task - task.in_flight)):
                     self._issue(task, [candidate], is_race=False)
             except TunerError as error:  # a user's sampler may raise
                 scheduler.finish(task, str(error))
@@ -110,16 +112,16 @@ class DevicePipeline:
             elif not (task.times_us or task.race):
                 scheduler.finish(task, next(iter(task.lost_builds), None))
             else:
-                self._call_race(task)
+                self._submit_race(task)
 
-    def _batch(self, task: Task) -> int:
-        """On a CPU the job's first trial goes alone, since only one build fits into the time of the worker's start."""
+    def _batch_size(self, task: Task) -> int:
+        """How many trials to ask for. A CPU job starts with one, as a build takes as long as the worker's start-up."""
         is_first, self._has_asked = not self._has_asked, True
         if is_first and not self.overlaps:
             return 1
         return _HURRIED_BATCH if not task.times_us and self.scheduler.is_behind else _BATCH
 
-    def _call_race(self, task: Task) -> None:
+    def _submit_race(self, task: Task) -> None:
         task.is_racing = True
         if finalists := task.finalists():
             self._issue(task, finalists, is_race=True)
@@ -131,7 +133,7 @@ class DevicePipeline:
 
     def _issue(self, task: Task, candidates: Sequence[Candidate], is_race: bool) -> None:
         pending = PendingTrial(task, {candidate: task.sources(candidate) for candidate in candidates}, is_race)
-        nodes = [worker.slot.node for worker in self.held if not worker.set_aside]
+        nodes = [worker.slot.node for worker in self.queues if not worker.set_aside]
         for sources in pending.sources.values():
             for source in sources:
                 self._builders.request(source, nodes[len(self._building) % len(nodes)] if nodes else None)
@@ -145,13 +147,13 @@ class DevicePipeline:
         task.in_flight -= not wanted
         return wanted
 
-    def _sort_built(self) -> None:
+    def _collect_builds(self) -> None:
         building, self._building = self._building, []
         for pending in filter(self._is_wanted, building):
             built = {c: list(map(self._builders.result, sources)) for c, sources in pending.sources.items()}
             logs = {c: log for c, results in built.items() for log in results if isinstance(log, str)}
             if logs:
-                self._reject(pending, {c: Fault("build_error", log) for c, log in logs.items()}, self._stamp())
+                self._reject(pending, {c: Fault("build_error", log) for c, log in logs.items()}, self._provenance())
             elif lost := next((one for results in built.values() for one in results if isinstance(one, Lost)), None):
                 self._drop(pending, lost.cause)
             elif any(None in results for results in built.values()):
@@ -170,7 +172,7 @@ class DevicePipeline:
         if len(task.lost_builds) >= _MOST_LOST_BUILDS:
             self.scheduler.finish(task, task.lost_builds[-1])
         elif pending.is_race:
-            self._call_race(task)
+            self._submit_race(task)
 
     def _request(self, pending: PendingTrial) -> MeasureRequest:
         task, scheduler = pending.task, self.scheduler
@@ -185,64 +187,69 @@ class DevicePipeline:
             default,
             task.races,
             task.regression_baseline,
-            is_checked=task.has_new_race,
+            is_verified=task.has_new_race,
         )
 
     def _store_trial(
-        self, pending: PendingTrial, candidate: Candidate, outcome: float | Fault, stamp: Stamp, disturbed: bool = False
+        self,
+        pending: PendingTrial,
+        candidate: Candidate,
+        outcome: float | Fault,
+        provenance: Provenance,
+        disturbed: bool = False,
     ) -> None:
-        trial = pending.task.trial_row(candidate, outcome, stamp, pending.resources(candidate))
+        trial = pending.task.trial_row(candidate, outcome, provenance, pending.resources(candidate))
         self.rows += pending.task.take_trial(replace(trial, disturbed=disturbed))
 
-    def _reject(self, pending: PendingTrial, faults: dict[Candidate, Fault], stamp: Stamp) -> None:
-        """A race that loses a finalist is called again without it."""
+    def _reject(self, pending: PendingTrial, faults: dict[Candidate, Fault], provenance: Provenance) -> None:
+        """Stores the failures. If a finalist failed, its race is submitted again without it."""
         pending.task.in_flight -= 1
         for candidate, fault in faults.items():
-            self._store_trial(pending, candidate, fault, stamp)
+            self._store_trial(pending, candidate, fault, provenance)
         if pending.is_race:
-            self._call_race(pending.task)
+            self._submit_race(pending.task)
 
     def accept(self, worker: Worker, result: Result) -> None:
-        pending, stamp = self.held[worker].popleft(), self._stamp(worker)
+        pending, provenance = self.queues[worker].popleft(), self._provenance(worker)
         task = pending.task
         if task.is_finished:
             return
         if isinstance(result, TrialResult):
             task.in_flight -= 1
             task.reference_times = result.reference_times
-            self._store_trial(pending, pending.entries[0].candidate, result.outcome, stamp, result.disturbed)
+            self._store_trial(pending, pending.entries[0].candidate, result.outcome, provenance, result.disturbed)
         elif not isinstance(result, RaceResult):
             self.scheduler.finish(task, result.reason)
         elif result.figures is None:
-            self._reject(pending, dict(result.rejected), stamp)
+            self._reject(pending, dict(result.rejected), provenance)
         else:
             task.in_flight -= 1
-            race = task.race_row(result.figures, stamp, pending.resources(result.figures.ranking[0][0]))
+            race = task.race_row(result.figures, provenance, pending.resources(result.figures.ranking[0][0]))
             race = replace(race, interrupted=self.scheduler.is_interrupted)
             self.rows += task.take_race(race)
             self.scheduler.after_race(task, race)
 
-    def take_back(self, worker: Worker) -> None:
+    def requeue(self, worker: Worker) -> None:
         """Queues a dead worker's trials again, but holds the one that it was running until its crash report comes."""
-        held = self.held[worker]
-        while len(held) > (0 if worker.set_aside else 1):
-            self._ready.insert(0, held.pop())
+        queue = self.queues[worker]
+        while len(queue) > (0 if worker.set_aside else 1):
+            self._ready.insert(0, queue.pop())
         if worker.set_aside:
-            del self.held[worker]
+            del self.queues[worker]
 
-    def judge(self, worker: Worker, report: CrashReport) -> None:
-        """Blames the schedule, the workload or no one. The worker's successor has started, so the device is sound."""
-        pending = self.held[worker].popleft()
-        pending.losses += 1
+    def handle_crash(self, worker: Worker, report: CrashReport) -> None:
+        """Blames the schedule, the workload or no one. A replacement worker started, so the device is healthy."""
+        pending = self.queues[worker].popleft()
+        pending.worker_deaths += 1
         if pending.task.is_finished:
             return
-        if not report.status and pending.losses < _MOST_LOSSES:
+        if not report.status and pending.worker_deaths < _MOST_WORKER_DEATHS:
             self._ready.insert(0, pending)
             return
         log = (
             report.log if report.status else f"the process ended in every attempt, perhaps out of memory\n{report.log}"
         )
         if report.suspect in pending.sources:
-            self._reject(pending, {report.suspect: Fault(report.status or "crashed", log)}, self._stamp(worker))
+            self._reject(pending, {report.suspect: Fault(report.status or "crashed", log)}, self._provenance(worker))
         else:
             self.scheduler.finish(pending.task, f"a worker died outside any schedule: {log.splitlines()[0]}")

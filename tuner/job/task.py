@@ -25,7 +25,7 @@ _COPIED_FIGURES = ("host_us", "baseline_host_us", "arithmetic", "peak_flops_per_
 
 
 @dataclass(frozen=True)
-class Stamp:
+class Provenance:
     """What a worker's measurements are stored under."""
 
     run: str
@@ -183,10 +183,10 @@ class Task:
             invited.append(self.default_baseline)
         return [c for c in dict.fromkeys(invited) if self.times_us.get(c, 0) is not None]
 
-    def _measurement(self, candidate: Candidate, stamp: Stamp, resources: dict[str, int]) -> dict[str, Any]:
+    def _measurement(self, candidate: Candidate, provenance: Provenance, resources: dict[str, int]) -> dict[str, Any]:
         return {
-            "run": stamp.run,
-            "toolchain": stamp.toolchain,
+            "run": provenance.run,
+            "toolchain": provenance.toolchain,
             "workload": self.workload.text,
             "device": self.device.key,
             "template": candidate.template,
@@ -195,8 +195,10 @@ class Task:
             "resources": resources,
         }
 
-    def trial_row(self, candidate: Candidate, outcome: float | Fault, stamp: Stamp, resources: dict[str, int]) -> Trial:
-        shared = self._measurement(candidate, stamp, resources)
+    def trial_row(
+        self, candidate: Candidate, outcome: float | Fault, provenance: Provenance, resources: dict[str, int]
+    ) -> Trial:
+        shared = self._measurement(candidate, provenance, resources)
         if isinstance(outcome, Fault):
             return Trial(**shared, status=outcome.status, log=outcome.log)
         return Trial(**shared, status="ok", time_us=outcome)
@@ -222,7 +224,7 @@ class Task:
         self.race = replace(race, id=new_id(), run=trial.run, created_at=now(), withdrawn=trial.status, **changes)
         return [self.race]
 
-    def race_row(self, figures: RaceFigures, stamp: Stamp, resources: dict[str, int]) -> Race:
+    def race_row(self, figures: RaceFigures, provenance: Provenance, resources: dict[str, int]) -> Race:
         best, operator = figures.ranking[0][0], self.workload.operator
         notes = list(figures.notes)
         if figures.baseline is None:
@@ -230,7 +232,7 @@ class Task:
         is_won = bool(self.pin) or figures.baseline is None or figures.comparison.is_won
         winner = best if is_won else self._fallback()
         return Race(
-            **self._measurement(best, stamp, resources | dict(figures.resources)),
+            **self._measurement(best, provenance, resources | dict(figures.resources)),
             **{name: getattr(figures.comparison, name) for name in _COPIED_TIMES},
             **{name: getattr(figures, name) for name in _COPIED_FIGURES},
             baseline=figures.baseline or "none",

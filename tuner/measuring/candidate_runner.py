@@ -20,7 +20,7 @@ from tuner.workloads import registry
 from tuner.workloads.workload import Workload
 
 T = TypeVar("T")
-PATIENCE_S = 900  # for work that no candidate's timeout covers: references, checks and compilers
+SETUP_TIMEOUT_S = 900  # for work that no candidate's timeout covers: references, checks and compilers
 _LEAST_TIMEOUT_S, _TIMEOUT_IN_BASELINES = 10, 200
 
 
@@ -75,7 +75,7 @@ class CandidateRunner(ExitStack):
         """Only the compiler's own verdict is held against the candidate, not a full disk or a lack of memory."""
         try:
             with self._timer.unpinned():
-                return self.watched(None, PATIENCE_S, lambda: list(map(cache.build, sources)))
+                return self.watched(None, SETUP_TIMEOUT_S, lambda: list(map(cache.build, sources)))
         except BuildError as error:
             raise CandidateError(candidate, "build_error", str(error)) from None
 
@@ -96,7 +96,7 @@ class CandidateRunner(ExitStack):
                 self.launch_resources.setdefault(candidate, {"dynamic_shared_bytes": shared_bytes})
             return call
 
-        call = self.watched(candidate, PATIENCE_S, bound)
+        call = self.watched(candidate, SETUP_TIMEOUT_S, bound)
         if getattr(implementation, "builds_on_first_call", False):
             with self._timer.unpinned():
                 self.watched(candidate, max(self.timeout_s, 120), lambda: check.fault(preparing(call)))

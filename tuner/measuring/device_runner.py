@@ -12,7 +12,7 @@ import torch
 
 from tuner.backends import hardware, toolchain
 from tuner.measuring.buffers import Limits, WorkloadBuffers
-from tuner.measuring.candidate_runner import PATIENCE_S, CandidateError, CandidateRunner, timeout_for
+from tuner.measuring.candidate_runner import SETUP_TIMEOUT_S, CandidateError, CandidateRunner, timeout_for
 from tuner.measuring.final_race import FinalRace
 from tuner.measuring.journal import Journal
 from tuner.measuring.requests import (
@@ -87,7 +87,9 @@ class DeviceRunner:
             self._timer.make_room()
             prepare = partial(WorkloadBuffers, workload, self._timer, self._memory_bytes, self._limits)
             with self._phase("check"):
-                buffers = CandidateRunner(self._timer, self._journal, PATIENCE_S).watched(None, PATIENCE_S, prepare)
+                buffers = CandidateRunner(self._timer, self._journal, SETUP_TIMEOUT_S).watched(
+                    None, SETUP_TIMEOUT_S, prepare
+                )
         self._resident[workload.text] = buffers
         return buffers
 
@@ -124,7 +126,7 @@ class DeviceRunner:
             goal = request.regression_baseline
             if len(raced) == request.races or (goal and goal.is_met(best_us, quietest.comparison.speedup_high)):
                 return RaceResult(replace(quietest, comparison=replace(quietest.comparison, own_best_us=best_us)))
-            request = replace(request, is_checked=True)
+            request = replace(request, is_verified=True)
 
     def _race_once(self, request: RaceRequest, buffers: WorkloadBuffers) -> RaceResult:
         with self._runner(buffers) as runner:

@@ -10,7 +10,7 @@ from tuner.backends import Sampler, Timer
 from tuner.checking.check import Check
 from tuner.definitions import Call
 from tuner.measuring.buffers import WorkloadBuffers
-from tuner.measuring.candidate_runner import PATIENCE_S, CandidateError, CandidateRunner
+from tuner.measuring.candidate_runner import SETUP_TIMEOUT_S, CandidateError, CandidateRunner
 from tuner.measuring.inductor import compile_with_inductor, races_inductor
 from tuner.measuring.race import Comparison, compare, find_fastest
 from tuner.measuring.requests import Entry, Fault, RaceFigures, RaceRequest
@@ -24,7 +24,7 @@ Contender = Candidate | str  # a string names a baseline
 Name = TypeVar("Name", Candidate, str)
 
 
-def _suspect(contender: Contender) -> Candidate | None:
+def _blamed_for_a_crash(contender: Contender) -> Candidate | None:
     return contender if isinstance(contender, Candidate) else None
 
 
@@ -39,13 +39,13 @@ class FinalRace:
 
     def check(self) -> None:
         self._for_each(self._bind)
-        if self._request.is_checked:  # one call still shows how long a call takes
+        if self._request.is_verified:  # each still runs once, since the timeouts depend on how long a call takes
             self._for_each(partial(self._verify, "", self._buffers.check))
             return
         checks = self._buffers.harder_checks()
-        while harder := self._runner.watched(None, PATIENCE_S, lambda: next(checks, None)):
+        while harder := self._runner.watched(None, SETUP_TIMEOUT_S, lambda: next(checks, None)):
             self._for_each(partial(self._verify, *harder))
-        self._for_each(self._verify_ragged)
+        self._for_each(self._verify_indivisible_shape)
 
     def _for_each(self, step: Callable[[Entry], None]) -> None:
         for entry in self._request.entries:
@@ -64,13 +64,13 @@ class FinalRace:
     def _verify(self, where: str, check: Check, entry: Entry) -> None:
         self._runner.verify(entry.candidate, self._calls[entry.candidate], check, where)
 
-    def _verify_ragged(self, entry: Entry) -> None:
+    def _verify_indivisible_shape(self, entry: Entry) -> None:
         """A schedule may be borrowed for nearby sizes, so it must be right where its tiles do not divide."""
         buffers, candidate, device = self._buffers, entry.candidate, self._timer.device
-        takers = (
+        shapes = (
             (size, template_allowing(size, candidate, device)) for size in buffers.problem.ragged(buffers.workload)
         )
-        nearby, template = next((taker for taker in takers if taker[1]), (buffers.workload, None))
+        nearby, template = next((pair for pair in shapes if pair[1]), (buffers.workload, None))
         if template is None:
             return
         if nearby not in self._ragged_checks:
@@ -93,16 +93,19 @@ class FinalRace:
             try:
                 compile_baseline = partial(compile_with_inductor, buffers.problem.compute, buffers.sets[0])
                 with self._timer.unpinned():
-                    buffers.baselines["inductor"] = self._runner.watched(None, PATIENCE_S, compile_baseline)
+                    buffers.baselines["inductor"] = self._runner.watched(None, SETUP_TIMEOUT_S, compile_baseline)
             except RuntimeError as error:
                 self._notes.append(f"Inductor could not compile the baseline: {str(error).splitlines()[0]}")
         return buffers.baselines
 
-    def _samplers(self, calls: Mapping[Contender, Call], allowance_s: float) -> dict[Contender, Sampler]:
-        """All contenders make the same number of calls in a sample, so that its fixed cost favours none."""
+    def _samplers(self, calls: Mapping[Contender, Call], contender_timeout_s: float) -> dict[Contender, Sampler]:
+        """All contenders make the same number of calls in a sample, so that the overhead of a sample favours none."""
 
         def for_each(step: Callable[[Contender], T]) -> dict[Contender, T]:
-            return {name: self._runner.watched(_suspect(name), allowance_s, partial(step, name)) for name in calls}
+            return {
+                name: self._runner.watched(_blamed_for_a_crash(name), contender_timeout_s, partial(step, name))
+                for name in calls
+            }
 
         sets = for_each(lambda name: self._buffers.sets_for(calls[name]))
         launches = max(for_each(lambda name: self._timer.calibrate(calls[name], sets[name])).values())
@@ -110,30 +113,30 @@ class FinalRace:
 
     def race(self, baselines: Mapping[str, Call]) -> RaceFigures:
         request, buffers, timer, runner = self._request, self._buffers, self._timer, self._runner
-        allowance_s = runner.timeout_s + 3 * request.budget_s + 200 * runner.slowest_call_s
+        contender_timeout_s = runner.timeout_s + 3 * request.budget_s + 200 * runner.slowest_call_s
         contenders: list[tuple[Contender, Call]] = [*self._calls.items(), *baselines.items()]
-        samplers = self._samplers(dict(contenders), allowance_s)
-        patience_s = allowance_s * len(samplers) + 60
+        samplers = self._samplers(dict(contenders), contender_timeout_s)
+        race_timeout_s = contender_timeout_s * len(samplers) + 60
 
         def fastest_first(names: Iterable[Name]) -> dict[Name, float]:
-            turns = {name: partial(runner.take_turn, _suspect(name), samplers[name]) for name in names}
+            turns = {name: partial(runner.take_turn, _blamed_for_a_crash(name), samplers[name]) for name in names}
             screening = partial(find_fastest, turns, request.budget_s / 4, timer.stalled_s)
-            return runner.watched(None, patience_s, screening) if turns else {}
+            return runner.watched(None, race_timeout_s, screening) if turns else {}
 
         ours, theirs = fastest_first(self._calls), fastest_first(baselines)
         best, baseline = next(iter(ours)), next(iter(theirs), None)
-        is_alone, is_thorough = baseline is None or best == request.default, request.races > 1
-        budget_s = 0 if is_alone and not is_thorough else request.budget_s / 2
+        has_no_rival, uses_whole_budget = baseline is None or best == request.default, request.races > 1
+        budget_s = 0 if has_no_rival and not uses_whole_budget else request.budget_s / 2
         pair = samplers[best], samplers[baseline or best]
         result = runner.watched(
-            best, patience_s, partial(compare, *pair, budget_s, timer.clock_mhz, timer.stalled_s, is_thorough)
+            best, race_timeout_s, partial(compare, *pair, budget_s, timer.clock_mhz, timer.stalled_s, uses_whole_budget)
         )
-        if is_alone:
+        if has_no_rival:
             result = replace(result, baseline_us=result.own_us, speedup_low=1, speedup_high=1)
-        # The screening gives only ratios, since the device may have changed its pace since then.
+        # The first round's times are rescaled to the final comparison, since the device's speed may have drifted.
         ranking = [(candidate, result.own_us * time_us / ours[best]) for candidate, time_us in ours.items()]
         eager_us = result.baseline_us * theirs["eager"] / min(theirs.values()) if "eager" in theirs else None
-        host_us, baseline_host_us, wins_eagerly = self._eager_costs(self._calls[best], result, eager_us)
+        host_us, baseline_host_us, wins_eagerly = self._host_overheads(self._calls[best], result, eager_us)
         return RaceFigures(
             ranking=ranking,
             baseline=baseline,
@@ -149,8 +152,8 @@ class FinalRace:
             resources=runner.launch_resources.get(best, {}),
         )
 
-    def _eager_costs(self, call: Call, result: Comparison, eager_us: float | None) -> tuple[float, float, bool]:
-        """An eager call first looks its kernel up by the geometry of its arguments, which torch's own need not."""
+    def _host_overheads(self, call: Call, result: Comparison, eager_us: float | None) -> tuple[float, float, bool]:
+        """Our host time, torch's, and whether we still win with them. Ours includes looking the kernel up."""
         if eager_us is None:
             return 0.0, 0.0, True
         timer, arguments = self._timer, self._buffers.sets[0]

@@ -118,7 +118,7 @@ def _is_lopsided(first: Series, second: Series) -> bool:
     return min(len(fast), len(slow)) >= _LEAST_LOPSIDED_PAIRS and min(slow) > _LOPSIDED * max(fast)
 
 
-def _attempt(own: Series, baseline: Series, budget_s: float, is_thorough: bool) -> tuple[Comparison, float]:
+def _attempt(own: Series, baseline: Series, budget_s: float, uses_whole_budget: bool) -> tuple[Comparison, float]:
     """Takes the whole budget only while the interval holds 1, and otherwise half, or an eighth if it is narrow."""
     start = time.perf_counter()
     while len(own.times_us) < _LEAST_PAIRS:
@@ -130,7 +130,7 @@ def _attempt(own: Series, baseline: Series, budget_s: float, is_thorough: bool) 
         is_undecided = result.speedup_low <= 1 <= result.speedup_high
         is_narrow = result.speedup_high - result.speedup_low < _NARROW_INTERVAL * result.speedup_low
         share = 1 if is_undecided else 1 / 2
-        if is_narrow and not (is_thorough or result.disturbed):
+        if is_narrow and not (uses_whole_budget or result.disturbed):
             share /= 4
         has_enough = not is_undecided or len(own.times_us) >= _LEAST_UNDECIDED_PAIRS
         if has_enough and time.perf_counter() - start >= share * budget_s:
@@ -145,14 +145,14 @@ def compare(
     budget_s: float,
     clock_mhz: Callable[[], int | None] = lambda: None,
     stalled_s: Stalls = no_stalls,
-    is_thorough: bool = False,
+    uses_whole_budget: bool = False,
 ) -> Comparison:
     """The final comparison. It takes fresh samples, since those of the screening are biased towards its winner."""
     attempts: list[tuple[float, Comparison]] = []
     deadline = time.perf_counter() + max(2 * budget_s, 0.5)  # a load that has lasted so long will not pass
     while len(attempts) < _ATTEMPTS and time.perf_counter() < deadline:
         before = clock_mhz()
-        result, noise = _attempt(Series(own, stalled_s), Series(baseline, stalled_s), budget_s, is_thorough)
+        result, noise = _attempt(Series(own, stalled_s), Series(baseline, stalled_s), budget_s, uses_whole_budget)
         if before and (after := clock_mhz()):
             disturbed = result.disturbed or abs(after / before - 1) > _DISTURBED_CLOCK
             result = replace(result, disturbed=disturbed, notes=[f"clock {before} to {after} MHz"])

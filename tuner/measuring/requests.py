@@ -53,7 +53,7 @@ class RaceRequest:
     default: Candidate | None = None  # the entry that is the baseline, where the problem has none
     races: int = 1  # on new buffers each time
     regression_baseline: RegressionBaseline | None = None  # ends the races as soon as it is met
-    is_checked: bool = False  # the entries passed the finalists' checks earlier in this job
+    is_verified: bool = False  # the entries passed the finalists' checks earlier in this job
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class EagerEntry:
                 return None
         except (RuntimeError, TypeError, AttributeError, IndexError):  # strides that no view has, or a wrong type
             return None
-        policy = Policy(settings.served_database(), eager=True)
+        policy = Policy(settings.served_database(), counts_host_time=True)
         kernel = choose_kernel(operator, policy, arguments)
         return kernel._replace(call=self._routed(kernel.call, route)) if kernel and kernel.call else kernel
 

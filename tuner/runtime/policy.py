@@ -36,7 +36,7 @@ class Resolution:
     workload: Workload
     device: Device
     outcome: Outcome
-    race: Race | None = None  # a neighbour's, where the workload has no record of its own
+    race: Race | None = None  # the workload's own record, or else that of the tuned size that decided it
     template: Template | None = None  # only for a hit or a borrowed schedule, which has then passed its constraints
 
     @property
@@ -48,12 +48,12 @@ class Resolution:
 
 @dataclass(frozen=True)
 class Policy:
-    """Which records may be served. A compiled graph carries its own as `text`, so that it survives in caches."""
+    """Which records may be served. It is written into a compiled graph as `text`, so a cached graph keeps it."""
 
     database: Path
     vetoed: frozenset[str] = frozenset()  # ids of races
     borrow: bool = True
-    eager: bool = False  # whether a win must also pay for the call's cost on the host
+    counts_host_time: bool = False  # whether a kernel must still win with the overhead of a Python call added
 
     @classmethod
     def open(cls, db: PathLike | None = None, vetoed: Iterable[str] = (), borrow: bool = True) -> Self:
@@ -79,7 +79,7 @@ class Policy:
         if records.disables(workload.text):
             return Resolution(workload, device, Outcome.DISABLED)
         if race := records.race(workload.text, device.key):
-            return self._judge(workload, device, race)
+            return self._from_own_record(workload, device, race)
         if inferred := self._from_neighbours(workload, device):
             return inferred
         if others := records.devices_with(workload.text):
@@ -90,7 +90,7 @@ class Policy:
         return Resolution(workload, device, Outcome.MISS)
 
     def reachable(self, workload: Workload, ranges: SizeRanges, device: Device) -> list[Resolution]:
-        """The records that calls can meet while the sizes in `ranges` vary, and the other fields stay as they are."""
+        """Every record that a call could resolve to as the sizes in `ranges` vary, and the other fields stay fixed."""
         found: dict[tuple[Outcome, str | None], Resolution] = {}
         neighbours = catalog(self.database).neighbours(workload.operator, device.key)
         for sizes in neighbours.closest_points(workload, ranges):
@@ -103,9 +103,9 @@ class Policy:
         return [resolution for resolution in found.values() if resolution.outcome != Outcome.MISS]
 
     def _wins(self, race: Race) -> bool:
-        return race.served and (race.wins_eagerly or not self.eager)
+        return race.served and (race.wins_eagerly or not self.counts_host_time)
 
-    def _judge(self, workload: Workload, device: Device, race: Race) -> Resolution:
+    def _from_own_record(self, workload: Workload, device: Device, race: Race) -> Resolution:
         """A pinned schedule is served even where it lost its race or was vetoed."""
         unserved = Resolution(workload, device, Outcome.STALE, race)
         if _source_is_current(workload, race):
@@ -126,7 +126,7 @@ class Policy:
         return measured if self._wins(race) else min(measured, 0.0)
 
     def _from_neighbours(self, workload: Workload, device: Device) -> Resolution | None:
-        """Judges a size between tuned ones by their races, and lends it the nearest schedule that is legal there."""
+        """Interpolates the speed-up between tuned sizes. If it is above 1, borrows the nearest legal schedule."""
         if not (self.borrow and settings.borrowing()):
             return None
         records = catalog(self.database)
@@ -157,7 +157,7 @@ def _source_is_current(workload: Workload, race: Race) -> bool:
 
 
 def _shares_binaries(template: Template, workload: Workload, device: Device, neighbour: Race) -> bool:
-    """Only the neighbour's binaries are built and loaded ahead, and some templates compile a size into theirs."""
+    """Whether borrowing needs no compile. Some templates compile a size into their binaries."""
     tuned = make_workload(workload.operator, split_text(neighbour.workload)[1], device.kind)
     sources = template.implementation().sources
     return list(sources(workload, neighbour.schedule, device)) == list(sources(tuned, neighbour.schedule, device))

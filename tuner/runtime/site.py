@@ -91,7 +91,7 @@ class Site:
     def __init__(self, description: Description) -> None:
         self.description = description
         self.operator = registry.operator(description.operator)
-        self._policy = replace(Policy.from_text(description.policy), eager=description.eager)
+        self._policy = replace(Policy.from_text(description.policy), counts_host_time=description.eager)
         marked = {at: argument for at, argument in enumerate(description.arguments) if isinstance(argument, dict)}
         self._indices = {at: argument["tensor"] for at, argument in marked.items() if "tensor" in argument}
         self._omitted = {at: argument["omitted"] for at, argument in marked.items() if "omitted" in argument}

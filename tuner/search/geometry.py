@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from tuner.space import Value
 
-_IDENTITY, _ODDNESS, _SCALE, _SMOOTH_SCALE = _ASPECTS = range(4)
+_IDENTITY, _NON_POW2, _SCALE, _SMOOTH_SCALE = _ASPECTS = range(4)
 # The weights before anything is measured, for a flag or a name and for a number.
 _CHOICE_WEIGHT = 0.24
 _NUMBER_WEIGHTS = (0.015, 0.28, 0.1, 0.42)
@@ -28,7 +28,7 @@ def _aspects(values: Sequence[Value]) -> tuple[np.ndarray, np.ndarray]:
     scale = np.log(numbers) if numbers.min() > 0 else numbers.argsort().argsort()
     coordinates[_SCALE] = coordinates[_SMOOTH_SCALE] = (scale - scale.min()) / (np.ptp(scale) or 1)
     if numbers.min() > 0:  # a list that holds 0 is more often of modes than of sizes
-        coordinates[_ODDNESS] = np.frexp(numbers)[0] != 0.5
+        coordinates[_NON_POW2] = np.frexp(numbers)[0] != 0.5
     return coordinates, (np.ptp(coordinates, axis=1) > 0) * _NUMBER_WEIGHTS
 
 
@@ -53,9 +53,9 @@ class Geometry:
     def _slots(self, codes: np.ndarray) -> np.ndarray:
         return self._first_slot + codes.astype(np.int32)
 
-    def oddness(self, codes: np.ndarray) -> np.ndarray:
+    def non_pow2_count(self, codes: np.ndarray) -> np.ndarray:
         """How many of each schedule's sizes are not powers of two."""
-        return self._coordinates[_ODDNESS][self._slots(codes)].sum(axis=1)
+        return self._coordinates[_NON_POW2][self._slots(codes)].sum(axis=1)
 
     def distances(self, many: np.ndarray, few: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The result has the shape (many, few). Each of the many just adds up its slots' distances to the few."""

@@ -19,7 +19,7 @@ _LEAST_SPREAD = 0.02  # of slowness
 _FAILURE = 1.5  # a failure counts as this many times the slowest result
 # The rest is in standard scores.
 _NOISE, _NOISE_A_STEP = 0.1, 0.1  # variances; the second is for each step that a prior is farther than the nearest
-_OFFSET_WIDTH, _ODD_WIDTH, _DERIVED_WIDTH = 0.7, 0.2, 0.6
+_OFFSET_WIDTH, _NON_POW2_WIDTH, _DERIVED_WIDTH = 0.7, 0.2, 0.6
 _UNTRIED = 1.0  # searches and races report mostly good schedules, so those that they left out are taken to be slower
 
 
@@ -94,16 +94,18 @@ class PriorModel:
         owners = np.repeat(np.arange(len(self._results)), [len(each.modelled) for each in self._results])
         self._unit = targets.std() + _LEAST_SPREAD
         self._usual = targets.mean() + _UNTRIED * self._unit
-        self._usual_oddness = self._geometry.oddness(codes).mean()
+        self._usual_non_pow2_count = self._geometry.non_pow2_count(codes).mean()
         offsets = _OFFSET_WIDTH * np.eye(len(self._results))[owners] * (len(self._results) > 1)
-        trends = np.hstack([self._points(codes).trends, _DERIVED_WIDTH * derived, offsets]).astype(np.float32)
+        features = np.hstack([self._points(codes).features, _DERIVED_WIDTH * derived, offsets]).astype(np.float32)
         standard = (targets - self._usual) / self._unit
-        coefficients = self._surrogate.coefficients(Points(codes, trends), standard, self._noises[owners])
+        coefficients = self._surrogate.coefficients(Points(codes, features), standard, self._noises[owners])
         self._known, self._coefficients = self._points(codes), self._unit * coefficients
         self._slopes = _DERIVED_WIDTH**2 * derived.T @ self._coefficients
 
     def _points(self, codes: np.ndarray) -> Points:
-        return Points(codes, _ODD_WIDTH * (self._geometry.oddness(codes) - self._usual_oddness)[:, None])
+        return Points(
+            codes, _NON_POW2_WIDTH * (self._geometry.non_pow2_count(codes) - self._usual_non_pow2_count)[:, None]
+        )
 
     def _predict(self, start: int) -> np.ndarray:
         """The slowness of the pool's rows from `start` on. A prior too large for the model is also read directly."""

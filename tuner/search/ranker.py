@@ -13,28 +13,29 @@ from tuner.search.priors import Prior, PriorModel, slowness
 from tuner.search.surrogate import Points, Surrogate
 from tuner.space import Schedule
 
-_RANDOM_TRIALS, _FEWEST_CLEAN = 5, 4
-_FIRST_FIT, _REFIT_GROWTH = 18, 1.4  # in results
+_RANDOM_TRIALS, _FEWEST_UNDISTURBED = 5, 4
+_FIRST_FIT, _REFIT_GROWTH = 18, 1.4  # hyperparameters are fitted at 18 results, and whenever the count grows 1.4 times
 _NEAR_TIE, _MOST_TIES = 0.85, 6
 
-# What bounds the cost of a ranking.
+# These bound the cost of a ranking.
 _MOST_RESULTS, _MOST_IN_FLIGHT = 80, 32
-_FRESH_SAMPLE, _KEPT, _LEADERS = 384, 128, 3
-_IN_FLIGHT_A_REUSE, _MOST_REUSES = 4, 7
+_RANDOM_CANDIDATES, _TOP_K, _BEST_MEASURED = 384, 128, 3
+_PENDING_TRIALS_PER_REUSE, _MOST_REUSES = 4, 7
 
-# The rest is in standard scores, the unit of the model's targets.
-_RANK_SHARE = 0.35
-_SLOW = 0.7  # slower results are levelled: it is wasted effort to tell them apart
+_RANK_WEIGHT = 0.35  # of a result's rank in its target; the rest is its time
+# The model's targets are z-scores, and so are the margins and coefficients below.
+_TARGET_CAP = 0.7  # slower results are clipped, since it is wasted effort to tell them apart
 _NOISE_OF_THE_SLOWEST = 1.0  # a variance
-# A smaller improvement than the ambition does not count. It is high while many trials are left, so that the search
-# leaves a plateau, and falls over the last ones, which refine the best.
-_HIGHEST_AMBITION, _USUAL_AMBITION, _LAST_AMBITION, _LAST_TRIALS = 1.2, 0.3, 0.1, 26
-# A trend has a usual slope, and a width within which the results may correct it.
-_ODD_TREND, _ODD_TREND_WITH_PRIORS = (0.62, 0.28), (0.1, 0.28)  # for each size that is not a power of two
-_DERIVED_TREND, _DERIVED_TREND_WITH_PRIORS = (0.4, 0.6), (0.15, 0.3)
+# Expected improvement counts only gains beyond the exploration margin, xi. It is high while many trials are left, so
+# that the search leaves a plateau, and falls over the last ones, which refine the best.
+_HIGHEST_XI, _USUAL_XI, _LAST_XI, _LAST_TRIALS = 1.2, 0.3, 0.1, 26
+# The target is partly linear in some features. Each coefficient starts from a mean and a standard deviation.
+# "Priors" are measurements of other workloads or devices, and they explain part of what the features would.
+_NON_POW2_COEFFICIENT, _NON_POW2_COEFFICIENT_WITH_PRIORS = (0.62, 0.28), (0.1, 0.28)
+_DERIVED_COEFFICIENT, _DERIVED_COEFFICIENT_WITH_PRIORS = (0.4, 0.6), (0.15, 0.3)  # of tile waste and the like
 # Priors are followed at first. From about this many trials on, the search's own results count for more.
-_FIRST_PRIOR_TREND, _LATER_PRIOR_TREND, _TRUSTING_TRIALS = (1.0, 0.15), (0.4, 0.65), 11
-_PRIOR_SPREAD_RESULTS = 16  # how many results the priors' spread is worth
+_FIRST_PRIOR_COEFFICIENT, _LATER_PRIOR_COEFFICIENT, _PRIOR_DECAY_TRIALS = (1.0, 0.15), (0.4, 0.65), 11
+_PRIOR_PSEUDO_COUNT = 16  # the results' variance is shrunk towards the priors', which weighs as this many results
 _NEIGHBOUR_BONUS = 0.4  # a borrowed winner is often one parameter away from the winner here
 
 
@@ -56,8 +57,8 @@ class Ranker:
         self._next_fit: float = _FIRST_FIT
         self._ranked = np.zeros(0, int)  # most promising first
         self._improvements = np.zeros(0)
-        self._usual_improvement = 0.0  # of the best schedule, at the usual ambition
-        self._ranked_at = (0, 0)  # how many schedules had results, and how many were taken
+        self._usual_improvement = 0.0  # the highest expected improvement of an untried schedule, at the usual xi
+        self._ranked_at = (0, 0)  # how many schedules had results, and how many had or were in flight
 
     def learn_from(self, template: str, priors: Sequence[Prior]) -> None:
         self._priors = PriorModel(template, priors, self._pool, self._geometry, self._derived)
@@ -73,16 +74,16 @@ class Ranker:
             shortlist = self._shortlist([])
             return int(shortlist[self._prior_scores(shortlist).argmin()])
         if not (self.is_ready or self._priors):
-            return self._built_first(self._draws().tolist())
+            return self._prefer_built(self._draws().tolist())
         if self._ranked_at != (len(self._pool.times_us), self._pool.taken):
             if (runner_up := self._runner_up()) is not None:
                 return runner_up
             self._rank()
         near = self._improvements[:_MOST_TIES] >= _NEAR_TIE * self._improvements[0]
-        return self._built_first(self._ranked[:_MOST_TIES][near].tolist())
+        return self._prefer_built(self._ranked[:_MOST_TIES][near].tolist())
 
     def expected_improvement(self) -> float:
-        """The next trial's, in standard scores. It is from the last ranking, unless the results grew by a fifth."""
+        """What the next trial is expected to gain, as a z-score. It is cached until there are 20% more results."""
         if len(self._pool.times_us) > 1.2 * self._ranked_at[0]:
             self._rank()
         return self._usual_improvement
@@ -99,25 +100,27 @@ class Ranker:
         return self._priors.scores[indices] + self._derived.columns(indices) @ self._priors.derived_slopes
 
     def _runner_up(self) -> int | None:
-        """With many trials in flight a few more results matter little, so one ranking serves several unlike picks."""
+        """With many trials in flight, reuses the last ranking for a pick that differs in two parameters or more."""
         pool = self._pool
         picks = self._ranked[~pool.free[self._ranked]]
-        reuses = min(len(pool.in_flight) // _IN_FLIGHT_A_REUSE, _MOST_REUSES)
+        reuses = min(len(pool.in_flight) // _PENDING_TRIALS_PER_REUSE, _MOST_REUSES)
         if not 0 < len(picks) <= reuses:
             return None
         unlike = ((pool.codes[self._ranked, None] != pool.codes[picks]).sum(axis=2) >= 2).all(axis=1)
         good = self._ranked[unlike & (self._improvements >= self._improvements[0] / 2**reuses)]
         return int(good[0]) if len(good) else None
 
-    def _built_first(self, ties: Sequence[int]) -> int:
+    def _prefer_built(self, ties: Sequence[int]) -> int:
         built = (index for index in ties if len(ties) > 1 and self._is_built(self._pool.schedule(index)))
         return next(built, ties[0])
 
     def _draws(self) -> np.ndarray:
-        """Random schedules, with a liking for powers of two and for small derived quantities."""
+        """Random schedules, favouring powers of two and small derived quantities, such as tile waste."""
         drawn = self._generator.choice(np.flatnonzero(self._pool.free), 64)
-        dislike = 2.5 * self._geometry.oddness(self._pool.codes[drawn]) + self._derived.columns(drawn).sum(axis=1)
-        chances = np.exp(dislike.min() - dislike, dtype=float)
+        penalty = 2.5 * self._geometry.non_pow2_count(self._pool.codes[drawn]) + self._derived.columns(drawn).sum(
+            axis=1
+        )
+        chances = np.exp(penalty.min() - penalty, dtype=float)
         return self._generator.choice(drawn, _MOST_TIES, p=chances / chances.sum())
 
     def _training_set(self) -> tuple[np.ndarray, np.ndarray]:
@@ -125,9 +128,9 @@ class Ranker:
         indices, times_us = self._pool.results()
         if disturbed := list(self._pool.disturbed):
             # Load only adds time, so a disturbed result that is fast is still true. Under constant load, all count.
-            clean = ~np.isin(indices, disturbed)
-            if clean.sum() >= _FEWEST_CLEAN:
-                kept = clean | (times_us < np.sort(times_us[clean])[clean.sum() // 4])
+            undisturbed = ~np.isin(indices, disturbed)
+            if undisturbed.sum() >= _FEWEST_UNDISTURBED:
+                kept = undisturbed | (times_us < np.sort(times_us[undisturbed])[undisturbed.sum() // 4])
                 indices, times_us = indices[kept], times_us[kept]
         order = np.argsort(times_us, kind="stable")
         if len(order) > _MOST_RESULTS:
@@ -137,16 +140,16 @@ class Ranker:
         return indices[order], times_us[order]
 
     def _targets(self, sorted_us: np.ndarray) -> np.ndarray:
-        """Standardised slowness, blended with normal scores of the ranks, which outliers and failures cannot bend."""
+        """Z-scores of the compressed times, blended with those of the ranks, which are robust to outliers."""
         if not (count := len(sorted_us)):
             return sorted_us
         ranks = (np.searchsorted(sorted_us, sorted_us, "left") + np.searchsorted(sorted_us, sorted_us, "right")) / 2
         values = slowness(sorted_us)
         variance = values.var() + 1e-18
         if self._priors:  # the first results are all good ones, and say little of the whole space's spread
-            variance += (self._priors.spread**2 - variance) / (1 + count / _PRIOR_SPREAD_RESULTS)
+            variance += (self._priors.spread**2 - variance) / (1 + count / _PRIOR_PSEUDO_COUNT)
         standard = (values - values.mean()) / math.sqrt(variance)
-        return np.minimum(_RANK_SHARE * ndtri(ranks / count) + (1 - _RANK_SHARE) * standard, _SLOW)
+        return np.minimum(_RANK_WEIGHT * ndtri(ranks / count) + (1 - _RANK_WEIGHT) * standard, _TARGET_CAP)
 
     def _shortlist(self, leaders: list[int]) -> np.ndarray:
         """What ranked well last time, the neighbours of that and of the best results, and a fresh sample."""
@@ -156,63 +159,69 @@ class Ranker:
         for index in self._ranked[:1].tolist():
             pool.grow_around(index, if_there_is_room=True)
         free = np.flatnonzero(pool.free)
-        if len(free) <= _FRESH_SAMPLE + _KEPT:
+        if len(free) <= _RANDOM_CANDIDATES + _TOP_K:
             return free
         chosen = np.zeros(len(pool), bool)
-        chosen[self._ranked] = chosen[self._generator.choice(free, _FRESH_SAMPLE)] = True
+        chosen[self._ranked] = chosen[self._generator.choice(free, _RANDOM_CANDIDATES)] = True
         for index in (*leaders, *self._ranked[:2]):
             chosen |= pool.differences(pool.codes[index]) == 1
         if self._priors:  # their best schedules, and a sample of their good ones
             good = len(free) // 4
-            order = free[np.argpartition(self._priors.scores[free], (_KEPT, good))]
-            chosen[order[:_KEPT]] = chosen[self._generator.choice(order[:good], _KEPT)] = True
+            order = free[np.argpartition(self._priors.scores[free], (_TOP_K, good))]
+            chosen[order[:_TOP_K]] = chosen[self._generator.choice(order[:good], _TOP_K)] = True
         return np.flatnonzero(chosen & pool.free)
 
-    def _trends(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A column for each trend, with the trends' slopes and widths."""
-        columns = [self._geometry.oddness(self._pool.codes[indices]), *self._derived.columns(indices).T]
+    def _linear_features(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A column for each linear feature, with the means and standard deviations of their coefficients."""
+        columns = [self._geometry.non_pow2_count(self._pool.codes[indices]), *self._derived.columns(indices).T]
         if not self._priors:
-            beliefs = np.array([_ODD_TREND, *[_DERIVED_TREND] * len(self._derived)])
+            beliefs = np.array([_NON_POW2_COEFFICIENT, *[_DERIVED_COEFFICIENT] * len(self._derived)])
         else:
-            trust = 1 / (1 + (self._pool.taken / _TRUSTING_TRIALS) ** 4)
-            prior_trend = trust * np.array(_FIRST_PRIOR_TREND) + (1 - trust) * np.array(_LATER_PRIOR_TREND)
+            trust = 1 / (1 + (self._pool.taken / _PRIOR_DECAY_TRIALS) ** 4)
+            prior_coefficient = trust * np.array(_FIRST_PRIOR_COEFFICIENT) + (1 - trust) * np.array(
+                _LATER_PRIOR_COEFFICIENT
+            )
             beliefs = np.array(
-                [_ODD_TREND_WITH_PRIORS, *[_DERIVED_TREND_WITH_PRIORS] * len(self._derived), prior_trend]
+                [
+                    _NON_POW2_COEFFICIENT_WITH_PRIORS,
+                    *[_DERIVED_COEFFICIENT_WITH_PRIORS] * len(self._derived),
+                    prior_coefficient,
+                ]
             )
             beliefs[1:-1, 0] += self._priors.derived_slopes
             columns.append(self._priors.scores[indices])
         return np.column_stack(columns), beliefs[:, 0], beliefs[:, 1]
 
-    def _ambition(self) -> float:
+    def _xi(self) -> float:
         if self.trials_left is None:
-            return _USUAL_AMBITION
-        return float(np.interp(self.trials_left, (1, _LAST_TRIALS), (_LAST_AMBITION, _HIGHEST_AMBITION)))
+            return _USUAL_XI
+        return float(np.interp(self.trials_left, (1, _LAST_TRIALS), (_LAST_XI, _HIGHEST_XI)))
 
     def _rank(self) -> None:
         pool = self._pool
         learned, times_us = self._training_set()
-        shortlist = self._shortlist(learned[:_LEADERS].tolist())
+        shortlist = self._shortlist(learned[:_BEST_MEASURED].tolist())
         indices = np.concatenate([learned, np.fromiter(pool.in_flight, int)[-_MOST_IN_FLIGHT:], shortlist])
-        done, known = len(learned), len(indices) - len(shortlist)
+        measured, taken = len(learned), len(indices) - len(shortlist)
 
-        trends, slopes, widths = self._trends(indices)
-        trends -= trends[: done or known].mean(axis=0)
-        points, guesses = Points(pool.codes[indices], (trends * widths).astype(np.float32)), trends @ slopes
+        features, slopes, widths = self._linear_features(indices)
+        features -= features[: measured or taken].mean(axis=0)
+        points, linear_means = Points(pool.codes[indices], (features * widths).astype(np.float32)), features @ slopes
         targets = self._targets(times_us)
-        residuals = targets - guesses[:done]
-        noise_variances = np.zeros(known)
-        noise_variances[:done] = _NOISE_OF_THE_SLOWEST * (np.arange(done) / max(done, 1)) ** 2
+        residuals = targets - linear_means[:measured]
+        noise_variances = np.zeros(taken)
+        noise_variances[:measured] = _NOISE_OF_THE_SLOWEST * (np.arange(measured) / max(measured, 1)) ** 2
 
-        if done > 1 and len(pool.times_us) >= self._next_fit:
-            self._surrogate.fit(points[:done], residuals, noise_variances[:done])
+        if measured > 1 and len(pool.times_us) >= self._next_fit:
+            self._surrogate.fit(points[:measured], residuals, noise_variances[:measured])
             self._next_fit = len(pool.times_us) * _REFIT_GROWTH
         means, deviations = self._surrogate.predict(points, residuals, noise_variances)
-        believed, means = np.split(means + guesses[done:], [known - done])
-        margins, deviations = np.append(targets[:1], believed).min() - means, deviations[known - done :]
-        if self._priors and done:
-            margins += _NEIGHBOUR_BONUS * ((points.codes[known:] != points.codes[0]).sum(axis=1) == 1)
-        improvements = _expected_improvement(margins - self._ambition(), deviations)
-        best = np.argsort(-improvements)[:_KEPT]
+        pending_means, means = np.split(means + linear_means[measured:], [taken - measured])
+        margins, deviations = np.append(targets[:1], pending_means).min() - means, deviations[taken - measured :]
+        if self._priors and measured:
+            margins += _NEIGHBOUR_BONUS * ((points.codes[taken:] != points.codes[0]).sum(axis=1) == 1)
+        improvements = _expected_improvement(margins - self._xi(), deviations)
+        best = np.argsort(-improvements)[:_TOP_K]
         self._ranked, self._improvements = shortlist[best], improvements[best]
-        self._usual_improvement = float(_expected_improvement(margins[best] - _USUAL_AMBITION, deviations[best]).max())
+        self._usual_improvement = float(_expected_improvement(margins[best] - _USUAL_XI, deviations[best]).max())
         self._ranked_at = len(pool.times_us), pool.taken

@@ -16,10 +16,10 @@ _FIT_FREEDOM = 1.1  # how far the log of a weight is expected to lie from its us
 @dataclass(frozen=True)
 class Points:
     codes: np.ndarray  # rows as in a pool
-    trends: np.ndarray  # columns in which the target may be linear
+    features: np.ndarray  # columns in which the target may be linear
 
     def __getitem__(self, rows: slice) -> "Points":
-        return Points(self.codes[rows], self.trends[rows])
+        return Points(self.codes[rows], self.features[rows])
 
 
 def _whitener(covariance: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -28,7 +28,7 @@ def _whitener(covariance: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 
 class Surrogate:
-    """The covariance is exp(-distance), plus a part that falls linearly with the distance, plus the trends' product.
+    """The covariance is exp(-distance), plus a part that falls linearly with the distance, plus a linear kernel.
 
     `noise_variances` are added to the fitted noise of each known point.
     """
@@ -47,7 +47,7 @@ class Surrogate:
         covariance = np.exp(closeness)
         closeness *= _ADDITIVE
         covariance += closeness
-        covariance += np.dot(many.trends, few.trends.T)
+        covariance += np.dot(many.features, few.features.T)
         covariance += self._constant
         return covariance
 
@@ -69,7 +69,7 @@ class Surrogate:
         whitener = _whitener(covariance[:known], self._noise + noise_variances)
         residuals = whitener[:done, :done] @ targets
         projected = covariance[done:] @ whitener.T.astype(np.float32)
-        variance = 1 + self._constant + np.einsum("ij,ij->i", points.trends[done:], points.trends[done:])
+        variance = 1 + self._constant + np.einsum("ij,ij->i", points.features[done:], points.features[done:])
         variance -= np.einsum("ij,ij->i", projected, projected)
         amplitude = (residuals @ residuals + 1) / (done + 1)
         return projected[:, :done] @ residuals.astype(np.float32), np.sqrt(np.maximum(variance, 1e-6) * amplitude)
@@ -78,7 +78,7 @@ class Surrogate:
         """Move the weights and the noise towards the most probable ones, in steps that follow the gradient's sign."""
         count, used = len(targets), self._geometry.usual_weights > 0
         likeness = 1 - self._geometry.gaps(known.codes)[used]
-        fixed = _CONSTANT + known.trends @ known.trends.T
+        fixed = _CONSTANT + known.features @ known.features.T
         usual = np.log(np.append(self._geometry.usual_weights[used], _USUAL_NOISE))
         logs = np.log(np.append(self._weights[used], self._noise))
         step, last_sign = np.full(len(logs), 0.3), np.zeros(len(logs))
