@@ -3,10 +3,12 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from types import SimpleNamespace
 
 import optuna
 import pytest
+from database_samples import make_database
 from doubling import Implementation, doubling
 from support import made_up_race, plant
 
@@ -19,7 +21,7 @@ from tuner.job.scheduler import Scheduler
 from tuner.job.search_task import SearchTask, SharedKnowledge
 from tuner.job.session import Summary
 from tuner.job.settings import read_settings
-from tuner.job.task import Provenance
+from tuner.job.task import Provenance, Task
 from tuner.measuring.race import Comparison
 from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
 from tuner.space import Candidate, Space
@@ -43,6 +45,13 @@ def schedule(db):
             return Scheduler(tasks, database, claims, clock, None), clock
 
         yield make
+
+
+def opened(db, workload=FIRST):
+    task = Task(Request(parse_workload(workload)), cpu_device())
+    with Database.write(db) as database:
+        task.open(database, None)
+    return task
 
 
 def turn(scheduler, floor_us=1.0, time_us=100.0):
@@ -121,6 +130,33 @@ def test_failures_are_tried_again_if_nothing_ever_worked(schedule, db):
     with Database.write(db) as database:
         database.add(task.trial_row(c, Fault("build_error", ""), Provenance("run", "broken"), {}) for c in task.ask(4))
     assert turn(schedule([1], trials=4)[0]) == 0
+
+
+@pytest.mark.parametrize(
+    ("events", "known"),
+    [
+        ("timeout ok", [10.0]),
+        ("ok timeout other", [None]),
+        ("wrong ok other", [None]),
+        ("wrong ok race", [10.0]),
+        ("ok race wrong other", [None]),
+        ("ok race wrong withdrawal", [None]),
+        ("wrong ok", []),
+        ("crashed race other", []),
+    ],
+)
+def test_a_later_success_overturns_a_failure_and_only_a_race_overturns_a_wrong_result(db, events, known):
+    task, race = opened(db), made_up_race(FIRST)
+    other = Candidate(race.template, list(islice(task.spaces[race.template].legal(), 2))[1])
+
+    def row(event):
+        if event in ("race", "withdrawal"):
+            return made_up_race(FIRST, won=event == "race", withdrawn="" if event == "race" else "wrong")
+        outcome = 10.0 if event in ("ok", "other") else Fault(event, "")
+        return task.trial_row(other if event == "other" else race.candidate, outcome, PROVENANCE, {})
+
+    make_database(db, map(row, events.split()))
+    assert [time_us for each, time_us in opened(db).times_us.items() if each == race.candidate] == known
 
 
 @pytest.mark.parametrize(

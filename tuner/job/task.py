@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tuner.backends.device import Device
+from tuner.database.evidence import standing_trials
 from tuner.database.rows import TIMING_METHOD, Race, Trial, new_id, now
 from tuner.database.store import Database
 from tuner.errors import TunerError
@@ -82,17 +83,25 @@ class Task:
         self.default_baseline = None if problem.baselines(self.workload) else self.defaults[0]
         self.gains_from_inductor = races_inductor(self.workload, self.device)
         self.stored_trials = database.rows(Trial, workload=self.workload.text, device=self.device.key)
-        # A failure may have been the machine's. It is tried again under another toolchain, or if nothing ever worked.
-        evidence = [t for t in self.stored_trials if self.is_evidence(t) and (t.time_us or _still_fails(t, toolchain))]
-        self.disturbed_before = [trial for trial in evidence if trial.disturbed]
-        evidence = [trial for trial in evidence if not trial.disturbed]
-        for trial in evidence if any(trial.time_us for trial in evidence) else ():
-            self.note(trial)
         self.stored_race = next(iter(database.newest_races(self.workload.text, self.device.key)), None)
         self.race = self.stored_race if self.stored_race and self.is_evidence(self.stored_race) else None
+        self._note_stored_trials(toolchain)
         self.pin = self._find_pin()
         if self.pin and not self.race:
             self.queued = [self.pin]
+
+    def _note_stored_trials(self, toolchain: str | None) -> None:
+        """A failure may have been the machine's. It is tried again under another toolchain, or if nothing works.
+
+        A winner that was withdrawn did work on this machine, so its failure is its own.
+        """
+        evidence = [t for t in self.stored_trials if self.is_evidence(t) and (t.time_us or _still_fails(t, toolchain))]
+        evidence = standing_trials(evidence, self.race)
+        self.disturbed_before = [trial for trial in evidence if trial.disturbed]
+        evidence = [trial for trial in evidence if not trial.disturbed]
+        if any(trial.time_us for trial in evidence) or (self.race and self.race.withdrawn):
+            for trial in evidence:
+                self.note(trial)
 
     def _find_pin(self) -> Candidate | None:
         stored = self.stored_race
@@ -114,7 +123,7 @@ class Task:
         return self.allows(row.candidate) and row.source_hash == self.templates[row.template].source_hash
 
     def note(self, trial: Trial) -> None:
-        """A candidate that failed once stays failed. A clean time outranks every disturbed one."""
+        """A candidate that fails stays failed for this job. A clean time outranks every disturbed one."""
         candidate = trial.candidate
         if self.times_us.get(candidate, 0) is not None:
             self.times_us[candidate] = trial.time_us
