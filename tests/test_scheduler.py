@@ -110,6 +110,17 @@ def test_under_a_time_limit_inductor_waits_until_every_workload_has_a_record(sch
     assert scheduler.is_inductors_turn(fused)
 
 
+def test_a_win_over_eager_alone_does_not_displace_a_loss_to_inductor(db):
+    (lost,) = plant(db, FIRST, won=False, baseline="inductor")
+    task = opened(db)
+    newcomer = list(islice(task.spaces[lost.template].legal(), 2))[1]
+    over_eager = made_up_race(FIRST, schedule=newcomer, without_inductor=True)
+    assert (task.take_race(over_eager), task.race, task.finalists()) == ([], lost, [over_eager.candidate])
+    assert "keep their earlier loss to Inductor" in Summary([task]).remarks[0]
+    over_inductor = made_up_race(FIRST, schedule=newcomer, baseline="inductor")
+    assert (task.take_race(over_inductor), Summary([task]).remarks) == ([over_inductor], [])
+
+
 def test_a_race_that_decided_nothing_neither_settles_a_workload_nor_displaces_a_winner(schedule):
     scheduler, _ = schedule([1])
     task = scheduler.next_for_trials(4)

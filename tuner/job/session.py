@@ -61,6 +61,11 @@ class Summary:
                 f"{count} of {len(raced)} races were disturbed by other load on the device, and are provisional. "
                 "Repeat the command when the machine is quiet."
             )
+        if count := sum(task.keeps_loss_to_inductor for task in raced):
+            lines.append(
+                f"{count} of {len(raced)} workloads beat eager torch, but keep their earlier loss to Inductor, "
+                "which there was no time to race. Repeat the command with more time."
+            )
         if count := sum(bool(task.pin) and not (task.has_new_race or task.failure) for task in self.tasks):
             lines.append(f"Left as pinned: {count} of {len(self.tasks)} workloads. `tuner forget` undoes a pin.")
         return lines

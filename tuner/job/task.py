@@ -54,6 +54,7 @@ class Task:
         self.in_flight = 0
         self.reference_times: ReferenceTimes | None = None
         self.race: Race | None = None
+        self._last_raced: Race | None = None  # in this job, whether or not it was stored
         self.failure: str | None = None
         self.is_racing = self.is_finished = self.has_new_race = self.is_provisional = False
         self.best_us: float | None = None
@@ -182,7 +183,7 @@ class Task:
 
         A schedule that is pinned, or that has just won and must now meet Inductor, races alone.
         """
-        if alone := self.pin or (self.race and self.has_new_race and self.race.candidate):
+        if alone := self.pin or (self._last_raced and self._last_raced.candidate):
             return [alone] if self.times_us.get(alone, 0) is not None else []
         close = {c: t for c, t in self.times_us.items() if t and self.best_us and t <= _FINALIST_MARGIN * self.best_us}
         invited = sorted(close, key=close.__getitem__)[:_FINALISTS]
@@ -218,11 +219,20 @@ class Task:
     def take_race(self, race: Race) -> list[Race]:
         """Returns the rows to store. A provisional race does not take a soundly measured winner out of service."""
         self.has_new_race, self.is_provisional, earlier = True, race.provisional, self.race
+        self._last_raced = race
         is_sound = earlier and earlier.served and not earlier.provisional and earlier.toolchain == race.toolchain
-        if race.provisional and not race.served and is_sound:
+        if (race.provisional and not race.served and is_sound) or self.keeps_loss_to_inductor:
             return []
         self.race = race
         return [race]
+
+    @property
+    def keeps_loss_to_inductor(self) -> bool:
+        """Whether this job has beaten only eager torch, which does not undo a soundly measured loss to Inductor."""
+        new, record = self._last_raced, self.race
+        if not (new and new.without_inductor and record) or self.pin:
+            return False
+        return record.baseline == "inductor" and not (record.won or record.withdrawn or record.provisional)
 
     def _withdrawal(self, trial: Trial) -> list[Race]:
         """The rows that stop a record from being served, once its schedule has proved unsafe."""
