@@ -253,6 +253,17 @@ def test_a_pin_is_left_alone_and_renewed_as_a_pin_after_its_source_changes(sched
     assert (race.pinned, race.served) == (True, True)
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_race_from_a_clock_that_runs_ahead_can_be_withdrawn(db, pinned):
+    for year in (2998, 2999):
+        (race,) = plant(db, FIRST, pinned=pinned, created_at=f"{year}-01-01T00:00:00.000000+00:00")
+    task = opened(db)
+    make_database(db, task.take_trial(task.trial_row(race.candidate, Fault("wrong", ""), PROVENANCE, {})))
+    task = opened(db)
+    assert (task.race.withdrawn, task.race.served, task.pin, task.finalists()) == ("wrong", False, None, [])
+    assert plant(db, FIRST) == [opened(db).race]
+
+
 def test_revalidation_follows_renamed_parameters_and_takes_the_nearest_value_that_is_left(db, monkeypatch):
     limit = {"not too wide": lambda s: s.split_k * s.tile <= 64}
     space = Space({"split_k": [1, 2, 4], "tile": [8, 16, 32], "added": [5, 6]}, limit, renamed={"splits": "split_k"})

@@ -255,6 +255,10 @@ class Forget(Row):
     race: str
     created_at: str = field(default_factory=now)
 
+    @classmethod
+    def of(cls, race: Race) -> "Forget":
+        return cls(workload=race.workload, device=race.device, race=race.id)
+
 
 class ModelOperator(TypedDict):
     """One heavy operator of a model, with what became of it."""

@@ -109,13 +109,13 @@ class Database:
 
     def forget(self, races: Iterable[Race]) -> None:
         """Append the rows that undo these records, with every earlier race and pin of their workloads."""
-        # A forget hides what is dated before it. A race from a machine whose clock runs ahead must be named as well.
+        named = {r.id: r for record in races for r in (record, *self.races_ahead(record.workload, record.device))}
+        self.add(map(Forget.of, named.values()))
+
+    def races_ahead(self, workload: str, device: str) -> list[Race]:
+        """Races from a machine whose clock runs ahead. They outrank any row dated now, unless a forget names them."""
         ahead = "unforgotten_races WHERE workload = ? AND device = ? AND created_at >= ?"
-        moment = now()
-        named = {race.id: race for race in races}
-        for record in list(named.values()):
-            named |= {race.id: race for race in self.select(Race, ahead, (record.workload, record.device, moment))}
-        self.add(Forget(workload=r.workload, device=r.device, race=r.id, created_at=moment) for r in named.values())
+        return list(self.select(Race, ahead, (workload, device, now())))
 
     def query(self, statement: str, parameters: Sequence[Any] = ()) -> Iterator[dict[str, Any]]:
         with _unusable_on_error(self.path):

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.backends.device import Device
 from tuner.database.evidence import standing_trials
-from tuner.database.rows import TIMING_METHOD, Race, Trial, new_id, now
+from tuner.database.rows import TIMING_METHOD, Forget, Race, Row, Trial, new_id, now
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.preflight import why_untunable
@@ -59,6 +59,7 @@ class Task:
         self.is_racing = self.is_finished = self.has_new_race = self.is_provisional = False
         self.best_us: float | None = None
         self._has_new_trials = False
+        self._forgets_for_withdrawal: list[Forget] = []
         self._repeated: set[Candidate] = set()
 
     @property
@@ -86,6 +87,8 @@ class Task:
         self.stored_trials = database.rows(Trial, workload=self.workload.text, device=self.device.key)
         self.stored_race = next(iter(database.newest_races(self.workload.text, self.device.key)), None)
         self.race = self.stored_race if self.stored_race and self.is_evidence(self.stored_race) else None
+        # A forget hides all that is dated before it, so these are made now, well before a withdrawal can be.
+        self._forgets_for_withdrawal = list(map(Forget.of, database.races_ahead(self.workload.text, self.device.key)))
         self._note_stored_trials(toolchain)
         self.pin = self._find_pin()
         if self.pin and not self.race:
@@ -137,7 +140,7 @@ class Task:
             timed = ((each in self.disturbed, time_us) for each, time_us in self.times_us.items() if time_us)
             self.best_us = min(timed, default=(False, None))[1]
 
-    def take_trial(self, trial: Trial) -> list[Trial | Race]:
+    def take_trial(self, trial: Trial) -> list[Row]:
         """Returns the rows to store. A disturbed trial is repeated once, unless it is the workload's only result."""
         if trial.disturbed and self.best_us and trial.candidate not in self._repeated:
             self._repeated.add(trial.candidate)
@@ -234,14 +237,14 @@ class Task:
             return False
         return record.baseline == "inductor" and not (record.won or record.withdrawn or record.provisional)
 
-    def _withdrawal(self, trial: Trial) -> list[Race]:
+    def _withdrawal(self, trial: Trial) -> list[Row]:
         """The rows that stop a record from being served, once its schedule has proved unsafe."""
         race, fallback = self.race, self._fallback()
         if not (race and race.won and race.candidate == trial.candidate and trial.status in ("wrong", "crashed")):
             return []
         changes: dict[str, Any] = {"winner": fallback.template, "winner_schedule": dict(fallback.schedule)}
         self.race = replace(race, id=new_id(), run=trial.run, created_at=now(), withdrawn=trial.status, **changes)
-        return [self.race]
+        return [*self._forgets_for_withdrawal, self.race]
 
     def race_row(self, figures: RaceFigures, provenance: Provenance, resources: dict[str, int]) -> Race:
         best, operator = figures.ranking[0][0], self.workload.operator
