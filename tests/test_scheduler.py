@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import optuna
 import pytest
@@ -15,6 +16,7 @@ from support import made_up_race, plant
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
 from tuner.job.clock import Clock
+from tuner.job.driver import Driver, Plan
 from tuner.job.pipeline import DevicePipeline
 from tuner.job.recheck_tasks import BenchTask, RevalidationTask
 from tuner.job.scheduler import Scheduler
@@ -25,6 +27,7 @@ from tuner.job.task import Provenance, Task
 from tuner.measuring.race import Comparison
 from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
 from tuner.space import Candidate, Space
+from tuner.workers.actor import WorkerInfo
 from tuner.workers.builders import Lost
 from tuner.workers.locks import Claims
 from tuner.workloads.workload import Request, parse_workload
@@ -287,3 +290,28 @@ def test_a_lost_builder_is_not_the_schedules_fault(schedule):
         pipeline.refill()
         pipeline.dispatch()
     assert (pipeline.rows, scheduler.tasks[0].failure) == ([], "cannot build its kernels: its node died")
+
+
+@pytest.mark.parametrize("starts_late", [False, True])
+def test_a_job_does_not_wait_for_ever_for_a_dead_workers_replacement(schedule, monkeypatch, starts_late):
+    monkeypatch.setattr("tuner.workers.cluster.patience_s", lambda kind: 60 if starts_late else -1)
+    monkeypatch.setattr(Driver, "_count_slots", lambda self: None)
+    monkeypatch.setattr("tuner.job.driver.ray", Mock(cluster_resources=dict))
+    (scheduler, clock), warnings = schedule([1], trials=1), []
+    plan = Plan(Mock(id="run"), "cpu", None, lambda device: scheduler, False, Mock(), warnings.append)
+    driver, info = Driver(plan, Mock(), clock, Mock(pending={})), WorkerInfo(cpu_device(), "toolchain", None, None)
+    worker = Mock(info=info, is_starting=False, set_aside=None, receive=lambda: None)
+    driver._welcome(worker, info)
+    assert driver._step()
+
+    worker.configure_mock(info=None, is_starting=True, started_at=time.monotonic())
+    driver._hear(worker)
+    assert (driver._step(), worker.send.call_count, warnings) == (True, 1, [])
+    worker.started_at -= 3600
+    assert (driver._step(), len(warnings)) == (starts_late, 1)
+    if starts_late:
+        worker.configure_mock(info=info, is_starting=False)
+        driver._welcome(worker, info)
+        assert (driver._step(), worker.send.call_args_list) == (True, [worker.send.call_args] * 2)
+    else:
+        assert "no other started" in scheduler.tasks[0].failure

@@ -81,6 +81,7 @@ class Driver:
         """On a CPU nothing is sent until the driver has done its own work, which would disturb a timing."""
         self._commit()
         self._count_slots()
+        self._stop_awaiting_replacements()
         self._plan.watch(self.tasks, self._activity())
         if not self._plan.is_private:
             self._builders.relieve()
@@ -116,6 +117,19 @@ class Driver:
     def _has_unknown_worker(self, patience_s: float) -> bool:
         unknown = (w for w in self._workers.values() if w.is_starting and w not in self._pipeline_of)
         return any(time.monotonic() - worker.started_at < patience_s for worker in unknown)
+
+    def _stop_awaiting_replacements(self) -> None:
+        """A dead worker's GPU may go to another Ray job. A replacement that starts late joins as a newcomer."""
+        for pipeline in self._pipelines.values():
+            for worker in list(pipeline.queues):
+                if worker.is_starting and time.monotonic() - worker.started_at > _WAIT_FOR_A_START_S:
+                    pipeline.remove(worker)
+                    del self._pipeline_of[worker]
+                    self._note_setback(f"its worker died, and no other started within {_WAIT_FOR_A_START_S} s")
+
+    def _note_setback(self, reason: str) -> None:
+        self._setbacks[reason] = None
+        self._plan.warn(f"a device was set aside: {reason}")
 
     def _is_deserted(self, pipeline: DevicePipeline | None) -> bool:
         if (pipeline and pipeline.queues) or self._has_unknown_worker(_WAIT_FOR_A_START_S):
@@ -200,8 +214,7 @@ class Driver:
             if pipeline:
                 pipeline.requeue(worker)
             if worker.set_aside:
-                self._setbacks[worker.set_aside] = None
-                self._plan.warn(f"a device was set aside: {worker.set_aside}")
+                self._note_setback(worker.set_aside)
 
     def _welcome(self, worker: Worker, info: WorkerInfo) -> None:
         device, before = info.device, self._pipeline_of.get(worker)

@@ -232,10 +232,14 @@ class DevicePipeline:
     def requeue(self, worker: Worker) -> None:
         """Queues a dead worker's trials again, but holds the one that it was running until its crash report comes."""
         queue = self.queues[worker]
-        while len(queue) > (0 if worker.set_aside else 1):
+        while len(queue) > 1:
             self._ready.insert(0, queue.pop())
         if worker.set_aside:
-            del self.queues[worker]
+            self.remove(worker)
+
+    def remove(self, worker: Worker) -> None:
+        """Gives the worker's trials to the others. No crash report will come, so no schedule is blamed."""
+        self._ready[:0] = self.queues.pop(worker)
 
     def handle_crash(self, worker: Worker, report: CrashReport) -> None:
         """Blames the schedule, the workload or no one. A replacement worker started, so the device is healthy."""
