@@ -9,10 +9,12 @@ from unittest.mock import Mock
 
 import optuna
 import pytest
+import torch
 from database_samples import make_database
 from doubling import Implementation, doubling
 from support import made_up_race, plant
 
+import tuner
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
 from tuner.job.clock import Clock
@@ -50,8 +52,8 @@ def schedule(db):
         yield make
 
 
-def opened(db, workload=FIRST):
-    task = Task(Request(parse_workload(workload)), cpu_device())
+def opened(db, workload=None):
+    task = Task(Request(workload or parse_workload(FIRST)), cpu_device())
     with Database.write(db) as database:
         task.open(database, None)
     return task
@@ -239,6 +241,22 @@ def test_the_next_job_races_a_provisional_record_again(schedule, db):
     with Database.read(db) as database:
         task.open(database, None)
     assert not task.is_up_to_date(None)
+
+
+def test_an_own_kernel_keeps_its_trials_and_is_raced_again_when_its_baseline_changes(db):
+    def opened_with(baseline):
+        call = tuner.tunable({"tile": [1]}, baseline=baseline)(lambda x, tile: x)._call((torch.ones(1),), {})
+        return opened(db, replace(call, code=replace(call.code, caller=Mock())).resolve(db).workload)
+
+    make_database(db, [])
+    (candidate,) = (task := opened_with(None)).defaults
+    make_database(db, [task.trial_row(candidate, 10.0, PROVENANCE, {})])
+    figures = RaceFigures([(candidate, 10)], "baseline", Comparison(10, 20, 2, 2))
+    for baseline in (None, torch.neg, torch.abs, lambda x: x + x, lambda x: x * x, None):
+        task = opened_with(baseline)
+        assert (task.is_up_to_date(None), task.times_us) == (False, {candidate: 10})
+        make_database(db, [task.race_row(figures, PROVENANCE, {})])
+        assert opened_with(baseline).is_up_to_date(PROVENANCE.toolchain)
 
 
 def test_a_pin_is_left_alone_and_renewed_as_a_pin_after_its_source_changes(schedule, db):

@@ -21,6 +21,7 @@ from tuner.workloads.workload import Request
 
 _FINALISTS = 5
 _FINALIST_MARGIN = 1.25  # a noisy moment can make a trial read this much too slow
+_BASELINE_MARK = "; baseline "  # in a race's toolchain, before the version of an own kernel's baseline
 _COPIED_TIMES = ("own_us", "own_best_us", "baseline_us", "baseline_best_us", "speedup_low", "speedup_high", "disturbed")
 _COPIED_FIGURES = ("host_us", "baseline_host_us", "arithmetic", "peak_flops_per_s", "peak_bytes_per_s")
 
@@ -83,6 +84,7 @@ class Task:
         self.packed_workload = pack(self.workload)
         problem = self.workload.operator.problem()
         self.default_baseline = None if problem.baselines(self.workload) else self.defaults[0]
+        self._baseline_version: str = getattr(problem, "baseline_version", "")
         self.gains_from_inductor = races_inductor(self.workload, self.device)
         self.stored_trials = database.rows(Trial, workload=self.workload.text, device=self.device.key)
         self.stored_race = next(iter(database.newest_races(self.workload.text, self.device.key)), None)
@@ -178,8 +180,9 @@ class Task:
         if not race or self._has_new_trials or self.times_us.get(race.candidate, 0) is None:
             return False
         is_complete = race.trials >= len(self.times_us) and not (race.without_inductor or race.provisional)
-        is_aged = race.timing_method != TIMING_METHOD or toolchain not in (None, race.toolchain)
-        return bool(is_complete or self.pin) and not is_aged
+        raced_with, _, baseline_version = race.toolchain.partition(_BASELINE_MARK)
+        is_aged = race.timing_method != TIMING_METHOD or toolchain not in (None, raced_with)
+        return bool(is_complete or self.pin) and not is_aged and baseline_version == self._baseline_version
 
     def finalists(self) -> list[Candidate]:
         """The leaders of the search, the last winner, and the default schedule where that is the baseline.
@@ -253,6 +256,8 @@ class Task:
             notes.append("the default schedule failed, so there is no baseline")
         is_won = bool(self.pin) or figures.baseline is None or figures.comparison.is_won
         winner = best if is_won else self._fallback()
+        if self._baseline_version:
+            provenance = replace(provenance, toolchain=provenance.toolchain + _BASELINE_MARK + self._baseline_version)
         return Race(
             **self._measurement(best, provenance, resources | dict(figures.resources)),
             **{name: getattr(figures.comparison, name) for name in _COPIED_TIMES},

@@ -16,6 +16,7 @@ from tuner.definitions import Arguments, Call, Operator, Template
 from tuner.fields import Field
 from tuner.own_kernels.compiled import Kernel
 from tuner.own_kernels.examples import Caller, Example
+from tuner.own_kernels.fingerprint import SourceFingerprint
 from tuner.own_kernels.pickling import PickledCode
 from tuner.problem import Problem
 from tuner.source import Source
@@ -152,6 +153,13 @@ class OwnProblem(Problem):
     def baselines(self, workload: Workload) -> Mapping[str, Call]:
         code = self._code.contents
         return {_BASELINE: self._as_call(code, code.baseline)} if code.baseline else {}
+
+    @property
+    def baseline_version(self) -> str:
+        """Changes when the baseline must be raced again. Its name counts, since a built-in function has no code."""
+        baseline = self._code.contents.baseline
+        name = getattr(baseline, "__name__", type(baseline).__name__)
+        return "" if baseline is None else SourceFingerprint([name, baseline]).digest[:16]
 
     def notes(self) -> Sequence[str]:
         return () if self._code.contents.reference else ("checked against the default schedule, with no reference",)
