@@ -3,6 +3,7 @@
 import os
 import runpy
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -297,6 +298,17 @@ def test_a_stored_winner_that_is_now_pruned_does_not_run(db, monkeypatch, may_tu
     plant(db, autotune(listed, ["n"])(double_and_sum), arguments(), listed[2])
     assert (launched(kept=3), tuned) == (128, [])
     assert (launched(kept=2), tuned) == (32, [listed[:2]] * may_tune)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_provisional_record_is_raced_again_once_in_a_process(db, monkeypatch, recwarn, fails):
+    job, listed = Mock(side_effect=tuner.TunerError("read-only") if fails else None), configs(32, 64)
+    monkeypatch.setattr("tuner.own_kernels.front.OwnCall.tune", job)
+    plant(db, autotune(listed, ["n"])(double_and_sum), arguments(), listed[1], interrupted=True)
+    for _ in range(2):
+        (kernel := autotune(listed, ["n"])(double_and_sum))[grid](*arguments())
+        assert (job.call_count, kernel.best_config) == (1, listed[1])
+    assert any("cannot race double_and_sum again" in str(each.message) for each in recwarn) == fails
 
 
 def test_configs_of_any_variety_come_back_from_their_schedules():

@@ -3,11 +3,13 @@
 import time as clocks
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tuner.backends.discovery import device_at
 from tuner.database.rows import Trial
 from tuner.errors import BadInputError, TunerError, unknown
 from tuner.own_kernels import keys, tracing
@@ -34,6 +36,7 @@ from tuner.own_kernels.triton_tracing import pruner_for_torch, run_in_the_graph
 
 __all__ = ["autotune"]
 _EXPECTED_FAILURES = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")  # Triton skips these in silence
+_tuned_here: set[tuple[Path, str, str]] = set()  # by database, workload and device model
 
 
 class _NoConfigError(BadInputError, AutotunerError):
@@ -61,6 +64,15 @@ def _dtypes(names: Sequence[str], named: Mapping[str, Any]) -> list[tuple[str, A
         for x in tensors_in(named.get(name))
     ]
     return plain + [(name, dtype) for name, dtype in held if not plain or dtype != plain[0][1]]
+
+
+def _claim_tuning(call: OwnCall, database: Path, wanted_trials: int) -> bool:
+    """Whether to tune now. Each race on a busy machine may be provisional, so a process never repeats its own."""
+    race, key = call.usable_race(database), (database, call.text, device_at(call.torch_device).key)
+    if race and race.trials >= wanted_trials and (not race.provisional or key in _tuned_here):
+        return False
+    _tuned_here.add(key)
+    return True
 
 
 class Autotuner(triton.runtime.Autotuner):
@@ -157,7 +169,7 @@ class Autotuner(triton.runtime.Autotuner):
         count = len(configs) if isinstance(configs, ListedConfigs) else None
         may_tune = may_tune and self._options.tune_on_first_call and settings.autotuning()
         wanted = 1 if self._options.job.keys() & {"trials", "time"} else count or 1
-        tunes = may_tune and not catalog(database).disables(call.text) and call.trials_behind_record(database) < wanted
+        tunes = may_tune and not catalog(database).disables(call.text) and _claim_tuning(call, database, wanted)
         started_at, config = clocks.monotonic(), candidates[0]
         if count != 1 and (not tunes or self._tune(call, named, configs, candidates)):
             winner = call.winner(database)
@@ -169,7 +181,7 @@ class Autotuner(triton.runtime.Autotuner):
     def _tune(
         self, call: OwnCall, named: dict[str, Any], configs: ListedConfigs | SpaceConfigs, candidates: list[Config]
     ) -> bool:
-        """Whether it gave a record. Nothing runs in this process, so no config can harm it or the caller's tensors."""
+        """Whether there is a record. Nothing runs in this process, so no config can harm it or the caller's tensors."""
         arguments = {name: value for name, value in named.items() if name not in ("grid", "warmup")}
         hooks = (
             self.pre_hook if self.user_defined_pre_hook else None,
@@ -185,6 +197,9 @@ class Autotuner(triton.runtime.Autotuner):
                 raise TunerError(f"{tables[0]} holds addresses, and what they point to cannot be copied for tuning")
             replace(call, code=replace(call.code, function=launch)).tune((arguments,), {}, (), (), db=database, **job)
         except TunerError as error:
+            if (race := call.usable_race(database)) and race.provisional:  # as when the database is read-only
+                settings.warn_once(("tune", call.name), f"cannot race {call.name} again: {error}; its record is served")
+                return True
             settings.fall_back(("tune", call.name), TunerError(f"cannot tune {call.name}: {error}"))
             return False
         self._report(call, configs, call.trials(database))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuner.backends.discovery import device_at
 from tuner.database.records import Record
-from tuner.database.rows import Trial
+from tuner.database.rows import Race, Trial
 from tuner.database.store import Database
 from tuner.errors import BadInputError, unknown
 from tuner.own_kernels.adapter import OwnProblem, UserCode
@@ -103,15 +103,15 @@ class OwnCall:
         schedule = found.race.winner_schedule if found.race.served or not found.race.won else {}
         return Candidate(found.race.winner, schedule) if not schedule or self.code.space.allows(schedule) else None
 
-    def trials_behind_record(self, database: Path) -> int:
-        """0 if there is no record that could be served. Unlike `resolve`, it has no complaint about that."""
+    def usable_race(self, database: Path) -> Race | None:
+        """None if there is no record that could be served. Unlike `resolve`, it has no complaint about that."""
         refresh_if_changed(database)
         workload = self._workload(PickledCode(self.code))
         race = catalog(database).race(workload.text, device_at(self.torch_device).key) if database.exists() else None
         if race is None or race.source_hash != workload.operator.templates[0].source_hash:
-            return 0
+            return None
         schedules = race.schedule, race.winner_schedule or race.schedule
-        return race.trials if all(map(self.code.space.allows, schedules)) else 0
+        return race if all(map(self.code.space.allows, schedules)) else None
 
     def trials(self, database: Path) -> list[Trial]:
         """The stored trials of this version of the code, for schedules that are in its space."""
