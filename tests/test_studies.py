@@ -101,6 +101,13 @@ def test_a_study_holds_the_real_parameters_with_failures_as_failures(tuned):
         study("matmul:m=3,n=3,k=3", db=db)
 
 
+def test_a_schedule_that_failed_after_its_trial_is_not_the_best_until_a_race_accepts_it(db):
+    rows = [trial(8, schedule={"tile": 4}), trial(8, time_us=1.0), trial(8, status="wrong", time_us=None)]
+    found = study(rows[0].workload, db=make_database(db, [DeviceModel.of(CPU), *rows]))
+    assert (found.best_params, [each.value for each in found.trials]) == ({"tile": 4}, [10, None])
+    assert study(rows[0].workload, db=make_database(db, [race(8)])).best_params == {"tile": 8}
+
+
 @pytest.mark.slow
 def test_optunas_plots_and_storage_take_the_studies(tuned, tmp_path):
     db, workload = tuned

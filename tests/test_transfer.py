@@ -67,6 +67,13 @@ def test_failures_are_passed_on_but_make_no_prior_by_themselves(database):
     ]
 
 
+def test_a_schedule_lends_its_newest_result(database):
+    results = [(1, "ok", 1.0), (1, "wrong", None), (2, "timeout", None), (2, "ok", 5.0)]
+    database.add([own_trial(32, schedule={"tile": tile}, status=s, time_us=t) for tile, s, t in results])
+    (prior,) = Transfer(database).priors(make_workload(OPERATOR, {"m": 64}), CPU)
+    assert prior.times_us == {Candidate("tiled", {"tile": 1}): None, Candidate("tiled", {"tile": 2}): 5.0}
+
+
 def test_races_without_trials_lend_their_finalists_as_do_shipped_results(database, tmp_path, monkeypatch, request):
     finalists = [{"template": "tiled", "schedule": {"tile": 4}, "time_us": 11.0}]
     database.add([race(32, workload="own:m=32", finalists=finalists)])

@@ -13,6 +13,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from tuner.database.evidence import standing_trials
 from tuner.database.rows import Trial
 from tuner.database.store import Database
 from tuner.errors import BadInputError, unknown
@@ -77,13 +78,17 @@ def study_of(
 
 
 def _by_template(database: Database, workload: str, device: str) -> dict[str, list[Trial]]:
-    """Each template's trials, of the version of its kernel that was tuned last. Older times are not comparable."""
+    """Each template's trials, of the version of its kernel that was tuned last. Older times are not comparable.
+
+    A schedule that is known to fail keeps no time, so that it cannot be a study's best.
+    """
     trials = database.rows(Trial, workload=workload, device=device)
     versions = {trial.template: trial.source_hash for trial in trials}
-    return {
-        template: [trial for trial in trials if (trial.template, trial.source_hash) == (template, version)]
-        for template, version in versions.items()
-    }
+    races = (r for r in database.newest_races(workload, device) if r.source_hash == versions.get(r.template))
+    current = [trial for trial in trials if trial.source_hash == versions[trial.template]]
+    timed = {trial.id for trial in standing_trials(current, next(races, None)) if trial.time_us}
+    shown = [trial for trial in current if trial.id in timed or not trial.time_us]
+    return {template: [trial for trial in shown if trial.template == template] for template in versions}
 
 
 def _named_study(trials: Sequence[Trial], storage: RDBStorage | None = None, number: int = 0) -> optuna.Study:

@@ -148,10 +148,11 @@ class Transfer:
             self._last_rowids[table] = newest["last"]
 
     def _results(self, key: SearchKey, hashes: Mapping[str, str], stale_only: bool) -> list[Result]:
-        """The search's trials; or without any, as in a snapshot, the finalists of its race."""
+        """Each schedule's newest trial; or without any, as in a snapshot, the finalists of the search's race."""
+        # SQLite takes the other columns from the row that has the maximum.
         statement = (
-            "SELECT template, schedule, time_us, source_hash FROM trials WHERE workload = ? AND device = ? "
-            "AND NOT disturbed "
+            "SELECT template, schedule, time_us, source_hash, max(created_at) FROM trials "
+            "WHERE workload = ? AND device = ? AND NOT disturbed GROUP BY template, schedule, source_hash "
             f"ORDER BY time_us NULLS LAST LIMIT {_MOST_TRIALS}"
         )
         if trials := list(self._database.query(statement, key)):
