@@ -1,13 +1,16 @@
 """Keys, versions, kernels and declarations of own kernels, with planted records and no job."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from own_support import plant_call
+from support import made_up_race
 
 import tuner
+from tuner.database.records import record_of
 from tuner.database.store import Database
 from tuner.own_kernels.examples import Caller, Example, distinct_tensors
 from tuner.own_kernels.fingerprint import SourceFingerprint
@@ -82,6 +85,14 @@ def test_a_compiled_caller_gets_the_record_too(db, recwarn):
     compiled = torch.compile(lambda x: x * function(x + 1), backend="eager")
     assert torch.equal(compiled(X), 32 * X)
     assert not [warning for warning in recwarn if "Dynamo" in str(warning.message)]
+
+
+def test_tuning_on_several_device_models_returns_the_record_of_the_arguments_device(monkeypatch):
+    own = record_of(made_up_race("softmax:rows=1,cols=1"))
+    first, second = (replace(own, device=name) for name in ("One model", "Another"))
+    for records, expected in (([first, own, second], own), ([first, second], first)):
+        monkeypatch.setattr("tuner.job.api.tune", Mock(return_value=records))
+        assert tuner.tunable({"tile": [1]})(tile_of).tune(X) == expected
 
 
 def test_a_key_puts_sizes_in_buckets_and_keeps_dtypes_apart(db):

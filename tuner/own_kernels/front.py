@@ -129,13 +129,14 @@ class OwnCall:
         outputs: Collection[Tensor],
         **options: Any,
     ) -> Record:
-        """`options` are those of `tuner.tune`."""
+        """`options` are those of `tuner.tune`. Every device model gets a record, and the tensors' own is returned."""
         from tuner.job.api import tune
 
         tensors = distinct_tensors((args, kwargs))
         code = PickledCode(replace(self.code, caller=Caller(args, kwargs, tensors)))
         code.seal()
         workload = self._workload(code, Example.of(tensors, mutated, outputs))
-        (record,) = tune([workload], device=self.torch_device.type, **options)
+        records = tune([workload], device=self.torch_device.type, **options)
         refresh()
-        return record
+        own_device = device_at(self.torch_device).key
+        return next((record for record in records if record.device == own_device), records[0])
