@@ -36,8 +36,8 @@ def test_an_unmodified_file_is_opened_once(db, monkeypatch):
 
 
 def test_a_damaged_row_or_an_added_column_costs_no_other_record(db):
-    make_database(db, [damaged := race(8, own_us=0.0), sound := race(16)])
-    run_sql(db, "ALTER TABLE races ADD remark TEXT")
+    make_database(db, [damaged := race(8), sound := race(16)])
+    run_sql(db, f"UPDATE races SET own_us = 0 WHERE id = '{damaged.id}'; ALTER TABLE races ADD remark TEXT")
     with pytest.warns(tuner.TunerWarning, match="own_us.*running untuned"):
         assert catalog.catalog(db).race(damaged.workload, CPU.key) is None
     assert catalog.catalog(db).race(sound.workload, CPU.key) == sound

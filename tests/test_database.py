@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -89,10 +90,11 @@ def test_the_record_is_the_newest_race_whatever_the_order_of_arrival(db):
         assert (database.newest_races(), database.rows(Race)) == ([new], [old, new])
 
 
-def test_a_batch_is_stored_whole_or_not_at_all(db):
+@pytest.mark.parametrize("unreadable", [{"status": None}, {"time_us": math.inf}, {"schedule": {"tile": [8]}}])
+def test_a_batch_is_stored_whole_or_not_at_all(db, unreadable):
     with Database.write(db) as database:
-        with pytest.raises(TunerError):
-            database.add([trial(8), trial(8, status=None)])
+        with pytest.raises(TunerError, match=next(iter(unreadable))):
+            database.add([trial(8), trial(8, **unreadable)])
         assert database.rows(Trial) == []
 
 

@@ -87,10 +87,9 @@ def test_outcomes(db):
 
 @pytest.mark.parametrize("damage", [lambda good: dict.fromkeys(good, "1 -o /tmp/x"), lambda good: list(good)])
 def test_a_schedule_from_outside_its_space_is_never_served(db, damage):
-    good = made_up_race(matmul(32))
+    (good,) = plant(db, matmul(32))
     with Database.write(db) as database:
-        bad = {"schedule": damage(good.schedule), "winner_schedule": damage(good.schedule)}
-        database.add([type(good)(**vars(good) | bad)])
+        database.sql["races"].update(good.id, dict.fromkeys(("schedule", "winner_schedule"), damage(good.schedule)))
     with pytest.warns(tuner.TunerWarning, match=r"stale|damaged"):
         assert resolve(db, matmul(32)).template is None
 

@@ -1,15 +1,20 @@
 """`tuner.triton.autotune`, on a GPU or in Triton's interpreter."""
 
+import math
 import os
 import runpy
+import sys
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
+from database_samples import make_database, trial
 from own_support import plant_call
 
 import tuner
+from tuner.database.exchange import read_rows
+from tuner.database.exporting import export
 from tuner.database.rows import Trial
 from tuner.database.store import Database
 
@@ -317,6 +322,17 @@ def test_configs_of_any_variety_come_back_from_their_schedules():
         known = ListedConfigs(listed[:1], listed)
         assert known.config(known.space.default()) is listed[0]
         assert sorted(id(known.config(schedule)) for schedule in known.space.legal()) == sorted(map(id, listed))
+
+
+@pytest.mark.parametrize("fill", [-math.inf, math.nan, -sys.float_info.max])
+def test_a_config_with_an_extreme_constant_comes_back_from_the_database_and_its_export(db, tmp_path, fill):
+    listed = [triton.Config({"FILL": fill, "BLOCK": block}) for block in (16, 64)]
+    known = ListedConfigs(listed, listed)
+    schedule = dict(known.space.default())
+    make_database(db, [trial(8, schedule=schedule), trial(8, schedule=schedule | {"FILL": fill})])
+    export(read_rows(db), exported := tmp_path / "all.jsonl", db)
+    schedules = [row.schedule for row in read_rows(exported)]
+    assert [(known.space.allows(each), known.config(each)) for each in schedules] == [(True, listed[0])] * 2
 
 
 def test_mistakes_are_named_with_the_types_that_triton_raises():

@@ -34,11 +34,13 @@ _REMARKS = {  # how a race's flags read to people
 
 Count = Annotated[int, Meta(ge=0, le=sys.maxsize)]
 Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
+AnyFinite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Amount = Annotated[float, Meta(ge=0, le=1e300)]
 Microseconds = Annotated[float, Meta(ge=1e-9, le=1e300)]
-StoredSchedule = dict[str, bool | int | Finite | str | None]
+StoredSchedule = dict[str, bool | int | AnyFinite | str | None]
 
 _encode = json.JSONEncoder(sort_keys=True).encode
+_decode = json.JSONDecoder(parse_constant=str).decode  # Infinity and NaN are not JSON, so they are read as text
 
 
 def new_id() -> str:
@@ -58,7 +60,7 @@ def json_columns(row_type: type) -> tuple[str, ...]:
 def _decoders(row_type: type) -> dict[str, Callable[[Any], Any]]:
     """The columns whose type SQLite lacks, each with the function that restores it."""
     flags = (column.name for column in fields(row_type) if column.type is bool)
-    return dict.fromkeys(flags, bool) | dict.fromkeys(json_columns(row_type), json.loads)
+    return dict.fromkeys(flags, bool) | dict.fromkeys(json_columns(row_type), _decode)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,17 +95,29 @@ class Database:
         self.sql.close()
 
     def add(self, rows: Iterable[Row]) -> int:
-        """Append all the rows or none, and count the new ones. A row whose id is already there is skipped."""
+        """Append all the rows or none, and count the new ones. A row whose id is already there is skipped.
+
+        A row that could not be read back is refused.
+        """
         connection = self.sql.conn
         before = connection.total_changes
         try:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 for row in rows:
-                    connection.execute(_insertion(row.table, row.column_names()), list(row.to_columns().values()))
+                    connection.execute(_insertion(row.table, row.column_names()), self._readable_values(row))
         except sqlite3.Error as error:
             raise TunerError(f"cannot write to {self.path}: {error}; what was stored before is whole") from error
         return connection.total_changes - before
+
+    def _readable_values(self, row: Row) -> list[Any]:
+        columns = row.to_columns()
+        if self._in_wal_mode:  # a private database gets only rows that were just read
+            try:
+                row.from_columns(columns)
+            except ValueError as error:
+                raise TunerError(f"cannot write a row of {row.table} to {self.path}: {error!s:.300}") from None
+        return list(columns.values())
 
     def forget(self, races: Iterable[Race]) -> None:
         """Append the rows that undo these records, with every earlier race and pin of their workloads."""

@@ -1,6 +1,8 @@
 """Triton's configurations as schedules, and back."""
 
 import inspect
+import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,11 @@ def _value(given: Any) -> Value:
     if given is None or type(given) in (int, float, bool, str):
         return given
     return getattr(given, "__name__", str(given)) if " at 0x" in str(given) else str(given)
+
+
+def _storable(value: Value) -> Value:
+    """An infinity or a NaN becomes the text that the database would read it as."""
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _space_of(schedules: Sequence[Schedule]) -> Space:
@@ -44,7 +51,10 @@ class ListedConfigs:
         return {name: _value(config.all_kwargs().get(name)) for name in self._names}
 
     def _schedule(self, config: Config) -> Schedule:
-        return {"config": schedule_text(self._values(config))} if self._as_one_value else self._values(config)
+        values = self._values(config)
+        if self._as_one_value:
+            return {"config": schedule_text(values)}
+        return {name: _storable(value) for name, value in values.items()}
 
     def config(self, schedule: Schedule) -> Config:
         return self._by_schedule[schedule_text(schedule)]
