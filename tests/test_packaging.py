@@ -2,8 +2,12 @@ import tomllib
 from fnmatch import fnmatch
 from pathlib import Path
 
+import msgspec
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).parent.parent
-SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+SETUPTOOLS = PYPROJECT["tool"]["setuptools"]
 
 
 def test_every_package_and_data_file_goes_into_the_wheel():
@@ -16,3 +20,9 @@ def test_every_package_and_data_file_goes_into_the_wheel():
             assert path.suffix in (".py", ".pyc", ".md") or any(fnmatch(path.name, p) for p in patterns), path
     assert found | {"search_spaces.kernels"} == set(SETUPTOOLS["packages"])
     assert not (ROOT / "kernels/__init__.py").exists()
+
+
+def test_msgspec_is_recent_enough_for_damaged_rows_to_raise_value_error():
+    assert issubclass(msgspec.DecodeError, ValueError)
+    (wanted,) = (each for each in map(Requirement, PYPROJECT["project"]["dependencies"]) if each.name == "msgspec")
+    assert "0.20.0" not in wanted.specifier
