@@ -67,6 +67,22 @@ def test_each_instance_and_each_new_compile_gets_its_own_weights_through_inducto
     compiled_with_code(models[0], x, db=db, freezing=True)
 
 
+@pytest.mark.parametrize("step", [nn.functional.linear, lambda x, w: 2 * x + w[None].mT[0]], ids=["ours", "theirs"])
+def test_models_that_reuse_different_layers_do_not_share_compiled_code(db, plant_panels, step):
+    class Reuses(nn.Module):
+        def __init__(self, order):
+            super().__init__()
+            self.layers, self.order = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(2))), order
+
+        def forward(self, x):
+            first, second = (self.layers[index].weight for index in self.order)
+            return step(step(self.layers(x), first), second)
+
+    plant_panels("matmul:m=32,n=32,k=32")  # an unfrozen record reads the weights in place
+    for order in ((0, 1), (1, 0)):
+        compiled_with_code(Reuses(order).eval(), *tensors((32, 32)), db=db, freezing=True)
+
+
 def test_a_frozen_graph_is_called_without_its_weights_also_from_another_backend(db, plant_panels):
     def around(copy_graph, module, inputs):
         compiled = backend(copy_graph(module), inputs, options={"db": db, "freezing": True})

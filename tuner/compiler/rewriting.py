@@ -71,11 +71,16 @@ class _Constants:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._names: dict[int, str] = {}
+        self._names: dict[Hashable, str] = {}
+        self._digest = hashlib.sha256(str(graph).encode()).hexdigest()[:12]
 
     def node(self, tensor: Tensor, like: Tensor) -> Node:
-        """A tensor that two sites share gets one name, so that Inductor's cache key shows the sharing."""
-        name = self._names.setdefault(id(tensor), f"_tuner_constant{len(self._names)}")
+        """Inductor merges equal views of one memory, and its cache key sees only their names. So a name shows sharing.
+
+        Two sites' equal views get one name. The graph's digest shows which weights the nodes left to Inductor read.
+        """
+        view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        name = self._names.setdefault(view, f"_tuner_constant{len(self._names)}_{self._digest}")
         with enter_freezing():
             maybe_set_is_frozen_param(tensor)  # keeps its values out of Inductor's cache
         vars(self._graph)["_owning_module"].register_buffer(name, tensor)
