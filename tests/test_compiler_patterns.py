@@ -125,11 +125,12 @@ def test_convolution_with_bias_batch_norm_and_activation(dtype):
     ]
 
 
-def test_a_convolution_keeps_its_layout_where_strides_are_read():
+def test_a_convolution_is_matched_also_where_strides_are_read():
     def function(x, weight):
-        return F.conv2d(x, weight).sin().as_strided((4, 4), (4, 1))
+        return F.conv2d(x, weight).sin()[:, 1:].as_strided((4, 4), (4, 1))
 
-    assert matched(function, (1, 3, 6, 6), (4, 3, 3, 3)) == []
+    conv = "conv2d:batch=1,channels=3,height=6,width=6,filters=4,window=3"
+    assert matched(function, (1, 3, 6, 6), (4, 3, 3, 3)) == [conv]
 
 
 def test_attention_on_a_cpu():

@@ -1,7 +1,7 @@
 """Puts sites into a graph, in place of the nodes that they compute."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import cache, partial
 from operator import getitem
@@ -15,14 +15,13 @@ from torch._inductor import config as inductor_config
 from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from tuner.compiler.freezing import Recipe, is_weight_as_wanted, real_tensors, recipes_of, with_values
 from tuner.compiler.lowering import PLANNED, Planned
 from tuner.compiler.matching import Computed, InFormat, Output, Term, value_of
 from tuner.compiler.planning import Decision
-from tuner.compiler.sites import Subgraph, at_example, without_guards
+from tuner.compiler.sites import Subgraph, add_call, at_example, without_guards
+from tuner.compiler.strides import update_strides
 from tuner.definitions import preparations_of
 from tuner.errors import TunerError
 from tuner.problem import dtype_name
@@ -47,20 +46,14 @@ def _lowering_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
-def _add_call(graph: Graph, target: Callable[..., Any], *operands: Any, **keywords: Any) -> Node:
-    node = graph.call_function(target, operands, keywords)
-    node.meta["val"] = target(*value_of(operands), **keywords)
-    return node
-
-
 def _add_term(graph: Graph, term: Term, site: Node | None = None) -> Any:
     match term:
         case Computed():
-            return _add_call(graph, term.target, *(_add_term(graph, operand, site) for operand in term.operands))
+            return add_call(graph, term.target, *(_add_term(graph, operand, site) for operand in term.operands))
         case InFormat():
             return _add_term(graph, term.source, site)
         case Output():
-            return _add_call(graph, getitem, site, term.position)
+            return add_call(graph, getitem, site, term.position)
         case list() | tuple():
             return [_add_term(graph, item, site) for item in term]
     return term
@@ -183,44 +176,9 @@ def _add_site(
     return site
 
 
-def _strides(value: Any) -> list[str]:
-    """The strides of a node's tensors, as text. That of a dimension of size 1 does not count."""
-    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-    return [str(x.stride(axis)) for x in tensors for axis in range(x.ndim) if str(x.shape[axis]) != "1"]
-
-
-def _update_strides(graph: Graph, changed: set[Node]) -> None:
-    """A site's output may have other strides than the node that it replaced, and so may what is computed from it."""
-    for node in graph.nodes:
-        can_rerun = isinstance(node.target, torch._ops.OpOverload) or node.target is getitem
-        if can_rerun and not node.meta.get("unbacked_bindings") and not changed.isdisjoint(node.all_input_nodes):
-            arguments, keywords = map_arg((node.args, node.kwargs), value_of)
-            before, node.meta["val"] = value_of(node), node.target(*arguments, **keywords)
-            changed.update([node] if _strides(before) != _strides(value_of(node)) else ())
-
-
-def _with_strides_of(graph: Graph, node: Node, before: Tensor) -> Node:
-    """A dense copy of the node whose dimensions are in the order that they were."""
-    order = sorted(range(before.ndim), key=lambda axis: -at_example(before.stride(axis)))
-    permuted = _add_call(graph, aten.permute.default, node, order)
-    dense = _add_call(graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
-    return _add_call(graph, aten.permute.default, dense, [order.index(axis) for axis in range(before.ndim)])
-
-
-def _keep_output_strides(graph: Graph, before: Sequence[Any]) -> None:
-    """The caller gets the strides that eager torch gives."""
-    output, copies = graph.output_node(), dict[Node, Node]()
-    with graph.inserting_before(output):
-        for node, value in zip(tree_leaves(output.args), before, strict=True):
-            if isinstance(value, Tensor) and node not in copies and _strides(value) != _strides(value_of(node)):
-                copies[node] = _with_strides_of(graph, node, value)
-    output.args = map_arg(output.args, lambda node: copies.get(node, node))
-
-
 def swap_in(graph: Graph, subgraphs: Iterable[Subgraph], policy: Policy, decisions: Iterable[Decision] = ()) -> None:
     """A subgraph with no decision gets a site that looks its workload up at run time, with no prepared weights."""
     decided, constants = {decision.subgraph: decision for decision in decisions}, _Constants(graph)
-    outputs = [value_of(node) for node in tree_leaves(graph.output_node().args)]
     replacements: dict[Node, Node] = {}
     with detect_fake_mode([value_of(node) for node in graph.nodes]) or nullcontext(), without_guards(graph):
         for subgraph in subgraphs:  # all before any replacement, because one site's output may be another's argument
@@ -231,6 +189,4 @@ def swap_in(graph: Graph, subgraphs: Iterable[Subgraph], policy: Policy, decisio
             old.replace_all_uses_with(new)
         stable_topological_sort(graph)  # a site with several outputs stands where the last of them stood
         graph.eliminate_dead_code()
-        changed = {new for old, new in replacements.items() if _strides(value_of(old)) != _strides(value_of(new))}
-        _update_strides(graph, changed)
-        _keep_output_strides(graph, outputs)
+        update_strides(graph, replacements)

@@ -35,7 +35,6 @@ from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Workload, make_workload
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_READS_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter, aten.resize)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +74,12 @@ def prepared_graphs(module: GraphModule, inputs: Sequence[Any]) -> list[Graph]:
     for graph in graphs:
         graph.eliminate_dead_code()
     return graphs
+
+
+def add_call(graph: Graph, target: Callable[..., Any], *operands: Any, **keywords: Any) -> Node:
+    node = graph.call_function(target, operands, keywords)
+    node.meta["val"] = target(*value_of(operands), **keywords)
+    return node
 
 
 def mutates(node: Node) -> bool:
@@ -143,8 +148,6 @@ class _Finder:
     def __init__(self, graph: Graph) -> None:
         nodes = list(graph.nodes)
         self._writes_so_far = dict(zip(nodes, accumulate(map(mutates, nodes)), strict=True))
-        readers = [node for node in nodes if getattr(node.target, "overloadpacket", None) in _READS_STRIDES]
-        self._strides_matter = with_ancestors(readers)
         self._sizes = {node for node in nodes if isinstance(value_of(node), SymInt)}  # layers share these
         self._patterns = patterns()
 
@@ -198,8 +201,7 @@ class _Finder:
 
     def _can_replace(self, node: Node, new: Tensor) -> bool:
         old = value_of(node)
-        same_strides = node not in self._strides_matter or _same(old.stride(), new.stride())
-        return old.dtype == new.dtype and _same(old.shape, new.shape) and same_strides
+        return old.dtype == new.dtype and _same(old.shape, new.shape)
 
 
 def find_subgraphs(graph: Graph) -> list[Subgraph]:
