@@ -195,15 +195,16 @@ def test_softmax_in_every_spelling(dtype):
     assert matched(function, (2, 3, 8), dtype=dtype) == ["softmax:rows=6,cols=8"] * 7
 
 
-def test_a_temperature_after_the_shift_is_matched_only_where_it_cannot_overflow():
+@BOTH_TYPES
+def test_a_temperature_after_the_shift_is_not_moved_before_it(dtype):
     def function(x):
-        shifted = [(row - row.amax(-1, keepdim=True)) for row in (x[:1], x[:2], x[:3], x[:4])]
-        scaled = shifted[0] / 0.5, shifted[1] * 2, shifted[2] / 2, shifted[3] * 0.5
-        return [powers / powers.sum(-1, keepdim=True) for powers in map(torch.exp, scaled)]
+        shifted = [(row - row.amax(-1, keepdim=True)) for row in x.float()]
+        scaled = shifted[0] / 0.5, shifted[1] * 2, shifted[2] / 3, shifted[3] * 0.3
+        return [(powers / powers.sum(-1, keepdim=True)).to(dtype) for powers in map(torch.exp, scaled)]
 
-    (x,) = tensors((5, 8))
-    x[0] = torch.finfo(x.dtype).min
-    assert options_of(function, [x]) == [["softmax:rows=3,cols=8"], ["softmax:rows=4,cols=8"]]
+    x = (100 + 4 * tensors((4, 2, 8))[0]).to(dtype)
+    x[:2, 0] = torch.finfo(dtype).min
+    assert options_of(function, [x]) == []
 
 
 def llama_norm(x, weight):

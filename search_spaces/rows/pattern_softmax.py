@@ -15,10 +15,6 @@ class _Scaled(NamedTuple):
     source: Node
     factor: float
 
-    @property
-    def magnifies(self) -> bool:
-        return abs(self.factor) > 1 if self.target is aten.mul.Tensor else abs(self.factor) < 1
-
 
 def _before_shift(node: Node) -> Node | None:
     """The x, if the node is x - max(x)."""
@@ -47,12 +43,11 @@ def _scaled_after_shift(node: Node) -> _Scaled | None:
 
 
 def _logits(exponent: Node) -> Node | _Scaled | None:
+    """Only a model that computes x * c itself gets it. That product rounds and overflows where x - max(x) does not."""
     match parts(exponent):
         case (aten.where.self, _, if_finite, otherwise):  # two spellings of one value, whatever the condition
             scaled = _scaled(unwidened(_before_shift(otherwise)))
             return scaled if scaled == _scaled_after_shift(if_finite) else None
-    if scaled := _scaled_after_shift(exponent):
-        return None if scaled.magnifies else scaled  # x * c can overflow where (x - max(x)) * c does not
     return _before_shift(exponent)
 
 
