@@ -18,6 +18,7 @@ import tuner
 from tuner.compiler import freezing
 from tuner.compiler.backend import backend
 from tuner.runtime import weights
+from tuner.runtime.policy import Policy
 from tuner.workloads.workload import parse_workload
 
 pytestmark = pytest.mark.slow
@@ -115,6 +116,26 @@ def test_sizes_and_graphs_share_each_layout_and_torch_still_gets_the_plain_weigh
     for switch in ("TUNER_VERIFY", "TUNER_DISABLE"):
         monkeypatch.setenv(switch, "1")
         close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("was_frozen", "newer"), [(False, {}), (True, {"padding": 2}), (True, {"won": False})])
+def test_a_graph_keeps_its_records_until_it_is_compiled_again(db, plant_panels, dynamic, was_frozen, newer):
+    def outcome_of_a_call():
+        with calls_counted() as calls:
+            close(fast(x), model(x))
+        return [outcome for _, outcome in calls]
+
+    plant_panels(linear_of(8, was_frozen), linear_of(32, was_frozen))
+    model, (x,) = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((16, 32))
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+    fast, _ = compiled_with_code(model, x, db=db, freezing=True)
+    plant_panels(linear_of(16), **newer)
+    Policy.open(db)  # as the compile of any other graph does
+    assert outcome_of_a_call() == ["borrowed"]
+    torch.compiler.reset()
+    assert outcome_of_a_call() == ["hit" if newer.get("won", True) else "torch won"]
 
 
 def test_discarded_parameters_are_freed_and_the_kernel_then_stays(db, plant_panels, monkeypatch):

@@ -28,7 +28,7 @@ from tuner.problem import dtype_name
 from tuner.runtime import direct, weights
 from tuner.runtime.library import SITE
 from tuner.runtime.policy import Policy
-from tuner.runtime.site import Description, is_frozen, reads_unprepared
+from tuner.runtime.site import Description, is_frozen, reads_unprepared, site
 
 aten = torch.ops.aten
 
@@ -46,16 +46,16 @@ def _lowering_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
-def _add_term(graph: Graph, term: Term, site: Node | None = None) -> Any:
+def _add_term(graph: Graph, term: Term, call: Node | None = None) -> Any:
     match term:
         case Computed():
-            return add_call(graph, term.target, *(_add_term(graph, operand, site) for operand in term.operands))
+            return add_call(graph, term.target, *(_add_term(graph, operand, call) for operand in term.operands))
         case InFormat():
-            return _add_term(graph, term.source, site)
+            return _add_term(graph, term.source, call)
         case Output():
-            return add_call(graph, getitem, site, term.position)
+            return add_call(graph, getitem, call, term.position)
         case list() | tuple():
-            return [_add_term(graph, item, site) for item in term]
+            return [_add_term(graph, item, call) for item in term]
     return term
 
 
@@ -170,10 +170,11 @@ def _add_site(
         final,
         _lowering_digest(),
     )
-    site = graph.call_function(SITE, (description.text, tensors, sizes))
-    site.meta["val"] = list(operator.problem().allocate(*fakes))
-    site.meta[PLANNED] = Planned(wanted, decision)
-    return site
+    site(description.text).keep_current_records()
+    node = graph.call_function(SITE, (description.text, tensors, sizes))
+    node.meta["val"] = list(operator.problem().allocate(*fakes))
+    node.meta[PLANNED] = Planned(wanted, decision)
+    return node
 
 
 def swap_in(graph: Graph, subgraphs: Iterable[Subgraph], policy: Policy, decisions: Iterable[Decision] = ()) -> None:
@@ -183,8 +184,8 @@ def swap_in(graph: Graph, subgraphs: Iterable[Subgraph], policy: Policy, decisio
     with detect_fake_mode([value_of(node) for node in graph.nodes]) or nullcontext(), without_guards(graph):
         for subgraph in subgraphs:  # all before any replacement, because one site's output may be another's argument
             with graph.inserting_before(max(subgraph.match.replacements)):
-                site = _add_site(graph, subgraph, decided.get(subgraph), policy, constants)
-                replacements |= {old: _add_term(graph, new, site) for old, new in subgraph.match.replacements.items()}
+                call = _add_site(graph, subgraph, decided.get(subgraph), policy, constants)
+                replacements |= {old: _add_term(graph, new, call) for old, new in subgraph.match.replacements.items()}
         for old, new in replacements.items():
             old.replace_all_uses_with(new)
         stable_topological_sort(graph)  # a site with several outputs stands where the last of them stood

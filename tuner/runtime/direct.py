@@ -255,6 +255,7 @@ class NativeSite(BoundSite):
 def _site_of(kind: type[BoundSite], text: str, geometry: str) -> Any:
     """A model's repeated layers share one object, and so choose once for each size."""
     with lock:
+        site(text).keep_current_records()
         if (key := (kind, text, geometry)) not in _sites:
             _sites[key] = kind(text, geometry)
         return _sites[key]

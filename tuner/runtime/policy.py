@@ -13,7 +13,7 @@ from tuner.database.rows import Race
 from tuner.definitions import Template
 from tuner.errors import BadInputError, TunerError
 from tuner.runtime import settings
-from tuner.runtime.catalog import catalog, refresh_if_changed
+from tuner.runtime.catalog import Catalog, catalog, refresh_if_changed
 from tuner.runtime.neighbours import SizeRanges
 from tuner.support.paths import PathLike
 from tuner.workloads import registry
@@ -54,6 +54,7 @@ class Policy:
     vetoed: frozenset[str] = frozenset()  # ids of races
     borrow: bool = True
     counts_host_time: bool = False  # whether a kernel must still win with the overhead of a Python call added
+    records: Catalog | None = None  # those that a compiled graph keeps; by default, the process's current ones
 
     @classmethod
     def open(cls, db: PathLike | None = None, vetoed: Iterable[str] = (), borrow: bool = True) -> Self:
@@ -73,9 +74,13 @@ class Policy:
         path = settings.served_database(parts.get("db", [None])[0])
         return cls(path, frozenset(parts.get("veto", ())), parts.get("borrow") != ["0"])
 
+    @property
+    def _catalog(self) -> Catalog:
+        return self.records or catalog(self.database)
+
     def resolve(self, workload: Workload, device: Device) -> Resolution:
         """Raises only under TUNER_STRICT."""
-        records = catalog(self.database)
+        records = self._catalog
         if records.disables(workload.text):
             return Resolution(workload, device, Outcome.DISABLED)
         if race := records.race(workload.text, device.key):
@@ -92,7 +97,7 @@ class Policy:
     def reachable(self, workload: Workload, ranges: SizeRanges, device: Device) -> list[Resolution]:
         """Every record that a call could resolve to as the sizes in `ranges` vary, and the other fields stay fixed."""
         found: dict[tuple[Outcome, str | None], Resolution] = {}
-        neighbours = catalog(self.database).neighbours(workload.operator, device.key)
+        neighbours = self._catalog.neighbours(workload.operator, device.key)
         for sizes in neighbours.closest_points(workload, ranges):
             try:
                 point = workload.replace(**sizes)
@@ -129,7 +134,7 @@ class Policy:
         """Interpolates the speed-up between tuned sizes. If it is above 1, borrows the nearest legal schedule."""
         if not (self.borrow and settings.borrowing()):
             return None
-        records = catalog(self.database)
+        records = self._catalog
         neighbours = []
         for text, distance in records.neighbours(workload.operator, device.key).around(workload).items():
             race = records.race(text, device.key)

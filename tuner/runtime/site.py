@@ -18,6 +18,7 @@ from tuner.backends.device import Device
 from tuner.backends.discovery import device_at
 from tuner.definitions import Arguments, Call, preparations_of
 from tuner.runtime import dispatch, weights
+from tuner.runtime.catalog import catalog, choices, lock
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.policy import Outcome, Policy, Resolution
 from tuner.workloads import registry
@@ -96,6 +97,14 @@ class Site:
         self._indices = {at: argument["tensor"] for at, argument in marked.items() if "tensor" in argument}
         self._omitted = {at: argument["omitted"] for at, argument in marked.items() if "omitted" in argument}
         self._prepared = {(position, layout): index for position, layout, index in description.prepared}
+
+    def keep_current_records(self) -> None:
+        """Runs when a graph with this site is compiled or loaded. The graph may lack what a later record needs."""
+        with lock:
+            kept, current = self._policy.records, catalog(self._policy.database)
+            self._policy = replace(self._policy, records=current)
+            if kept not in (None, current):
+                choices.clear()  # an earlier graph has the same site, and may have chosen from the older records
 
     def arguments(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Arguments:
         """The operator's arguments, with uninitialised memory in place of omitted weights."""
