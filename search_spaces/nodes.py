@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from tuner.compiler.matching import Computed, Term, value_of
+from tuner.compiler.matching import Computed, Term, is_constant, value_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_DEQUANTISING_STEPS = (aten.mul, aten.div, aten.sub, aten.add, aten.clone, prims.convert_element_type)
+_MOST_DEQUANTISING_NODES = 24
 
 
 def parts(node: Any) -> tuple[Any, ...]:
@@ -87,3 +89,25 @@ def next_step(node: Node, target: Any) -> tuple[Node, Node] | None:
             if is_tensor(other) and other is not node and value_of(other).device == value_of(node).device:
                 return user, other
     return None
+
+
+def _may_dequantise(target: Any) -> bool:
+    is_listed = getattr(target, "overloadpacket", None) in _DEQUANTISING_STEPS
+    return is_listed or getattr(target, "is_view", False) or str(target).startswith("quantized_decomposed.dequantize")
+
+
+def is_dequantised(operand: Node) -> bool:
+    """Whether the operand is made from integers or float8."""
+    nodes = [operand]
+    for node in nodes:
+        if not (value := value_of(node)).is_floating_point() or value.itemsize == 1:
+            if value.ndim >= 2 and value.dtype != torch.bool:
+                return True
+        elif _may_dequantise(node.target) and len(nodes) < _MOST_DEQUANTISING_NODES:
+            nodes += filter(is_tensor, node.all_input_nodes)
+    return False
+
+
+def expands_weights(*operands: Node) -> bool:
+    """Whether an operand is a frozen weight that the graph dequantises. A site would hold it expanded for good."""
+    return any(is_constant(operand) and is_dequantised(operand) for operand in operands)

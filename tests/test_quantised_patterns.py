@@ -77,6 +77,29 @@ def test_weights_that_are_dequantised_in_an_unknown_way_stay_with_torch():
     assert first_options(function, *tensors((8, 8), (8,)), torch.arange(64).view(8, 8).to(torch.int8)) == []
 
 
+@pytest.mark.parametrize(
+    ("run", "weight_shape", "input_shape"),
+    [
+        (lambda x, w: torch._grouped_mm(x, w, torch.arange(8, 17, 8, dtype=torch.int32)), (2, 16, 16), (16, 16)),
+        (torch.bmm, (2, 16, 16), (2, 8, 16)),
+        (lambda x, w: w @ x, (16, 16), (16, 8)),
+        (F.conv2d, (4, 4, 3, 3), (1, 4, 6, 6)),
+    ],
+    ids=["experts", "batched", "on the left", "filters"],
+)
+def test_no_operator_holds_frozen_weights_expanded(run, weight_shape, input_shape):
+    class Dequantises(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("codes", (4 * tensors(weight_shape)[0]).to(torch.int8))
+
+        def forward(self, x):
+            return run(x, self.codes.to(x.dtype) * 0.125)
+
+    (x,) = tensors(input_shape, dtype=torch.bfloat16)
+    assert [len(first_options(Dequantises(), x, freezing=freezing)) for freezing in (False, True)] == [1, 0]
+
+
 def test_int8_weights_in_other_spellings():
     def function(x, scale, codes):
         return F.linear(x, codes.to(x.dtype)) * scale, torch._weight_int8pack_mm(x[0], codes, scale)

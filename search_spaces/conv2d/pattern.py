@@ -11,7 +11,16 @@ from torch.fx import Node
 
 from search_spaces.conv2d.operands import Operands
 from search_spaces.epilogue_pattern import activation_after, residual_after
-from search_spaces.nodes import aten, broadcasts_as, converted, next_step, parts, reshaped, with_conversions
+from search_spaces.nodes import (
+    aten,
+    broadcasts_as,
+    converted,
+    expands_weights,
+    next_step,
+    parts,
+    reshaped,
+    with_conversions,
+)
 from tuner.compiler.matching import Computed, InFormat, Match, Output, Term, is_constant, value_of
 
 
@@ -88,7 +97,8 @@ def matches(node: Node) -> Iterator[Match]:
     match parts(node):
         case (aten.convolution.default, x, weight, bias, stride, padding, dilation, False, _, int(groups)):
             dimensions, dtype = value_of(x).ndim - 2, value_of(node).dtype
-            if dimensions not in (1, 2) or any(type(size) is not int for size in (*stride, *padding, *dilation)):
+            is_static = all(type(size) is int for size in (*stride, *padding, *dilation))
+            if dimensions not in (1, 2) or not is_static or expands_weights(weight):
                 return
         case _:
             return

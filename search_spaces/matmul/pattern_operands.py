@@ -15,7 +15,9 @@ from search_spaces.nodes import (
     aten,
     broadcasts_as,
     converted,
+    expands_weights,
     has_shape,
+    is_dequantised,
     next_step,
     parts,
     prims,
@@ -27,8 +29,6 @@ from tuner.compiler.matching import Computed, InFormat, Term, value_of
 
 _QUANTISED = (torch.int8, torch.float8_e4m3fn)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_DEQUANTISING_STEPS = (aten.mul, aten.div, aten.sub, aten.add, aten.clone, prims.convert_element_type)
-_MOST_DEQUANTISING_NODES = 24
 
 
 @dataclass(frozen=True)
@@ -113,22 +113,11 @@ def _stored_weights(b: Node) -> tuple[Term, Node | None] | None:
     return None
 
 
-def _is_dequantised(b: Node) -> bool:
-    """Whether B is made from integers or float8. Taking it as it is would mean keeping the expanded weights."""
-    nodes = [b]
-    for node in nodes:
-        if not (value := value_of(node)).is_floating_point() or value.itemsize == 1:
-            if value.ndim >= 2 and value.dtype != torch.bool:
-                return True
-        elif getattr(node.target, "is_view", False) or getattr(node.target, "overloadpacket", 0) in _DEQUANTISING_STEPS:
-            tensors = [one for one in node.all_input_nodes if isinstance(value_of(one), torch.Tensor)]
-            nodes += tensors if len(nodes) < _MOST_DEQUANTISING_NODES else []
-    return False
-
-
 def _with_float_inputs(a: Node, b: Node, node: Node, can_scale_after: bool) -> Linear | None:
-    if value_of(b).ndim != 2 or not _is_dequantised(b):
-        return _plain(a, b, node)
+    if expands_weights(a):
+        return None
+    if value_of(b).ndim != 2 or not is_dequantised(b):
+        return None if expands_weights(b) else _plain(a, b, node)
     if not (stored := _stored_weights(b)):
         return None
     weights, scale = stored
