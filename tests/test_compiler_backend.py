@@ -2,7 +2,10 @@
 
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
+import doubling
 import pytest
 import torch
 from graph_support import calls_counted, small_model, tensors
@@ -16,6 +19,9 @@ from torch.nn import functional as F
 
 import tuner
 from tuner.backends.discovery import device_at
+from tuner.compiler.matching import Match, Output
+from tuner.runtime import library
+from tuner.workloads import registry
 from tuner.workloads.applicability import usable_templates
 
 pytestmark = pytest.mark.slow
@@ -93,6 +99,37 @@ def test_the_public_pass_works_with_the_default_backend(db):
     result, code = run(linear, INPUTS, options={"post_grad_custom_pre_pass": tuner.InductorPass(db)})
     torch.testing.assert_close(result, linear(*INPUTS), rtol=1e-4, atol=1e-4)
     assert "# tuner: matmul" in code
+
+
+def test_an_added_operator_may_take_a_list_of_tensors_and_a_device(db, monkeypatch):
+    class Sums(doubling.Doubling):
+        schema = "(Tensor x, Tensor[] others, Device device, int unused=0) -> Tensor[]"
+
+        def describe(self, x, *_):
+            return super().describe(x)
+
+        def allocate(self, x, *_):
+            return super().allocate(x)
+
+    class Implementation(doubling.Implementation):
+        def bind(self, *_):
+            return lambda x, others, device, unused: [sum(others, x).to(device)]
+
+    def matches(node):
+        if node.target is torch.ops.aten.add.Tensor:
+            yield Match((node.args[0], [node.args[1]], torch.device("cpu"), 1), {node: Output()})
+
+    base = doubling.doubling("fast").operator
+    template = replace(base.templates[0], operator="sums", implementation=lambda: Implementation(("fast",), ""))
+    pattern = SimpleNamespace(matches=matches)
+    sums = replace(base, name="sums", problem=lambda: Sums(0), templates=(template,), pattern=lambda: pattern)
+    monkeypatch.setattr(registry, "operators", lambda: {"sums": sums})
+    monkeypatch.setitem(library.OPS, "sums", library._define(sums))
+    plant(db, "sums:size=64")
+    x, y = tensors((64,), (64,))
+    with calls_counted() as calls:
+        result, _ = run(lambda x, y: x + y, (x, y), backend="tuner", options={"db": db})
+    assert (torch.equal(result, x + y), calls) == (True, {("sums:size=64", "hit"): 1})
 
 
 def test_a_dynamic_graph_serves_its_tuned_sizes_through_inductors_cache(db):

@@ -20,13 +20,12 @@ from tuner.compiler.freezing import Recipe, is_weight_as_wanted, real_tensors, r
 from tuner.compiler.lowering import PLANNED, Planned
 from tuner.compiler.matching import Computed, InFormat, Output, Term, value_of
 from tuner.compiler.planning import Decision
-from tuner.compiler.sites import Subgraph, add_call, at_example, without_guards
+from tuner.compiler.sites import Subgraph, add_call, at_example, can_call_directly, without_guards
 from tuner.compiler.strides import update_strides
 from tuner.definitions import preparations_of
-from tuner.errors import TunerError
 from tuner.problem import dtype_name
 from tuner.runtime import direct, weights
-from tuner.runtime.library import SITE
+from tuner.runtime.library import OPS, SITE
 from tuner.runtime.policy import Policy
 from tuner.runtime.site import Description, is_frozen, reads_unprepared, site
 
@@ -116,17 +115,27 @@ def _scalar(term: Any, value: Any, sizes: list[Any]) -> Any:
     if isinstance(value, SymInt):
         sizes.append(term)
         return {"size": len(sizes) - 1}
-    if isinstance(value, torch.dtype):
-        return {"dtype": dtype_name(value)}
-    if not isinstance(value, str | int | float | None):
-        raise TunerError(f"a compiled graph cannot pass a {type(value).__name__} to an operator")
-    return value
+    return {"dtype": dtype_name(value)} if isinstance(value, torch.dtype) else value
+
+
+def _add_op(graph: Graph, subgraph: Subgraph, policy: Policy) -> Node:
+    """Calls the operator's own op, which takes any argument that a schema can name, and no prepared weights."""
+    operator, fakes = subgraph.workload.operator, subgraph.arguments
+    op, terms = OPS[operator.name], _add_term(graph, subgraph.match.arguments)
+    at = [argument.name for argument in op._schema.arguments].index("policy")
+    node = graph.call_function(op, (*terms[:at], policy.text, *terms[at:]))
+    node.meta["val"] = list(operator.problem().allocate(*fakes))
+    node.meta["eager_input_vals"] = (*fakes[:at], policy.text, *fakes[at:]), {}  # Inductor gives it these strides
+    return node
 
 
 def _add_site(
     graph: Graph, subgraph: Subgraph, decision: Decision | None, policy: Policy, constants: _Constants
 ) -> Node:
     operator, fakes = subgraph.workload.operator, subgraph.arguments
+    policy = decision.policy if decision and decision.policy else policy
+    if not can_call_directly(fakes):
+        return _add_op(graph, subgraph, policy)
     terms = _add_term(graph, subgraph.match.arguments)
     recipes = recipes_of(subgraph)
     values = {position: recipe() for position, recipe in recipes.items()}
@@ -159,7 +168,6 @@ def _add_site(
     tensors += [constants.node(tensor, fakes[0]) for tensor in prepared.values()]
     wanted += map(value_of, tensors[len(wanted) :])
 
-    policy = decision.policy if decision and decision.policy else policy
     description = Description(
         operator.name,
         policy.text,

@@ -131,6 +131,17 @@ def _has_known_sizes(node: Node) -> bool:
     return not any(has_free_unbacked_symbols(tensor) or 0 in tensor.shape for tensor in tensors)
 
 
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | SymInt | torch.dtype | None)
+
+
+def can_call_directly(arguments: Arguments) -> bool:
+    """Whether a site's text can hold the arguments. A list of tensors or a device needs torch's dispatcher."""
+    return all(isinstance(argument, Tensor) or _is_plain(argument) for argument in arguments)
+
+
 def patterns() -> list[tuple[Operator, Pattern]]:
     return [(operator, operator.pattern()) for operator in registry.operators().values() if operator.pattern]
 
@@ -190,7 +201,7 @@ class _Finder:
             return None
         weights = [term for position, term in enumerate(match.arguments) if position in problem.constants()]
         fields = {name: at_example(value) for name, value in described.items()}
-        if any(nodes_in(weights)) and is_constant(weights):
+        if any(nodes_in(weights)) and is_constant(weights) and can_call_directly(arguments):
             fields["frozen"] = True
         try:
             workload = make_workload(operator, fields)

@@ -25,7 +25,7 @@ from tuner.workloads.workload import Workload, make_workload
 
 Choice = TypeVar("Choice")
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_SCALARS = frozenset({type(None), str, int, float, bool, torch.Size, torch.dtype})
+_SCALARS = frozenset({type(None), str, int, float, bool, torch.Size, torch.dtype, torch.device, torch.memory_format})
 _UNSEEN: Any = object()
 
 
