@@ -29,6 +29,12 @@ def test_inputs_are_a_tensor_arguments_keywords_or_both():
         tuner.extract("gpt2", X)
 
 
+def test_the_options_that_torch_compile_keeps_for_itself_are_accepted():
+    options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe, "use_aoti": False}
+    (request,) = tuner.extract(nn.Linear(8, 4).eval(), tensors((6, 8))[0], options={**options, "freezing": True})
+    assert request.workload.text == "matmul:m=6,n=4,k=8,bias=true,frozen=true,dtype=float32"
+
+
 def test_calls_are_counted_across_graph_breaks_and_branches_on_values():
     linear = nn.Linear(8, 8)
 

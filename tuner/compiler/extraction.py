@@ -23,6 +23,7 @@ from tuner.workloads.workload import Request, Workload
 _SAMPLES = 600  # of a site's range, shared among its dynamic sizes
 _WORTH_A_WARNING = 0.01  # of the FLOPs
 _MOST_OMISSIONS = 3
+_NOT_FOR_INDUCTOR = ("db", "borrow", "guard_filter_fn", "use_aoti")  # our options, and those that torch.compile keeps
 _Row = tuple[str, str | None, str | None]  # an operator, its workload, and why it is left to torch
 
 
@@ -108,7 +109,7 @@ def compile_settings(mode: str | None, options: Mapping[str, Any] | None) -> dic
     """Inductor's configuration, from options as the backend takes them."""
     if not isinstance(options, Mapping | None):
         raise BadInputError(f"options must be a dictionary, as for torch.compile, not {type(options).__name__}")
-    theirs = {name: value for name, value in (options or {}).items() if name not in ("db", "borrow")}
+    theirs = {name: value for name, value in (options or {}).items() if name not in _NOT_FOR_INDUCTOR}
     try:
         return inductor_settings(theirs.pop("mode", mode), theirs)
     except RuntimeError as error:  # torch goes on to list every option that it has
