@@ -14,7 +14,7 @@ from search_spaces.cpu_tiles import Constraints, as_panels, is_prepacked
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Preparation
-from tuner.space import Schedule, Value
+from tuner.space import Heuristic, Schedule, Value
 from tuner.workloads.workload import Workload
 
 WORK_IN_EACH_PART = "there is work for a thread in each part"
@@ -72,12 +72,12 @@ def block_constraints(workload: Workload, device: Device, k: int) -> Constraints
 
     least = _BLOCK_STEPS[0] if is_prepacked(workload) else min(_BLOCK_STEPS)
     return {
-        "no shorter block holds all of k": lambda s: s.block_steps < 2 * max(steps(s), least),
+        "no shorter block holds all of k": Heuristic(lambda s: s.block_steps < 2 * max(steps(s), least)),
         "a panel fits in the panels' share of L2, or is the shortest possible": lambda s: (
             min(s.block_steps, steps(s)) * s.tile_vectors * device.vector_bytes <= s.panels_kib << 10
             or s.block_steps == least
         ),
-        WORK_IN_EACH_PART: lambda s: s.row_parts <= useful_threads(workload, device),
+        WORK_IN_EACH_PART: Heuristic(lambda s: s.row_parts <= useful_threads(workload, device)),
     }
 
 

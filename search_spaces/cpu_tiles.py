@@ -10,7 +10,7 @@ from search_spaces.common import ceil_div
 from search_spaces.cpu import lanes, round_up
 from search_spaces.cpu_arithmetic import INSTRUCTIONS, operand_types
 from tuner.backends.device import Device
-from tuner.space import Schedule, Value
+from tuner.space import Heuristic, Schedule, Value
 from tuner.workloads.workload import Workload
 
 Constraints = Mapping[str, Callable[[Any], object]]
@@ -46,10 +46,10 @@ def tile_constraints(device: Device, columns: Callable[[Any], int]) -> Constrain
         "the tile, a step of the panel and a broadcast fit in registers": lambda s: (
             (s.tile_rows + 1) * s.tile_vectors + 1 + spare(s) <= registers
         ),
-        "the tile is no wider than the packed operand": lambda s: s.tile_vectors <= vectors(s),
-        "a broadcast feeds several vectors": lambda s: s.tile_vectors >= min(2, vectors(s)),
-        "the tile fills most registers, unless it spans the packed operand": lambda s: (
-            s.tile_rows * s.tile_vectors >= (8 if s.tile_vectors == vectors(s) else 0.7 * registers)
+        "the tile is no wider than the packed operand": Heuristic(lambda s: s.tile_vectors <= vectors(s)),
+        "a broadcast feeds several vectors": Heuristic(lambda s: s.tile_vectors >= min(2, vectors(s))),
+        "the tile fills most registers, unless it spans the packed operand": Heuristic(
+            lambda s: s.tile_rows * s.tile_vectors >= (8 if s.tile_vectors == vectors(s) else 0.7 * registers)
         ),
     }
 

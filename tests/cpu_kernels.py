@@ -39,7 +39,7 @@ def for_this_processor(source: Source, device: Device) -> Source:
 
 def draw_schedule(generator: random.Random, workload, template, device, **fixed):
     """Fixing the compiled parameters keeps the number of builds small."""
-    legal = implementation_of(workload, template).space(workload, device).legal()
+    legal = implementation_of(workload, template).space(workload, device).without_heuristics().legal()
     return generator.choice(list(legal)) | fixed
 
 

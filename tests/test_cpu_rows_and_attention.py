@@ -25,7 +25,8 @@ def pretend(target, cores=3):
 def bind(name, workload, arguments, device, generator=None, **wanted):
     """Runs the device's vector width on this processor, with a random schedule among those that are wanted."""
     implementation = registry.templates(workload.operator)[name].implementation()
-    legal = [s for s in implementation.space(workload, device).legal() if wanted.items() <= s.items()]
+    space = implementation.space(workload, device)
+    legal = [s for s in (space.without_heuristics() if generator else space).legal() if wanted.items() <= s.items()]
     schedule = generator.choice(legal) if generator else legal[0]
     (source,) = implementation.sources(workload, schedule, device)
     module = load(build(for_this_processor(source, device)))

@@ -6,9 +6,9 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 Value = int | float | bool | str | None
 Schedule = Mapping[str, Any]
@@ -31,6 +31,16 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Heuristic:
+    """A constraint that only keeps slow schedules out of the search. The kernel is right without it."""
+
+    holds: Callable[[Any], object]
+
+    def __call__(self, schedule: Any) -> object:
+        return self.holds(schedule)
+
+
+@dataclass(frozen=True)
 class Space:
     """Each constraint is named by what it requires, and reads a schedule's parameters as attributes.
 
@@ -50,6 +60,11 @@ class Space:
     def points(self) -> int:
         """How many schedules there are, legal or not."""
         return math.prod(map(len, self.parameters.values()))
+
+    def without_heuristics(self) -> Self:
+        """The space of all schedules that run correctly, any of which may be borrowed from another size."""
+        required = {name: holds for name, holds in self.constraints.items() if not isinstance(holds, Heuristic)}
+        return replace(self, constraints=required)
 
     def broken_constraint(self, schedule: Schedule) -> str | None:
         view = SimpleNamespace(**schedule)

@@ -9,7 +9,7 @@ from search_spaces.cpu import element_define, even_cuts, lanes, round_up, useful
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _MOST_ROWS = 16
@@ -33,13 +33,13 @@ def space(workload: Workload, device: Device) -> Space:
         },
         {
             "a vector holds a score of each row": lambda s: s.rows <= lanes(device),
-            "most rows of a tile are queries": lambda s: s.rows < 2 * rows,
-            "a KV head has at most four tiles": lambda s: 4 * s.rows >= rows,
-            "a block of keys is under twice their number": lambda s: (
-                s.key_block == _SMALLEST_KEY_BLOCK or s.key_block < 2 * workload["keys"]
+            "most rows of a tile are queries": Heuristic(lambda s: s.rows < 2 * rows),
+            "a KV head has at most four tiles": Heuristic(lambda s: 4 * s.rows >= rows),
+            "a block of keys is under twice their number": Heuristic(
+                lambda s: s.key_block == _SMALLEST_KEY_BLOCK or s.key_block < 2 * workload["keys"]
             ),
-            "whole heads differ from split ones only where threads do not divide them": lambda s: (
-                s.split_keys or _parts(workload, device) > 1
+            "whole heads differ from split ones only where threads do not divide them": Heuristic(
+                lambda s: s.split_keys or _parts(workload, device) > 1
             ),
         },
         derived={"tile waste": lambda s: round_up(rows, s.rows) / rows},

@@ -9,7 +9,7 @@ from search_spaces.cpu import element_define, lanes, round_up, useful_threads
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _SMALLEST_KEY_BLOCK = 48
@@ -34,16 +34,16 @@ def space(workload: Workload, device: Device) -> Space:
             "the accumulators, a row of the tile and a broadcast fit in registers": lambda s: (
                 (s.strip + 1) * s.tile_vectors + 1 <= registers
             ),
-            "the tile is no wider than a KV head's queries": lambda s: s.tile_vectors <= vectors,
-            "a broadcast feeds several vectors": lambda s: s.tile_vectors >= min(2, vectors),
-            "the accumulators fill half the registers, unless the tile spans the queries": lambda s: (
-                s.strip * s.tile_vectors >= (8 if s.tile_vectors == vectors else registers // 2)
+            "the tile is no wider than a KV head's queries": Heuristic(lambda s: s.tile_vectors <= vectors),
+            "a broadcast feeds several vectors": Heuristic(lambda s: s.tile_vectors >= min(2, vectors)),
+            "the accumulators fill half the registers, unless the tile spans the queries": Heuristic(
+                lambda s: s.strip * s.tile_vectors >= (8 if s.tile_vectors == vectors else registers // 2)
             ),
-            "a block of keys is under twice their number": lambda s: (
-                s.key_block == _SMALLEST_KEY_BLOCK or s.key_block < 2 * workload["keys"]
+            "a block of keys is under twice their number": Heuristic(
+                lambda s: s.key_block == _SMALLEST_KEY_BLOCK or s.key_block < 2 * workload["keys"]
             ),
-            "a block of queries is under twice their number": lambda s: (
-                s.query_block == _SMALLEST_QUERY_BLOCK or s.query_block < 2 * rows
+            "a block of queries is under twice their number": Heuristic(
+                lambda s: s.query_block == _SMALLEST_QUERY_BLOCK or s.query_block < 2 * rows
             ),
         },
         derived={"tile waste": lambda s: round_up(vectors, s.tile_vectors) / vectors},

@@ -30,7 +30,7 @@ from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 
@@ -59,7 +59,9 @@ def space(workload: Workload, device: Device) -> Space:
     return Space(
         {"instruction": usable, "tile_rows": (4, 3, 2, 1), "streams": (4, 3, 2, 6, 8), **STREAM_PARAMETERS},
         {
-            "the tile has no spare row, and one row only if there is no other": lambda s: min(m, 2) <= s.tile_rows <= m,
+            "the tile has no spare row, and one row only if there is no other": Heuristic(
+                lambda s: min(m, 2) <= s.tile_rows <= m
+            ),
             "the accumulators and a step's operands fit in registers": lambda s: (
                 s.tile_rows * (s.streams + 1) + 1 + INSTRUCTIONS[s.instruction].spare_registers
                 <= device.vector_registers

@@ -25,7 +25,7 @@ from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _MOST_ROWS = 8  # beyond this, unpacking once into panels is quicker
@@ -50,8 +50,8 @@ def space(workload: Workload, device: Device) -> Space:
     return Space(
         {"tile_rows": (4, 3, 2, 1), "streams": (2, 1, 3, 4), **STREAM_PARAMETERS},
         {
-            "the tile has no spare row, and one row only if there is no other": lambda s: (
-                min(workload["m"], 2) <= s.tile_rows <= workload["m"]
+            "the tile has no spare row, and one row only if there is no other": Heuristic(
+                lambda s: min(workload["m"], 2) <= s.tile_rows <= workload["m"]
             ),
             "the accumulators, the rows, the codes and a mask fit in registers": lambda s: (
                 s.tile_rows * (s.streams * _BLOCK_VECTORS + 1) + 3 <= device.vector_registers

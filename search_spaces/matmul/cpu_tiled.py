@@ -27,7 +27,7 @@ from tuner.backends.cpu.launch import Plan
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _ROWS_THAT_REPAY_PACKING = 32
@@ -64,8 +64,8 @@ def space(workload: Workload, device: Device) -> Space:
             ),
         },
         {
-            "weights are packed only if enough rows reuse them": lambda s: (
-                s.packed == packed[0] or m >= _ROWS_THAT_REPAY_PACKING
+            "weights are packed only if enough rows reuse them": Heuristic(
+                lambda s: s.packed == packed[0] or m >= _ROWS_THAT_REPAY_PACKING
             ),
             **cpu_tiles.tile_constraints(device, lambda s: m if s.packed == "a" else n),
             **cpu_blocking.block_constraints(workload, device, workload["k"]),

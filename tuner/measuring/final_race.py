@@ -68,7 +68,8 @@ class FinalRace:
         """A schedule may be borrowed for nearby sizes, so it must be right where its tiles do not divide."""
         buffers, candidate, device = self._buffers, entry.candidate, self._timer.device
         shapes = (
-            (size, template_allowing(size, candidate, device)) for size in buffers.problem.ragged(buffers.workload)
+            (size, template_allowing(size, candidate, device, heuristics=False))
+            for size in buffers.problem.ragged(buffers.workload)
         )
         nearby, template = next((pair for pair in shapes if pair[1]), (buffers.workload, None))
         if template is None:

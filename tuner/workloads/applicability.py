@@ -37,9 +37,14 @@ def why_no_template(workload: Workload, device: Device) -> str:
     return "no template takes it: " + "; ".join(dict.fromkeys(reasons))
 
 
-def template_allowing(workload: Workload, candidate: Candidate, device: Device) -> Template | None:
+def template_allowing(
+    workload: Workload, candidate: Candidate, device: Device, heuristics: bool = True
+) -> Template | None:
     """The gate between stored data and compiler flags: the candidate's template, if its space holds the schedule."""
     for template in usable_templates(workload, device):
         if template.name == candidate.template:
-            return template if template.implementation().space(workload, device).allows(candidate.schedule) else None
+            space = template.implementation().space(workload, device)
+            return (
+                template if (space if heuristics else space.without_heuristics()).allows(candidate.schedule) else None
+            )
     return None
