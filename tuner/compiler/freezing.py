@@ -4,7 +4,7 @@ The matcher runs just before Inductor freezes the graph. It therefore sees plain
 that are not yet expanded. Inductor then folds and packs whatever is left, exactly as it would have.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter, getitem
@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import symbolic_convert
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._functorch._aot_autograd.schemas import MutationType
 from torch._functorch.compile_utils import fx_graph_cse
-from torch._guards import ChainedSource, Source, TracingContext
+from torch._guards import TracingContext
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes
 
+from tuner.compiler import guards
 from tuner.compiler.matching import CONSTANT, Computed, InFormat, Term, is_constant, nodes_in, value_of
 from tuner.compiler.sites import Subgraph, at_example, mutates, with_ancestors
 from tuner.definitions import Arguments
@@ -36,25 +36,6 @@ def _is_weight(placeholder: Node, value: Any) -> bool:
     if not (source and isinstance(value, Tensor)) or has_free_symbols(fake):
         return False
     return isinstance(value, torch.nn.Parameter) or source.guard_source.is_unspecialized_nn_module()
-
-
-def _is_within(source: Source, owners: Collection[Source]) -> bool:
-    return source in owners or (isinstance(source, ChainedSource) and _is_within(source.base, owners))
-
-
-def _guard_by_identity(weights: Mapping[Source, Tensor]) -> None:
-    """Another instance of the class has other weights, so each weight's identity is checked.
-
-    Its sizes need no check, which is far slower. A quantised weight would even be taken apart in Python on every call.
-    """
-    guards = TracingContext.get().guards_context.dynamo_guards
-    wrappers = {source for source, weight in weights.items() if is_traceable_wrapper_subclass(weight)}
-    for guard in list(guards):
-        checks_sizes = guard.originating_source in weights and guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH
-        if checks_sizes or _is_within(guard.originating_source, wrappers):
-            guards.inner.discard(guard)
-    for source in weights:
-        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
 def _is_dynamos_own(graph: Graph) -> bool:
@@ -82,6 +63,7 @@ def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: 
     """
     is_weight = list(map(_is_weight, module.graph.find_nodes(op="placeholder"), inputs))
     if not any(is_weight):
+        guards.join_module_guards()
         return compile_module(module, inputs)
     in_place = _is_dynamos_own(module.graph)
     module = module if in_place else _copy_of(module)
@@ -99,7 +81,8 @@ def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: 
         graph.erase_node(node)
     vars(module)["_param_name_to_source"] = getattr(module, "_param_name_to_source", {}) | sources
     module.recompile()
-    _guard_by_identity({source: getattr(module, name) for name, source in sources.items()})
+    guards.guard_by_identity({source: getattr(module, name) for name, source in sources.items()})
+    guards.join_module_guards()
     stays = [not each for each in is_weight]
     compiled = compile_module(module, list(compress(inputs, stays)))
     return compiled if in_place else lambda *arguments: compiled(*compress(arguments, stays))

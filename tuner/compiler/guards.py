@@ -1,0 +1,142 @@
+"""Makes Dynamo's guards of a frozen graph quick. They still notice all that they did.
+
+Dynamo checks each setting of each module on every call. That is thousands of scattered reads, and for a small model a
+fifth of the call.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial, reduce
+from inspect import getattr_static
+from operator import is_
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch._dynamo import source as sources
+from torch._dynamo import symbolic_convert
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._guards import ChainedSource, Guard, Source, TracingContext
+from torch.nn import Module
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from tuner.compiler.module_facts import MISSING, Fact, FactCheck, Path, item_of
+
+_ATTRIBUTES = (sources.AttrSource, sources.UnspecializedParamBufferSource)
+_ITEMS = (sources.DictGetItemSource, sources.GetItemSource)
+_VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH")
+
+
+def _is_within(source: Source, owners: Collection[Source]) -> bool:
+    return source in owners or (isinstance(source, ChainedSource) and _is_within(source.base, owners))
+
+
+def guard_by_identity(weights: Mapping[Source, Tensor]) -> None:
+    """Another instance of the class has other weights, so each weight's identity is checked.
+
+    Its sizes need no check, which is far slower. A quantised weight would even be taken apart in Python on every call.
+    """
+    guards = TracingContext.get().guards_context.dynamo_guards
+    wrappers = {source for source, weight in weights.items() if is_traceable_wrapper_subclass(weight)}
+    for guard in list(guards):
+        checks_sizes = guard.originating_source in weights and guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH
+        if checks_sizes or _is_within(guard.originating_source, wrappers):
+            guards.inner.discard(guard)
+    for source in weights:
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+class _Place(NamedTuple):
+    root: Source  # the outermost module
+    path: Path
+    value: Any
+
+
+def _is_plain_attribute(owner: Any, name: str) -> bool:
+    """Whether `getattr` only reads the module's own dictionary."""
+    is_plain = isinstance(owner, Module) and type(owner).__getattribute__ is object.__getattribute__
+    return is_plain and name in vars(owner) and getattr_static(owner, name) is vars(owner)[name]
+
+
+def _place_of(source: Source, scope: dict[str, Any]) -> _Place | None:
+    """None unless the source leads from a module through plain attributes and items alone."""
+    if not isinstance(source, ChainedSource):
+        return None
+    base = _place_of(source.base, scope)
+    if isinstance(source, sources.UnspecializedNNModuleSource):
+        return base or _root_at(source.base, scope)
+    if base and isinstance(source, _ATTRIBUTES) and _is_plain_attribute(base.value, source.member):
+        key = source.member
+    elif base and type(source) in _ITEMS and type(base.value) in (dict, tuple):
+        key = vars(source)["index"]
+    else:
+        return None
+    value = item_of(base.value, key) if type(key) in (str, int) else MISSING
+    return None if value is MISSING else _Place(base.root, (*base.path, key), value)
+
+
+def _root_at(source: Source, scope: dict[str, Any]) -> _Place | None:
+    """A source's name is the expression that Dynamo evaluates for it. A few call helpers that only Dynamo has."""
+    try:
+        value = eval(source.name, scope)
+    except NameError:
+        return None
+    return _Place(source, (), value) if isinstance(value, Module) else None
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (bool, int, float, str, type(None))
+
+
+def _text_of_constant(value: Any) -> str | None:
+    """Unlike the values, the texts tell 1 from 1.0 and True, and find a NaN equal to itself."""
+    return repr(value) if _is_constant(value) else None
+
+
+def _length_of_tuple(value: Any) -> int | None:
+    return len(value) if type(value) is tuple else None
+
+
+def _fact_of(guard: Guard, place: _Place, scope: dict[str, Any]) -> Fact | None:
+    """What the guard checks. None if that could change without a write to a module's dictionaries."""
+    kind, path, value = guard.inner_create_fn().__name__, place.path, place.value
+    keywords = guard.create_fn.keywords if isinstance(guard.create_fn, partial) else {}
+    functions: dict[str, Callable[[Any], object]] = {"ID_MATCH": id}
+    if isinstance(value, Module) or type(value) in (dict, tuple, bool):
+        functions["TYPE_MATCH"] = type
+    if _is_constant(value):
+        functions |= dict.fromkeys(_VALUE_GUARDS, _text_of_constant)
+    if type(value) is tuple:
+        functions["SEQUENCE_LENGTH"] = _length_of_tuple
+    if kind in functions and path:
+        return Fact(functions[kind], [path])
+    if kind == "NOT_PRESENT_IN_GENERIC_DICT" and isinstance(value, Module):
+        return Fact(partial(is_, MISSING), [(*path, keywords["attr"])])
+    if kind == "DUPLICATE_INPUT" and (other := _place_of(keywords["source_b"], scope)) and other.root == place.root:
+        return Fact(is_, [path, other.path])
+    return None
+
+
+def _module_facts(builder: GuardBuilder, guard: Guard, facts: Sequence[Fact]) -> None:
+    """Dynamo calls this when it builds its guards, by which time Inductor may have replaced discarded weights."""
+    root = builder.get(guard)
+    for (path,) in (fact.paths for fact in facts if fact.function is id):
+        # Dynamo then drops the graph when the object is freed, before another can get its address.
+        builder.id_ref(reduce(item_of, path, root), f"{guard.name} at {path}")
+    code = f"modules_and_weights_are_unchanged({builder.arg_ref(guard)})"
+    check = {"modules_and_weights_are_unchanged": FactCheck(root, facts)}
+    builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars=check)
+
+
+def join_module_guards() -> None:
+    """Replaces the guards under each outermost module by one, if Dynamo is compiling a frame."""
+    if not (tracer := getattr(symbolic_convert.tls, "current_tx", None)):
+        return
+    scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+    guards, facts = TracingContext.get().guards_context.dynamo_guards, defaultdict(list)
+    for guard in list(guards):
+        if (place := _place_of(guard.originating_source, scope)) and (fact := _fact_of(guard, place, scope)):
+            facts[place.root].append(fact)
+            guards.inner.discard(guard)
+    for root, found in facts.items():
+        found.sort(key=lambda fact: fact.function is not id)  # another instance then fails at its first weight
+        install_guard(root.make_guard(partial(_module_facts, facts=found)))
