@@ -52,6 +52,7 @@ class Matmul:
     k: int
     packed_strides: MatrixStrides
     transposed: bool = False
+    depth_runs: int = 1  # k has this many equal runs, and no block should span two of them
 
 
 def block_parameters(workload: Workload, device: Device, splits_rows: bool) -> dict[str, Sequence[Value]]:
@@ -90,7 +91,7 @@ def blocking(matmul: Matmul, workload: Workload, schedule: Schedule, device: Dev
     """Blocks are equal, so each may be smaller than the schedule allows."""
     threads, matrices = useful_threads(workload, device), 2 if workload.values.get("gated") else 1
     panel, steps = schedule["tile_vectors"] * lanes(device), words(matmul.k, schedule["instruction"])
-    depth_blocks = ceil_div(steps, schedule["block_steps"])
+    depth_blocks = round_up(ceil_div(steps, schedule["block_steps"]), matmul.depth_runs)
     block_steps = round_up(ceil_div(steps, depth_blocks), LINE_FLOATS)
 
     # Batches are shared out first, then parts of the rows, and then the columns.

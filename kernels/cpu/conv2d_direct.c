@@ -1,5 +1,6 @@
 // Convolution as a matmul: a row is an output pixel, a column is a filter, and k runs over the window's taps and their
-// channels. The weights are packed. Windows are gathered a strip at a time, so they never leave L1.
+// channels. The weights are packed. Where a block's part of a window is contiguous, it is read in place. Otherwise
+// windows are gathered a strip at a time, so they never leave L1.
 #include "blocked.h"
 #include "image.h"
 
@@ -18,7 +19,14 @@ typedef struct {
   long y, x, channel;
 } Tap;
 
-INLINE int has_one_tap(const DirectPlan* plan) { return plan->blocking.k == plan->image.channels; }
+INLINE Tap tap_at(const DirectPlan* plan, long value) {
+  const long tap = value / plan->image.channels;
+  return (Tap){tap / plan->window_width, tap % plan->window_width, value % plan->image.channels};
+}
+
+INLINE int lie_side_by_side(const DirectPlan* plan, Tap first, Tap last) {
+  return first.y == last.y && last.x - first.x < plan->run_taps;
+}
 
 // Only for prefetching, so it may ignore the image's edges.
 INLINE Region strip_memory(const Matmul* matmul, const Block* block, long row) {
@@ -29,8 +37,13 @@ INLINE Region strip_memory(const Matmul* matmul, const Block* block, long row) {
                           (pixel.y * plan->stride_y - image->padding_y) * image->row_stride +
                           (pixel.x * plan->stride_x - image->padding_x) * image->pixel_stride;
   const long pixel_step = plan->stride_x * image->pixel_stride, first = block->steps.first * WORD_VALUES;
-  if (has_one_tap(plan))
-    return region_of(ELEMENT, corner + first, TILE_ROWS, length_of(block->steps) * WORD_VALUES, pixel_step);
+  const long values = length_of(block->steps) * WORD_VALUES;
+  if (plan->is_matrix) return region_of(ELEMENT, corner + first, TILE_ROWS, values, pixel_step);
+  const Tap tap = tap_at(plan, first);
+  if (lie_side_by_side(plan, tap, tap_at(plan, first + values - 1))) {
+    corner += tap.y * plan->dilation_y * image->row_stride + tap.x * plan->dilation_x * image->pixel_stride;
+    return region_of(ELEMENT, corner + tap.channel, TILE_ROWS, values, pixel_step);
+  }
   return region_of(ELEMENT, corner, plan->window_height, TILE_ROWS * pixel_step, plan->dilation_y * image->row_stride);
 }
 
@@ -92,12 +105,13 @@ INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip
   Position pixel = position_at(row, image->output_height, image->output_width);
   point_at_rows(strip, buffer, stride);
   if (plan->spare_pixels && gather_inner_strip(plan, input, pixel, strip->height, buffer, stride)) return;
-  const Tap tap = {first / image->channels / plan->window_width, first / image->channels % plan->window_width,
-                   first % image->channels};
+  const Tap tap = tap_at(plan, first), last = tap_at(plan, first + strip->steps * WORD_VALUES - 1);
+  const int is_run = ELEMENT == FLOAT32 && lie_side_by_side(plan, tap, last);
   for (long i = 0; i < strip->height; ++i, advance(&pixel, image->output_height, image->output_width)) {
-    const long y = pixel.y * plan->stride_y, x = pixel.x * plan->stride_x;
-    const Element* in_place = ELEMENT == FLOAT32 && has_one_tap(plan) ? pixel_at(image, input, pixel.batch, y, x) : 0;
-    if (in_place) strip->rows[i] = (const float*)in_place + first;
+    const long y = pixel.y * plan->stride_y + tap.y * plan->dilation_y, x = pixel.x * plan->stride_x;
+    const int is_inside = is_run && pixel_at(image, input, pixel.batch, y, x + last.x * plan->dilation_x);
+    const Element* in_place = is_inside ? pixel_at(image, input, pixel.batch, y, x + tap.x * plan->dilation_x) : 0;
+    if (in_place) strip->rows[i] = (const float*)in_place + tap.channel;
     else gather_window(plan, input, pixel, tap, strip->steps * WORD_VALUES, buffer + i * stride);
   }
   for (long i = strip->height; i < TILE_ROWS; ++i) strip->rows[i] = strip->rows[0];

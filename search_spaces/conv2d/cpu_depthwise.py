@@ -7,17 +7,8 @@ from typing import Any
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.conv2d import is_depthwise, output_size
 from search_spaces.conv2d.cpu_image import Image, conv2d_call, epilogue_of, image_of
-from search_spaces.cpu import (
-    FLOAT_BYTES,
-    lanes,
-    odd_lines,
-    round_up,
-    useful_threads,
-)
-from search_spaces.cpu_arithmetic import (
-    EpiloguePlan,
-    type_defines,
-)
+from search_spaces.cpu import FLOAT_BYTES, lanes, odd_lines, round_up, useful_threads
+from search_spaces.cpu_arithmetic import EpiloguePlan, type_defines
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call

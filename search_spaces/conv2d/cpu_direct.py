@@ -9,14 +9,8 @@ from search_spaces.common import KERNELS, ceil_div
 from search_spaces.conv2d import output_size
 from search_spaces.conv2d.cpu_image import Image, conv2d_call, epilogue_of, image_of
 from search_spaces.conv2d.operands import WEIGHT
-from search_spaces.cpu import (
-    lanes,
-)
-from search_spaces.cpu_arithmetic import (
-    EpiloguePlan,
-    instructions,
-    type_defines,
-)
+from search_spaces.cpu import LINE_FLOATS, lanes
+from search_spaces.cpu_arithmetic import EpiloguePlan, instructions, type_defines
 from search_spaces.cpu_blocking import Blocking, MatrixStrides
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
@@ -24,6 +18,8 @@ from tuner.definitions import Arguments, Call
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
+
+_LEAST_RUN_VALUES = 384
 
 
 class DirectPlan(Plan):
@@ -76,11 +72,20 @@ def _is_matrix(workload: Workload, image: Image) -> bool:
     return workload["window"] == workload["stride"] == (1, 1) and unpadded and even_rows and even_images
 
 
+def _runs(workload: Workload) -> int:
+    """With a block for each row of the window, float32 inputs are read in place. Short rows are quicker to gather."""
+    height, width = workload["window"]
+    row = width * workload["channels"]
+    in_place = workload["dtype"] == "float32" and workload["dilation"][1] == 1 and row % LINE_FLOATS == 0
+    return height if in_place and row >= _LEAST_RUN_VALUES else 1
+
+
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
     k, image = _k(workload), image_of(workload, arguments)
-    matmul = cpu_blocking.Matmul(1, _pixels(workload), workload["filters"], k, MatrixStrides(batch=0, k=1, line=k))
+    strides = MatrixStrides(batch=0, k=1, line=k)
+    matmul = cpu_blocking.Matmul(1, _pixels(workload), workload["filters"], k, strides, depth_runs=_runs(workload))
     blocking = cpu_blocking.blocking(matmul, workload, schedule, device)
     side_by_side = workload["dilation"][1] == 1 and image.pixel_stride == workload["channels"]
     gathers_whole_rows = side_by_side and workload["window"] != (1, 1) and blocking.depth_blocks == 1

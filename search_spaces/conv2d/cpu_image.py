@@ -8,12 +8,8 @@ from torch import Tensor
 
 from search_spaces.conv2d import output_size
 from search_spaces.conv2d.operands import Operands
-from search_spaces.cpu import (
-    is_dense,
-)
-from search_spaces.cpu_arithmetic import (
-    EpiloguePlan,
-)
+from search_spaces.cpu import is_dense
+from search_spaces.cpu_arithmetic import EpiloguePlan
 from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
 from tuner.definitions import Arguments, Call, Preparation
 from tuner.workloads.workload import Workload

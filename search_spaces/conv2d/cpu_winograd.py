@@ -12,19 +12,8 @@ from search_spaces.common import KERNELS, ceil_div
 from search_spaces.conv2d import output_size
 from search_spaces.conv2d.cpu_image import Image, conv2d_call, epilogue_of, image_of
 from search_spaces.conv2d.operands import WEIGHT
-from search_spaces.cpu import (
-    FLOAT_BYTES,
-    LINE_FLOATS,
-    even_cuts,
-    lanes,
-    odd_lines,
-    round_up,
-    useful_threads,
-)
-from search_spaces.cpu_arithmetic import (
-    EpiloguePlan,
-    type_defines,
-)
+from search_spaces.cpu import FLOAT_BYTES, LINE_FLOATS, even_cuts, lanes, odd_lines, round_up, useful_threads
+from search_spaces.cpu_arithmetic import EpiloguePlan, type_defines
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call, Preparation

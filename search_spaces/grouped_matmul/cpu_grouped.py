@@ -5,18 +5,10 @@ from typing import Any
 
 from search_spaces import cpu_blocking
 from search_spaces.common import KERNELS
-from search_spaces.cpu import (
-    is_dense,
-)
-from search_spaces.cpu_arithmetic import (
-    EpiloguePlan,
-)
+from search_spaces.cpu import is_dense
+from search_spaces.cpu_arithmetic import EpiloguePlan
 from search_spaces.matmul import cpu_dots, cpu_tiled
-from search_spaces.matmul.cpu_operands import (
-    STREAM_PARAMETERS,
-    Geometry,
-    matrix_strides,
-)
+from search_spaces.matmul.cpu_operands import STREAM_PARAMETERS, Geometry, matrix_strides
 from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call

@@ -4,13 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from search_spaces.common import KERNELS
-from search_spaces.cpu import (
-    FLOAT_BYTES,
-    LINE_FLOATS,
-    lanes,
-    odd_lines,
-    useful_threads,
-)
+from search_spaces.cpu import FLOAT_BYTES, LINE_FLOATS, lanes, odd_lines, useful_threads
 from search_spaces.cpu_arithmetic import (
     INSTRUCTIONS,
     EpiloguePlan,
@@ -19,13 +13,7 @@ from search_spaces.cpu_arithmetic import (
     why_no_instruction,
     words,
 )
-from search_spaces.matmul.cpu_operands import (
-    STREAM_PARAMETERS,
-    Geometry,
-    column_parts,
-    geometry,
-    matmul_call,
-)
+from search_spaces.matmul.cpu_operands import STREAM_PARAMETERS, Geometry, column_parts, geometry, matmul_call
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call

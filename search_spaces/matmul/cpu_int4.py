@@ -4,23 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from search_spaces.common import KERNELS
-from search_spaces.cpu import (
-    FLOAT_BYTES,
-    LINE_FLOATS,
-    odd_lines,
-    useful_threads,
-)
-from search_spaces.cpu_arithmetic import (
-    EpiloguePlan,
-    type_defines,
-)
+from search_spaces.cpu import FLOAT_BYTES, LINE_FLOATS, odd_lines, useful_threads
+from search_spaces.cpu_arithmetic import EpiloguePlan, type_defines
 from search_spaces.matmul import int4
-from search_spaces.matmul.cpu_operands import (
-    STREAM_PARAMETERS,
-    column_parts,
-    geometry,
-    matmul_call,
-)
+from search_spaces.matmul.cpu_operands import STREAM_PARAMETERS, column_parts, geometry, matmul_call
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call

@@ -4,24 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from search_spaces.common import KERNELS, ceil_div
-from search_spaces.cpu import (
-    FLOAT_BYTES,
-    LINE_FLOATS,
-    divisors,
-    even_cuts,
-    odd_lines,
-    useful_threads,
-)
-from search_spaces.cpu_arithmetic import (
-    EpiloguePlan,
-    type_defines,
-    why_no_instruction,
-)
-from search_spaces.matmul.cpu_operands import (
-    STREAM_PARAMETERS,
-    geometry,
-    matmul_call,
-)
+from search_spaces.cpu import FLOAT_BYTES, LINE_FLOATS, divisors, even_cuts, odd_lines, useful_threads
+from search_spaces.cpu_arithmetic import EpiloguePlan, type_defines, why_no_instruction
+from search_spaces.matmul.cpu_operands import STREAM_PARAMETERS, geometry, matmul_call
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call

@@ -5,23 +5,11 @@ from typing import Any
 
 from search_spaces import cpu_blocking, cpu_tiles
 from search_spaces.common import KERNELS
-from search_spaces.cpu import (
-    lanes,
-)
-from search_spaces.cpu_arithmetic import (
-    INSTRUCTIONS,
-    EpiloguePlan,
-    instructions,
-    type_defines,
-    why_no_instruction,
-)
+from search_spaces.cpu import lanes
+from search_spaces.cpu_arithmetic import INSTRUCTIONS, EpiloguePlan, instructions, type_defines, why_no_instruction
 from search_spaces.cpu_blocking import Blocking, MatrixStrides
 from search_spaces.matmul import int4
-from search_spaces.matmul.cpu_operands import (
-    Geometry,
-    geometry,
-    matmul_call,
-)
+from search_spaces.matmul.cpu_operands import Geometry, geometry, matmul_call
 from search_spaces.matmul.operands import WEIGHTS
 from tuner.backends.cpu.launch import Plan
 from tuner.backends.device import Device
