@@ -33,7 +33,7 @@ def draw_workload(generator, template):
     elif generator.random() < 0.3:
         geometry, least = {"channels": generator.randint(1, 600), "window": (1, 1), "stride": pair(1, 2)}, 1
     else:
-        channels = generator.choice((1, 3, generator.randint(4, 70)))
+        channels = generator.choice((1, 3, generator.randint(4, 70), 16 * generator.randint(8, 24)))
         geometry, least = {"channels": channels, "window": pair(1, 5), "stride": pair(1, 3), "dilation": pair(1, 2)}, 9
     height, width = pair(least, 16)
     filters = generator.choice((generator.randint(1, 9), generator.randint(10, 110)))

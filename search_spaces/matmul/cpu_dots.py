@@ -21,6 +21,8 @@ from tuner.source import Source
 from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
+_ROWS_THAT_REPAY_PAIRING = 4  # int8 weights take longer to become pairs of bfloat16 than floats
+
 
 class DotsPlan(Plan):
     _fields_ = (
@@ -44,6 +46,8 @@ def space(workload: Workload, device: Device) -> Space:
     m = workload["m"]
     # The bias of vpdpbusd would take accumulators of its own, and memory sets the pace without it.
     usable = [name for name in instructions(workload, device, whole_words=True) if name != "vpdpbusd"]
+    if workload["weights"] == "int8" and m < _ROWS_THAT_REPAY_PAIRING:
+        usable = [name for name in usable if INSTRUCTIONS[name].inputs != "bfloat16"]
     return Space(
         {"instruction": usable, "tile_rows": (4, 3, 2, 1), "streams": (4, 3, 2, 6, 8), **STREAM_PARAMETERS},
         {

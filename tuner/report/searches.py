@@ -54,11 +54,16 @@ class Search:
         return {attempt.template: attempt.source_hash for attempt in self.attempts}
 
     def timed(self) -> dict[str, list[tuple[float, str]]]:
-        """The times and schedules, by template, of the undisturbed trials of each template's newest source."""
+        """The times and schedules, by template, of the undisturbed trials of each template's newest source.
+
+        A schedule that failed afterwards is left out.
+        """
         newest = self.newest_sources()
+        last_status = {(attempt.template, attempt.schedule): attempt.status for attempt in self.attempts}
         timed = defaultdict(list)
         for attempt in self.attempts:
-            if attempt.time_us and not attempt.disturbed and attempt.source_hash == newest[attempt.template]:
+            holds = not attempt.disturbed and last_status[attempt.template, attempt.schedule] == "ok"
+            if attempt.time_us and holds and attempt.source_hash == newest[attempt.template]:
                 timed[attempt.template].append((attempt.time_us, attempt.schedule))
         return timed
 

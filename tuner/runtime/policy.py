@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import product
 from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qs, urlencode
@@ -149,8 +150,10 @@ class Policy:
         if not self._wins(neighbours[0][0]) or interpolated <= 0:
             loser = next(race for race, _ in neighbours if self._log_speedup(race) <= 0)
             return Resolution(workload, device, Outcome.TORCH_WON, loser)
-        for race in (race for race, _ in neighbours if self._log_speedup(race) > 0):
-            template = _template_for(workload, device, race)
+        winners = [race for race, _ in neighbours if self._log_speedup(race) > 0]
+        # A schedule that the search would have left out at this size is the last resort.
+        for heuristics, race in product((True, False), winners):
+            template = _template_for(workload, device, race, heuristics)
             if template and _shares_binaries(template, workload, device, race):
                 return Resolution(workload, device, Outcome.BORROWED, race, template)
         return None
@@ -168,5 +171,5 @@ def _shares_binaries(template: Template, workload: Workload, device: Device, nei
     return list(sources(workload, neighbour.schedule, device)) == list(sources(tuned, neighbour.schedule, device))
 
 
-def _template_for(workload: Workload, device: Device, race: Race) -> Template | None:
-    return template_allowing(workload, race.candidate, device) if isinstance(race.schedule, dict) else None
+def _template_for(workload: Workload, device: Device, race: Race, heuristics: bool = True) -> Template | None:
+    return template_allowing(workload, race.candidate, device, heuristics) if isinstance(race.schedule, dict) else None
