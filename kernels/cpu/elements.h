@@ -34,7 +34,11 @@ INLINE Bits zero_extended(Halves halves) {
 
 // For values that fit.
 INLINE Halves truncated(Bits bits) {
-#if USES_AVX2
+#if USES_AVX512
+  Halves halves;
+  __asm__("vpmovdw %1, %0" : "=v"(halves) : "v"(bits));
+  return halves;
+#elif USES_AVX2
   Halves halves;
   __asm__("vextracti128 $1, %1, %0; vpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(bits));
   return halves;

@@ -17,15 +17,16 @@ INLINE Region strip_memory(const Matmul* matmul, const Block* block, long row) {
   return lines_of(BROADCAST_TYPE, matmul->broadcast[block->matrix], plan->broadcast_strides, matmul->plan, block, rows);
 }
 
-// Rows of float32 are read where they lie, and all others become words in the buffer.
+// Rows that already are whole words are read where they lie, and all others become words in the buffer.
 INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip* strip, float* buffer) {
   const TiledPlan* plan = (const TiledPlan*)matmul->plan;
   const Region memory = strip_memory(matmul, block, row);
   const long stride = plan->blocking.block_steps + LINE_FLOATS;
   if (WORD_VALUES == 1 && plan->broadcast_strides.k != 1) {
     copy_transposed(BROADCAST_TYPE, memory, buffer, stride);
-  } else if (BROADCAST_TYPE == FLOAT32) {
-    return point_at_rows(strip, (const float*)memory.start, plan->broadcast_strides.line);
+  } else if (WORD_BYTES(BROADCAST_TYPE) == 4 && WORD != FOUR_BIASED_BYTES &&
+             ((long)memory.start | memory.length | memory.stride) % 4 == 0) {
+    return point_at_rows(strip, (const float*)memory.start, memory.stride / 4);
   } else {
     for (long i = 0; i < memory.rows; ++i) {
       float* words = buffer + i * stride;
