@@ -16,10 +16,13 @@ class Scale(nn.Module):
     def __init__(self):
         super().__init__()
         self.factor, self.shifts, self.terms, self.table = 2, (1.0, 2.0), [1.0], {"gain": 3.0}
+        self.flag = None
         self.inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Hardtanh(-9, 9))
 
     def forward(self, x):
-        return self.inner(x) * self.factor * self.table["gain"] + self.shifts[1] + sum(self.terms)
+        return (
+            self.inner(x) * self.factor * self.table["gain"] + self.shifts[1] + sum(self.terms) + hasattr(self, "flag")
+        )
 
 
 class Negated(Scale):
@@ -61,6 +64,7 @@ def served():
 CHANGES = {
     "a number": lambda scale: setattr(scale, "factor", 5),
     "a number, past __setattr__": lambda scale: vars(scale).update(factor=5),
+    "an attribute removed": lambda scale: delattr(scale, "flag"),
     "a tuple": lambda scale: setattr(scale, "shifts", (1.0, 7.0)),
     "a list, in place": lambda scale: scale.terms.append(4.0),
     "a dictionary, in place": lambda scale: scale.table.update(gain=4.0),

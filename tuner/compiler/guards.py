@@ -96,12 +96,16 @@ def _length_of_tuple(value: Any) -> int | None:
     return len(value) if type(value) is tuple else None
 
 
-def _fact_of(guard: Guard, place: _Place, scope: dict[str, Any]) -> Fact | None:
-    """What the guard checks. None if that could change without a write to a module's dictionaries."""
+def _fact_of(guard: Guard, place: _Place, scope: dict[str, Any], fixed: Collection[str]) -> Fact | None:
+    """What the guard checks. None if that could change without a write to a module's dictionaries.
+
+    `fixed` names the sources whose values are guarded.
+    """
     kind, path, value = guard.inner_create_fn().__name__, place.path, place.value
     keywords = guard.create_fn.keywords if isinstance(guard.create_fn, partial) else {}
     functions: dict[str, Callable[[Any], object]] = {"ID_MATCH": id}
-    if isinstance(value, Module) or type(value) in (dict, tuple, bool):
+    # A number that has no other guard may change at every call, and each change would cost a walk through all facts.
+    if isinstance(value, Module) or type(value) in (dict, tuple) or (_is_constant(value) and guard.name in fixed):
         functions["TYPE_MATCH"] = type
     if _is_constant(value):
         functions |= dict.fromkeys(_VALUE_GUARDS, _text_of_constant)
@@ -109,7 +113,9 @@ def _fact_of(guard: Guard, place: _Place, scope: dict[str, Any]) -> Fact | None:
         functions["SEQUENCE_LENGTH"] = _length_of_tuple
     if kind in functions and path:
         return Fact(functions[kind], [path])
-    if kind == "NOT_PRESENT_IN_GENERIC_DICT" and isinstance(value, Module):
+    if (kind == "NOT_PRESENT_IN_GENERIC_DICT" and isinstance(value, Module)) or (
+        kind == "HASATTR" and _is_plain_attribute(value, keywords["attr"])
+    ):
         return Fact(partial(is_, MISSING), [(*path, keywords["attr"])])
     if kind == "DUPLICATE_INPUT" and (other := _place_of(keywords["source_b"], scope)) and other.root == place.root:
         return Fact(is_, [path, other.path])
@@ -133,8 +139,9 @@ def join_module_guards() -> None:
         return
     scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
     guards, facts = TracingContext.get().guards_context.dynamo_guards, defaultdict(list)
+    fixed = {guard.name for guard in guards if guard.inner_create_fn().__name__ in _VALUE_GUARDS}
     for guard in list(guards):
-        if (place := _place_of(guard.originating_source, scope)) and (fact := _fact_of(guard, place, scope)):
+        if (place := _place_of(guard.originating_source, scope)) and (fact := _fact_of(guard, place, scope, fixed)):
             facts[place.root].append(fact)
             guards.inner.discard(guard)
     for root, found in facts.items():

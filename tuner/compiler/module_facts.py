@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -59,20 +58,18 @@ class _Snapshot:
         self.root = weakref.ref(root, on_release)
         self._modules = [value for value in below if isinstance(value, Module) and value is not root]
         self._classes = list(map(type, [root, *self._modules]))
-        self._module_dicts = list(map(vars, [root, *self._modules]))
-        self._other_dicts = [value for value in below if type(value) is dict]
+        self._dicts = [*map(vars, [root, *self._modules]), *(value for value in below if type(value) is dict)]
         self._entries = walk.entries
         self._versions: int | None = None
 
     def is_current(self, root: Module) -> bool:
         """Each write gives a dictionary a new version. Only then are the entries that the walk read compared."""
-        modules = [root, *self._modules]
-        if list(map(type, modules)) != self._classes:
+        # The model's weights have pushed these objects out of the cache. Copying a list fetches many of them at once.
+        modules, dicts = [root, *self._modules], self._dicts.copy()
+        if list(map(type, modules)) != self._classes or not all(map(is_, map(vars, modules), dicts)):
             return False
-        versions = hash(tuple(map(dict_version, chain(map(vars, modules), self._other_dicts))))
-        if versions != self._versions:
-            same_entries = (entries.get(key, MISSING) is value for entries, key, value in self._entries)
-            if not (all(map(is_, map(vars, modules), self._module_dicts)) and all(same_entries)):
+        if (versions := hash(tuple(map(dict_version, dicts)))) != self._versions:
+            if not all(entries.get(key, MISSING) is value for entries, key, value in self._entries):
                 return False
             self._versions = versions
         return True
