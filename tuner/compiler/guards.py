@@ -129,7 +129,7 @@ def _module_facts(builder: GuardBuilder, guard: Guard, facts: Sequence[Fact]) ->
         # Dynamo then drops the graph when the object is freed, before another can get its address.
         builder.id_ref(reduce(item_of, path, root), f"{guard.name} at {path}")
     code = f"modules_and_weights_are_unchanged({builder.arg_ref(guard)})"
-    check = {"modules_and_weights_are_unchanged": FactCheck(root, facts)}
+    check: dict[str, object] = {"modules_and_weights_are_unchanged": FactCheck(root, facts)}
     builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars=check)
 
 

@@ -19,7 +19,8 @@ def item_of(container: Any, key: Key) -> Any:
         container = vars(container)
     if type(container) is dict:
         return container.get(key, MISSING)
-    return container[key] if type(container) is tuple and key in range(len(container)) else MISSING
+    is_index = type(container) is tuple and isinstance(key, int) and 0 <= key < len(container)
+    return container[int(key)] if is_index else MISSING
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class _Walk:
 
     def __init__(self, root: Module) -> None:
         self.values: dict[Path, Any] = {(): root}
-        self.entries: list[tuple[dict[Key, Any], Key, Any]] = []
+        self.entries: list[tuple[dict[Any, Any], Key, Any]] = []
 
     def value(self, path: Path) -> Any:
         if path not in self.values:
