@@ -14,7 +14,9 @@ from tuner.workloads.workload import Workload
 class Instruction:
     word: str  # as words.h names it
     values: int  # along k, in each 32-bit word
-    inputs: str = ""  # the type that it takes, as weights too unless they are int8; by default, any floating-point type
+    inputs: str = (
+        ""  # the type that it takes, with weights of that type or integers; by default, any floating-point type
+    )
     needs: Mapping[str, str] | None = None  # the targets that have it, each with the feature that it needs, if any
     spare_registers: int = 0
 
@@ -50,7 +52,7 @@ def instructions(workload: Workload, device: Device, whole_words: bool) -> Seque
     inputs, weights = operand_types(workload)
 
     def usable(one: Instruction) -> bool:
-        takes_types = inputs == one.inputs and weights in (inputs, "int8") if one.inputs else inputs != "int8"
+        takes_types = inputs == one.inputs and weights in (inputs, "int8", "int4") if one.inputs else inputs != "int8"
         present = one.needs is None or one.needs.get(device.target) in ("", *device.features)
         return takes_types and present and (whole_words or one.values == 1)
 

@@ -113,7 +113,9 @@ def blocking(matmul: Matmul, workload: Workload, schedule: Schedule, device: Dev
     )
     block_rows = ceil_div(row_units, row_parts * row_blocks) * row_unit
 
-    panel_floats = odd_lines((block_steps + 1) * panel)  # vpdpbusd needs one more step, which corrects its bias
+    # Codes of int4 may be followed by two steps of scales for every 16. vpdpbusd needs a step that corrects its bias.
+    extra_steps = block_steps // 8 if workload.values.get("weights") == "int4" else 1
+    panel_floats = odd_lines((block_steps + extra_steps) * panel)
     sums_offset = 0 if is_prepacked(workload) else block_columns // panel * panel_floats
     sums_floats = round_up(block_rows * block_columns, LINE_FLOATS)
     strip_offset = sums_offset + matrices * sums_floats

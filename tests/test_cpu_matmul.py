@@ -114,12 +114,14 @@ def check_drawn_cases(template, target, types, compiled, rows, layouts, cases=12
         ("avx512", "int8", "vpdpbusd", "a", 4, 2),
         ("avx512", "int8", "vpdpbusd", "b", 4, 2),
         ("avx512", "int4 to float32", "fma", "b", 4, 2),
+        ("avx512", "int4", "vdpbf16ps", "b", 12, 2),
         ("neon", "float16", "fma", "b", 12, 1),
         ("neon", "bfloat16", "bfdot", "a", 4, 2),
         ("neon", "int8 weights", "bfdot", "b", 4, 2),
         ("neon", "int8", "sdot", "b", 4, 2),
         ("neon", "int8", "integer", "b", 4, 2),
         ("neon", "int4", "fma", "b", 4, 2),
+        ("neon", "int4", "bfdot", "b", 4, 2),
     ],
 )
 def test_tiled_agrees_with_float64(target, types, instruction, packed, rows, vectors):

@@ -60,10 +60,10 @@ INLINE Region packed_memory(const Matmul* matmul, const Block* block) {
   const Blocking* plan = matmul->plan;
   const char* packed = matmul->packed[block->matrix];
   if (PACKED_TYPE != INT4) return lines_of(PACKED_TYPE, packed, plan->packed_strides, plan, block, block->columns);
-  const long first = block->columns.first / INT4_BLOCK, step_bytes = INT4_BLOCK / 2;
-  return (Region){packed + (first * plan->k + block->steps.first) * step_bytes,
+  const long first = block->columns.first / INT4_BLOCK, step_bytes = WORD_VALUES * INT4_BLOCK / 2;
+  return (Region){packed + (first * plan->steps + block->steps.first) * step_bytes,
                   ceil_div(block->columns.end, INT4_BLOCK) - first, length_of(block->steps) * step_bytes,
-                  plan->k * step_bytes};
+                  plan->steps * step_bytes};
 }
 
 INLINE void pack_int4(const Matmul* matmul, const Block* block, float* panels) {
@@ -74,13 +74,16 @@ INLINE void pack_int4(const Matmul* matmul, const Block* block, float* panels) {
     const Int4Columns codes = int4_columns(matmul->packed[block->matrix], plan->columns, plan->k, column);
     float* to = panels + done / PANEL * plan->panel_floats + done % PANEL;
     for (long step = block->steps.first; step < block->steps.end;) {
-      const long group = step / plan->group, end = MIN((group + 1) * plan->group, block->steps.end);
+      const long group = step * WORD_VALUES / plan->group;
+      const long end = SCALES_CHUNKS ? step + CHUNK_STEPS : MIN((group + 1) * plan->group, block->steps.end);
       const Element* pair = pairs + 2 * (group * plan->columns + column);
       const Int4Scales scales = int4_scales(pair);
       __builtin_prefetch(pair + 2 * INT4_BLOCK);
       for (; step < end; step += UNROLLED_STEPS)
-        UNROLL for (int i = 0; i < UNROLLED_STEPS; ++i, to += PANEL)
-          store(to, int4_codes(codes, step + i) * scales.scale + scales.offset);
+        UNROLL for (long i = 0, k = step * WORD_VALUES; i < UNROLLED_STEPS; ++i, k += WORD_VALUES, to += PANEL)
+          store(to, SCALES_CHUNKS ? bfloat16_pairs(int4_codes(codes, k), int4_codes(codes, k + 1))
+                                  : int4_codes(codes, k) * scales.scale + scales.offset);
+      if (SCALES_CHUNKS) store(to, scales.scale), store(to + PANEL, scales.offset), to += 2 * PANEL;
     }
   }
 }

@@ -10,6 +10,11 @@ enum { PANEL = TILE_VECTORS * LANES, UNROLLED_STEPS = 4, USUAL_TURN_STEPS = 64 }
 // The prefetches in an unrolled loop that keep up with the panels, where two strips pass over each.
 enum { STREAM_LINES = (UNROLLED_STEPS * PANEL / LINE_FLOATS + 1) / 2 };
 
+// A scaled int4 weight does not fit in bfloat16, so there the panels hold the codes, in chunks that lie within a group.
+// Two more steps follow each chunk, with its scales and its offsets. After a row's words come the totals of its chunks.
+#define SCALES_CHUNKS (WEIGHTS == INT4 && WORD == TWO_BFLOAT16S)
+enum { CHUNK_STEPS = 16 };
+
 typedef struct {
   const float* rows[TILE_ROWS];  // all readable, even beyond `height`
   long height, steps;
@@ -64,22 +69,21 @@ INLINE void add_rows(Vector tile[TILE_ROWS][TILE_VECTORS], const float* from, lo
   }
 }
 
-// `height` and `width` are constants in each copy, which keeps the tile in registers.
-INLINE void multiply_fixed(Strip* strip, const float* panel, const Destination* to, long column, int height,
-                           int width) {
+INLINE void take_prefetch_turn(Strip* strip) {
+  for (Prefetcher* ahead = strip->ahead; ahead < strip->ahead + strip->prefetchers; ++ahead) prefetch_some(ahead);
+}
+
+INLINE void sum_steps(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const rows[TILE_ROWS], Strip* strip,
+                      const float* panel, int height, int width) {
   const long steps = strip->steps, stream_bytes = strip->stream_bytes;
   const char* stream = strip->stream;
-  Vector tile[TILE_ROWS][TILE_VECTORS];
-  const float* rows[TILE_ROWS];
-  UNROLL for (int row = 0; row < height; ++row) {
-    rows[row] = strip->rows[row];
+  UNROLL for (int row = 0; row < height; ++row)
     UNROLL for (int v = 0; v < width; ++v)  // such a panel ends in a step that takes the bias of the bytes off
       tile[row][v] = WORD == FOUR_BIASED_BYTES ? load(panel + steps * PANEL + v * LANES) : splat(0);
-  }
 
   long step = 0;
   while (step + UNROLLED_STEPS <= steps) {
-    for (Prefetcher* ahead = strip->ahead; ahead < strip->ahead + strip->prefetchers; ++ahead) prefetch_some(ahead);
+    take_prefetch_turn(strip);
     const long last = (strip->prefetchers ? MIN(step + strip->turn_steps, steps) : steps) - UNROLLED_STEPS;
     for (; step <= last; step += UNROLLED_STEPS) {
       UNROLL for (int line = 0; line < PREPACKED * STREAM_LINES; ++line, stream += stream_bytes)
@@ -93,6 +97,40 @@ INLINE void multiply_fixed(Strip* strip, const float* panel, const Destination* 
   }
   for (; step < steps; ++step, panel += PANEL) add_step(tile, rows, step, panel, height, width);
   if (PREPACKED) strip->stream = stream;
+}
+
+// The tile holds one chunk's sums of codes, and the scaled sums wait in L1.
+INLINE void sum_chunks(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const rows[TILE_ROWS], Strip* strip,
+                       const float* panel, int height, int width) {
+  volatile Vector sums[TILE_ROWS][TILE_VECTORS];
+  UNROLL for (int row = 0; row < height; ++row)
+    UNROLL for (int v = 0; v < width; ++v) sums[row][v] = splat(0);
+  const long steps = strip->steps;
+  for (long step = 0, total = steps, next_turn = 0; step < steps; ++total, panel += 2 * PANEL) {
+    if (step >= next_turn) take_prefetch_turn(strip), next_turn += strip->turn_steps;
+    UNROLL for (int row = 0; row < height; ++row)
+      UNROLL for (int v = 0; v < width; ++v) tile[row][v] = splat(0);
+    do {
+      UNROLL for (int i = 0; i < UNROLLED_STEPS; ++i, panel += PANEL) add_step(tile, rows, step + i, panel, height, width);
+    } while ((step += UNROLLED_STEPS) & (CHUNK_STEPS - 1));
+    UNROLL for (int row = 0; row < height; ++row)
+      UNROLL for (int v = 0; v < width; ++v) {
+        const Vector sum = multiply_add(sums[row][v], tile[row][v], load(panel + v * LANES));
+        sums[row][v] = multiply_add(sum, splat(rows[row][total]), load(panel + PANEL + v * LANES));
+      }
+  }
+  UNROLL for (int row = 0; row < height; ++row)
+    UNROLL for (int v = 0; v < width; ++v) tile[row][v] = sums[row][v];
+}
+
+// `height` and `width` are constants in each copy, which keeps the tile in registers.
+INLINE void multiply_fixed(Strip* strip, const float* panel, const Destination* to, long column, int height,
+                           int width) {
+  Vector tile[TILE_ROWS][TILE_VECTORS];
+  const float* rows[TILE_ROWS];
+  UNROLL for (int row = 0; row < height; ++row) rows[row] = strip->rows[row];
+  if (SCALES_CHUNKS) sum_chunks(tile, rows, strip, panel, height, width);
+  else sum_steps(tile, rows, strip, panel, height, width);
 
   const long kept_rows = strip->height, stride = to->stride, activation = to->activation;
   if (to->earlier) add_rows(tile, to->earlier + column, to->earlier_stride, kept_rows, height, width);

@@ -58,11 +58,12 @@ INLINE Shorts load_byte_pairs(const void* from) {
 #endif
 }
 
-// Every int8 is exact in bfloat16, so the lower half of its float32 is zero.
-INLINE Vector as_bfloat16_pairs(Shorts pairs) {
-  const Vector first = __builtin_convertvector((Integers)((Bits)pairs << 16) >> 16, Vector);
-  const Vector second = __builtin_convertvector((Integers)pairs >> 16, Vector);
-  return (Vector)((Bits)first >> 16 | (Bits)second);
+// For values that are exact in bfloat16, as int8s and int4 codes are, so that their lower halves are zero.
+INLINE Vector bfloat16_pairs(Vector first, Vector second) { return (Vector)((Bits)first >> 16 | (Bits)second); }
+
+INLINE Vector shorts_as_bfloat16s(Shorts pairs) {
+  const Integers first = (Integers)((Bits)pairs << 16) >> 16, second = (Integers)pairs >> 16;
+  return bfloat16_pairs(__builtin_convertvector(first, Vector), __builtin_convertvector(second, Vector));
 }
 
 // The table of how each type is unpacked.
@@ -70,7 +71,7 @@ INLINE Vector load_words(int type, const void* from) {
   if (WORD_BYTES(type) == 4) return *(const UnalignedWords*)from;
   if (type != INT8) return load_as(type, from);
   if (WORD == TWO_SHORTS) return (Vector)load_byte_pairs(from);
-  if (WORD == TWO_BFLOAT16S) return as_bfloat16_pairs(load_byte_pairs(from));
+  if (WORD == TWO_BFLOAT16S) return shorts_as_bfloat16s(load_byte_pairs(from));
   return WORD == ONE_INTEGER ? (Vector)load_bytes(from) : __builtin_convertvector(load_bytes(from), Vector);
 }
 

@@ -82,8 +82,10 @@ def make_plan(workload: Workload, schedule: Schedule, device: Device, strides: G
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    strides = geometry(workload, arguments)
-    if not strides or (INSTRUCTIONS[schedule["instruction"]].values > 1 and (strides.a.k, strides.b.k) != (1, 1)):
+    if not (strides := geometry(workload, arguments)):
+        return None
+    has_whole_words = strides.a.k == 1 and (strides.b.k == 1 or workload["weights"] == "int4")
+    if INSTRUCTIONS[schedule["instruction"]].values > 1 and not has_whole_words:
         return None
     plan, width = make_plan(workload, schedule, device, strides), schedule["tile_vectors"] * lanes(device)
     positions = WEIGHTS[: plan.blocking.matrices] if cpu_tiles.is_prepacked(workload) else ()
