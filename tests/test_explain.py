@@ -203,6 +203,12 @@ def test_failures_that_differ_only_in_numbers_share_a_cause():
     ]
 
 
+def test_the_time_of_a_schedule_that_later_proved_wrong_is_left_out():
+    trials = [("fast", "ok", 1.0), ("slow", "timeout", None), ("slow", "ok", 2.0), ("fast", "wrong", None)]
+    search = Search("w", "d", attempts=[Attempt("run", "t", *trial, "", "") for trial in trials])
+    assert search.timed() == {"t": [(2.0, "slow")]}
+
+
 def compile_as_told(text, folder):
     (folder / "kernel.c").write_text(text)
     for command in re.findall(r"^// +(cc .*)", text, re.MULTILINE):

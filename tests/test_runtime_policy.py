@@ -12,9 +12,11 @@ import torch
 from support import made_up_race, plant
 
 import tuner
+from search_spaces.matmul import cpu_tiled
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
 from tuner.runtime.policy import Policy
+from tuner.space import Heuristic
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import parse_workload
 
@@ -141,7 +143,21 @@ def test_a_borrowed_schedule_must_meet_its_constraints_at_the_new_size(db):
     identity = {"template": few_rows.name, "winner": few_rows.name, "source_hash": few_rows.source_hash}
     plant(db, matmul(most), schedule=schedule, **identity)
     assert resolve(db, matmul(most)).outcome == "hit"
-    assert resolve(db, matmul(most + 1)).outcome == "miss"
+    assert resolve(db, matmul(most + 1)).template.name == "cpu_tiled"  # from the farther neighbour
+
+
+def test_a_schedule_that_only_a_heuristic_rules_out_is_borrowed_last(db, monkeypatch):
+    def resolved_with(constraint):
+        monkeypatch.setattr(cpu_tiled, "space", lambda *given: replace(space(*given), constraints={"it": constraint}))
+        return resolve(db, matmul(65))
+
+    space = cpu_tiled.space
+    schedule = dict(space(parse_workload(matmul(64)), cpu_device()).default())
+    plant(db, matmul(64), schedule=schedule)
+    plant(db, matmul(128), schedule=schedule | {"prefetch_steps": 16})
+    assert resolved_with(Heuristic(lambda s: s.prefetch_steps)).race.workload == matmul(128)
+    assert resolved_with(Heuristic(lambda s: False)).race.workload == matmul(64)
+    assert resolved_with(lambda s: False).outcome == "miss"
 
 
 def test_a_schedule_is_not_borrowed_where_it_would_need_another_binary(db):
