@@ -21,6 +21,7 @@ from search_spaces.common import ALL_ACTIVATIONS
 from search_spaces.cpu_arithmetic import INSTRUCTIONS
 from search_spaces.matmul import int4
 from search_spaces.matmul.operands import WEIGHTS, Operands
+from tuner.backends import cache
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.checking.check import Check
 from tuner.workloads.applicability import usable_templates
@@ -266,3 +267,13 @@ def test_calls_from_several_threads_give_identical_bits(template):
         first, *others = pool.map(lambda _: call(*arguments)[0], range(9))
     torch.testing.assert_close(first, arguments[0] @ arguments[1])
     assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_call_as_in_a_graph_gives_each_set_of_arguments_its_own_result():
+    workload, device = matmul("m=19,n=40,k=33,bias=true"), cpu_device()
+    implementation, schedule = implementation_of(workload, "cpu_tiled"), default_schedule(workload, "cpu_tiled", device)
+    modules = [cache.load(cache.build(source)) for source in implementation.sources(workload, schedule, device)]
+    call = implementation.bind(modules, workload, schedule, device, arguments_of(workload))
+    timed = call.as_in_a_graph([arguments_of(workload, seed) for seed in range(2)])
+    results = [run()[0] for run in timed * 2]
+    assert all(torch.equal(got, call(*arguments_of(workload, turn % 2))[0]) for turn, got in enumerate(results))

@@ -7,13 +7,15 @@ then the outputs, and last the scratch memory. Since a call is only this data, c
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu
 
 from tuner.backends.cpu.compiler import CpuModule
-from tuner.definitions import Preparation
+from tuner.definitions import Arguments, Preparation
 
 
 class Plan(ctypes.Structure):
@@ -62,10 +64,13 @@ class NativeCall:
     def entry_address(self) -> int | None:
         return ctypes.cast(cast(Any, self._entry[0]), ctypes.c_void_p).value
 
+    def _input_addresses(self, arguments: Arguments) -> list[int | None]:
+        given = len(arguments)
+        return [arguments[i].data_ptr() if i < given and arguments[i] is not None else None for i in self.inputs]
+
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         run, plan, address_list = self._entry
-        first, given = arguments[0], len(arguments)
-        addresses = [arguments[i].data_ptr() if i < given and arguments[i] is not None else None for i in self.inputs]
+        first, addresses = arguments[0], self._input_addresses(arguments)
         outputs = [first.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self.outputs]
         addresses += map(Tensor.data_ptr, outputs)
         if self.scratch_bytes:
@@ -73,3 +78,21 @@ class NativeCall:
             addresses.append(scratch.data_ptr())
         run(plan, address_list(*addresses))
         return outputs
+
+    def as_in_a_graph(self, sets: Sequence[Arguments]) -> list[Callable[[], Sequence[Tensor]]]:
+        """A call for each set of arguments that does only what a compiled graph does: allocate outputs, and run."""
+        run, plan, address_list = self._entry
+        scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8)
+        layouts = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in self.outputs]
+
+        def call(addresses: Any, _kept_alive: object) -> Sequence[Tensor]:
+            outputs = [_empty_strided_cpu(*layout) for layout in layouts]
+            for position, output in enumerate(outputs, len(self.inputs)):
+                addresses[position] = output.data_ptr()
+            run(plan, addresses)
+            return outputs
+
+        after_inputs = [*[None] * len(self.outputs), scratch.data_ptr()]
+        return [
+            partial(call, address_list(*self._input_addresses(each), *after_inputs), (each, scratch)) for each in sets
+        ]

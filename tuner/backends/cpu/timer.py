@@ -3,14 +3,17 @@
 import itertools
 import math
 import time
+import timeit
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
 from tuner.backends import Sampler
 from tuner.backends.cpu import team
+from tuner.backends.cpu.launch import NativeCall
 from tuner.backends.cpu.peaks import Peaks
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -56,13 +59,14 @@ class CpuTimer:
     ) -> Sampler:
         """The count of calls follows the fastest sample so far, so that one stall cannot leave it too low."""
         fastest_s = math.inf
+        calls = call.as_in_a_graph(sets) if isinstance(call, NativeCall) else [partial(call, *each) for each in sets]
 
         def sample() -> float:
             nonlocal fastest_s
-            batch = [sets[next(self._turns) % len(sets)] for _ in range(math.ceil(_SAMPLE_S / fastest_s) or 1)]
+            batch = [calls[next(self._turns) % len(sets)] for _ in range(math.ceil(_SAMPLE_S / fastest_s) or 1)]
             start = time.perf_counter()
-            for arguments in batch:
-                call(*arguments)
+            for run in batch:
+                run()
             each_s = (time.perf_counter() - start) / len(batch)
             fastest_s = min(fastest_s, each_s)
             return each_s * 1e6
@@ -72,8 +76,10 @@ class CpuTimer:
         return sample
 
     def launch_us(self, call: Call, arguments: Arguments) -> float:
-        """A sample already includes all of the host's time."""
-        return 0.0
+        """What a call from Python takes beyond its sample. Only a native call's sample leaves anything out."""
+        if not isinstance(call, NativeCall):
+            return 0.0
+        return 1e6 * min(timeit.repeat(lambda: call.as_in_a_graph([arguments]), number=1, repeat=20))
 
     def eager_us(self, device_us: float, host_us: float) -> float:
         return device_us + host_us
