@@ -1,6 +1,7 @@
 // Convolution as a matmul: a row is an output pixel, a column is a filter, and k runs over the window's taps and their
 // channels. The weights are packed. Where a block's part of a window is contiguous, it is read in place. Otherwise
 // windows are gathered a strip at a time, so they never leave L1.
+#define ROWS_IN_RUNS (ELEMENT == FLOAT32)
 #include "blocked.h"
 #include "image.h"
 
@@ -12,7 +13,7 @@ typedef struct {
   long window_height, window_width, stride_y, stride_x, dilation_y, dilation_x;
   long run_taps;   // taps that lie side by side in memory: the window's width, or 1
   long is_matrix;  // whether each window is one pixel, and those lie evenly apart
-  long spare_pixels;  // that a vector covers; 0 where gather_inner_strip does not apply
+  long spare_pixels;  // that a vector covers; 0 where find_inner_strip does not apply
 } DirectPlan;
 
 typedef struct {
@@ -74,18 +75,26 @@ INLINE void gather_window(const DirectPlan* plan, const Element* input, Position
   }
 }
 
-// The quick way, for a strip whose whole windows lie inside one band of the image, with a vector to spare on the right.
+// The quick way, for a strip whose whole windows lie inside one band of the image.
 // It matters for a model's first layer, whose runs of three channels are so short that finding them outweighs the sums.
-INLINE int gather_inner_strip(const DirectPlan* plan, const Element* input, Position pixel, long pixels, float* buffer,
-                              long stride) {
+// Float32 is read in place, with a run for each row of the window. Other types need a vector to spare on the right.
+INLINE int find_inner_strip(const DirectPlan* plan, const Element* input, Position pixel, Strip* strip, float* buffer,
+                            long stride) {
   const Image* image = &plan->image;
+  const long pixels = strip->height;
   const long top = pixel.y * plan->stride_y, left = pixel.x * plan->stride_x;
   const long bottom = top + (plan->window_height - 1) * plan->dilation_y;
-  const long right = left + (pixels - 1) * plan->stride_x + plan->window_width + plan->spare_pixels;
+  const long last_window = left + (pixels - 1) * plan->stride_x;
+  const long right = last_window + plan->window_width - 1 + (ROWS_IN_RUNS ? 0 : 1 + plan->spare_pixels);
   const Element* corner = pixel_at(image, input, pixel.batch, top, left);
   if (!corner || !pixel_at(image, input, pixel.batch, bottom, right) || pixel.x + pixels > image->output_width)
     return 0;
   const long run = plan->window_width * image->channels / WORD_VALUES, pixel_step = plan->stride_x * image->channels;
+  if (ROWS_IN_RUNS) {
+    point_at_rows(strip, (const float*)corner, pixel_step);
+    strip->runs = plan->window_height, strip->run_steps = run, strip->run_stride = plan->dilation_y * image->row_stride;
+    return 1;
+  }
   for (long y = 0; y < plan->window_height; ++y, corner += plan->dilation_y * image->row_stride, buffer += run)
     for (long done = 0; done < run; done += LANES)
       UNROLL for (int i = 0; i < TILE_ROWS; ++i)
@@ -104,7 +113,7 @@ INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip
 
   Position pixel = position_at(row, image->output_height, image->output_width);
   point_at_rows(strip, buffer, stride);
-  if (plan->spare_pixels && gather_inner_strip(plan, input, pixel, strip->height, buffer, stride)) return;
+  if (plan->spare_pixels && find_inner_strip(plan, input, pixel, strip, buffer, stride)) return;
   const Tap tap = tap_at(plan, first), last = tap_at(plan, first + strip->steps * WORD_VALUES - 1);
   const int is_run = ELEMENT == FLOAT32 && lie_side_by_side(plan, tap, last);
   for (long i = 0; i < strip->height; ++i, advance(&pixel, image->output_height, image->output_width)) {

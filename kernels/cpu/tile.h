@@ -2,9 +2,14 @@
 //   TILE_ROWS, TILE_VECTORS   its size
 //   PREFETCH_STEPS            how far ahead the panel is brought into L1; 0 leaves it to the hardware
 //   PREPACKED                 whether the panels were packed once for all calls, and so come straight from memory
+//   ROWS_IN_RUNS              whether a strip's rows may be in pieces, as a convolution's windows are
 #pragma once
 #include "epilogue.h"
 #include "regions.h"
+
+#ifndef ROWS_IN_RUNS
+#define ROWS_IN_RUNS 0
+#endif
 
 enum { PANEL = TILE_VECTORS * LANES, UNROLLED_STEPS = 4, USUAL_TURN_STEPS = 64 };
 // The prefetches in an unrolled loop that keep up with the panels, where two strips pass over each.
@@ -18,6 +23,7 @@ enum { CHUNK_STEPS = 16 };
 typedef struct {
   const float* rows[TILE_ROWS];  // all readable, even beyond `height`
   long height, steps;
+  long runs, run_steps, run_stride;  // under ROWS_IN_RUNS, a row is several runs that lie apart
   int prefetchers;  // in use
   long turn_steps;  // between their turns; a multiple of UNROLLED_STEPS
   Prefetcher ahead[2];
@@ -42,6 +48,7 @@ INLINE long turns_of(const Strip* strip, long columns) {
 }
 
 INLINE void point_at_rows(Strip* strip, const float* first, long stride) {
+  strip->runs = 1, strip->run_steps = strip->steps;
   UNROLL for (int row = 0; row < TILE_ROWS; ++row) strip->rows[row] = first + MIN(row, strip->height - 1) * stride;
 }
 
@@ -73,14 +80,10 @@ INLINE void take_prefetch_turn(Strip* strip) {
   for (Prefetcher* ahead = strip->ahead; ahead < strip->ahead + strip->prefetchers; ++ahead) prefetch_some(ahead);
 }
 
-INLINE void sum_steps(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const rows[TILE_ROWS], Strip* strip,
-                      const float* panel, int height, int width) {
-  const long steps = strip->steps, stream_bytes = strip->stream_bytes;
+INLINE void add_run(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const rows[TILE_ROWS], Strip* strip,
+                    const float* panel, int height, int width) {
+  const long steps = strip->run_steps, stream_bytes = strip->stream_bytes;
   const char* stream = strip->stream;
-  UNROLL for (int row = 0; row < height; ++row)
-    UNROLL for (int v = 0; v < width; ++v)  // such a panel ends in a step that takes the bias of the bytes off
-      tile[row][v] = WORD == FOUR_BIASED_BYTES ? load(panel + steps * PANEL + v * LANES) : splat(0);
-
   long step = 0;
   while (step + UNROLLED_STEPS <= steps) {
     take_prefetch_turn(strip);
@@ -99,6 +102,17 @@ INLINE void sum_steps(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const r
   if (PREPACKED) strip->stream = stream;
 }
 
+INLINE void sum_runs(Vector tile[TILE_ROWS][TILE_VECTORS], const float* rows[TILE_ROWS], Strip* strip,
+                     const float* panel, int height, int width) {
+  UNROLL for (int row = 0; row < height; ++row)
+    UNROLL for (int v = 0; v < width; ++v)  // such a panel ends in a step that takes the bias of the bytes off
+      tile[row][v] = WORD == FOUR_BIASED_BYTES ? load(panel + strip->steps * PANEL + v * LANES) : splat(0);
+  for (long runs = ROWS_IN_RUNS ? strip->runs : 1; runs > 0; --runs, panel += strip->run_steps * PANEL) {
+    add_run(tile, rows, strip, panel, height, width);
+    UNROLL for (int row = 0; row < height; ++row) rows[row] += strip->run_stride;
+  }
+}
+
 // The tile holds one chunk's sums of codes, and the scaled sums wait in L1.
 INLINE void sum_chunks(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const rows[TILE_ROWS], Strip* strip,
                        const float* panel, int height, int width) {
@@ -111,7 +125,8 @@ INLINE void sum_chunks(Vector tile[TILE_ROWS][TILE_VECTORS], const float* const 
     UNROLL for (int row = 0; row < height; ++row)
       UNROLL for (int v = 0; v < width; ++v) tile[row][v] = splat(0);
     do {
-      UNROLL for (int i = 0; i < UNROLLED_STEPS; ++i, panel += PANEL) add_step(tile, rows, step + i, panel, height, width);
+      UNROLL for (int i = 0; i < UNROLLED_STEPS; ++i, panel += PANEL)
+        add_step(tile, rows, step + i, panel, height, width);
     } while ((step += UNROLLED_STEPS) & (CHUNK_STEPS - 1));
     UNROLL for (int row = 0; row < height; ++row)
       UNROLL for (int v = 0; v < width; ++v) {
@@ -130,7 +145,7 @@ INLINE void multiply_fixed(Strip* strip, const float* panel, const Destination* 
   const float* rows[TILE_ROWS];
   UNROLL for (int row = 0; row < height; ++row) rows[row] = strip->rows[row];
   if (SCALES_CHUNKS) sum_chunks(tile, rows, strip, panel, height, width);
-  else sum_steps(tile, rows, strip, panel, height, width);
+  else sum_runs(tile, rows, strip, panel, height, width);
 
   const long kept_rows = strip->height, stride = to->stride, activation = to->activation;
   if (to->earlier) add_rows(tile, to->earlier + column, to->earlier_stride, kept_rows, height, width);
