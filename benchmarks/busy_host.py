@@ -50,6 +50,16 @@ def slowdown(record: tuner.Record) -> float:
     return max(result.own_us / result.baseline_us for result in results)
 
 
+def eager_slowdown(record: tuner.Record) -> float:
+    """The time of `tuner.ops.linear` over torch's. It is 0 where the look-up's cost leaves eager calls with torch."""
+    workload, timer = parse_workload(record.workload), hardware("cpu").timer(cpu_device())
+    a, b, bias, *_ = workload.operator.problem().make_arguments(workload, torch.Generator().manual_seed(0))
+    ours, theirs = (timer.sampler(call, [(a, b.t(), bias)]) for call in (tuner.ops.linear, torch.nn.functional.linear))
+    result = compare(ours, theirs, BUDGET_S, stalled_s=timer.stalled_s, uses_whole_budget=True)
+    is_served = any((row.workload, row.outcome) == (record.workload, "hit") for row in tuner.stats())
+    return is_served * result.own_us / result.baseline_us
+
+
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -57,17 +67,23 @@ def main() -> int:
     parser.add_argument("--busy", type=int, default=4)
     parser.add_argument("--trials", type=int, default=4)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as busy:
-        for _ in range(options.busy):
-            busy.callback(busy.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
-        workloads = small_workloads(options.workloads)
-        records = tuner.tune(workloads, trials=options.trials, device="cpu", db=Path(folder, "busy.db"), progress=True)
-
     slowdowns = []
-    print("| Workload | Provisional | Stored speed-up | Time ÷ torch's, when quiet |\n|---|---|--:|--:|")
-    for record in (record for record in records if record.template != "torch"):
-        slowdowns.append(slowdown(record))
-        print(f"| {record.workload} | {record.provisional} | {record.speedup:.2f}× | {slowdowns[-1]:.2f} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        db, workloads = Path(folder, "busy.db"), small_workloads(options.workloads)
+        with ExitStack() as busy:
+            for _ in range(options.busy):
+                busy.callback(busy.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+            records = tuner.tune(workloads, trials=options.trials, device="cpu", db=db, progress=True)
+        tuner.use(db)
+        print(
+            "| Workload | Provisional | Stored speed-up | Time ÷ torch's when quiet, in a graph | And called eagerly |"
+        )
+        print("|---|---|--:|--:|--:|")
+        for record in (record for record in records if record.template != "torch"):
+            compiled, eager = slowdown(record), eager_slowdown(record)
+            slowdowns.append(max(compiled, eager))
+            cells = f"{record.speedup:.2f}× | {compiled:.2f} | {f'{eager:.2f}' if eager else 'torch runs'}"
+            print(f"| {record.workload} | {record.provisional} | {cells} |", flush=True)
     false_wins = sum(each > TOLERATED_SLOWDOWN for each in slowdowns)
     print(
         f"\nOf {len(records)} records, {sum(record.provisional for record in records)} are provisional, "

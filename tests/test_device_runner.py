@@ -10,6 +10,7 @@ from tuner.definitions import Preparation
 from tuner.measuring.buffers import WorkloadBuffers
 from tuner.measuring.device_runner import DeviceRunner
 from tuner.measuring.journal import Journal
+from tuner.measuring.race import Comparison
 from tuner.measuring.requests import Entry, RaceRequest, TrialRequest
 from tuner.space import Candidate
 
@@ -65,6 +66,18 @@ def test_a_race_gives_every_contender_the_highest_launch_count(runner, monkeypat
     workload = doubling("fast", baseline_s=0)
     assert runner.perform(RaceRequest(workload.text, [entry(runner, workload, "fast")], 0, False), workload).figures
     assert given == [7, 7]
+
+
+@pytest.mark.parametrize(("torchs_best_us", "wins"), [(15.0, False), (500.0, True)])
+def test_a_disturbed_race_wins_eagerly_only_if_its_best_times_do(runner, monkeypatch, torchs_best_us, wins):
+    stalled = Comparison(10.0, 900.0, 2.0, 99.0, own_best_us=10.0, baseline_best_us=torchs_best_us, disturbed=True)
+    monkeypatch.setattr("tuner.measuring.final_race.compare", lambda *_: stalled)
+    monkeypatch.setattr(CpuTimer, "launch_us", lambda _, call, arguments: 0.0 if call is eager else 8.0)
+    eager = lambda x: [2 * x]  # noqa: E731
+    monkeypatch.setattr(Doubling, "baselines", lambda *_: {"eager": eager}, raising=False)
+    workload = doubling("fast", baseline_s=torchs_best_us / 1e6)
+    race = runner.perform(RaceRequest(workload.text, [entry(runner, workload, "fast")], 0, False), workload)
+    assert race.figures.wins_eagerly is wins
 
 
 def test_a_damaged_binary_does_not_fail_a_sound_schedule(runner):

@@ -161,5 +161,8 @@ class FinalRace:
         lookup_s = min(timeit.repeat(lambda: find(FinalRace, arguments, lambda *_: None), number=20, repeat=5)) / 20
         host_us = timer.launch_us(call, self._buffers.sets_for(call)[0]) + 1e6 * lookup_s
         baseline_host_us = timer.launch_us(self._buffers.baselines["eager"], arguments)
-        theirs_us = timer.eager_us(eager_us, baseline_host_us)
-        return host_us, baseline_host_us, timer.eager_us(result.own_us, host_us) < theirs_us
+        # Load may have stalled torch in most samples, so a disturbed race is judged by its best times.
+        own_us, eager_us = (
+            (result.own_best_us, result.baseline_best_us) if result.disturbed else (result.own_us, eager_us)
+        )
+        return host_us, baseline_host_us, timer.eager_us(own_us, host_us) < timer.eager_us(eager_us, baseline_host_us)
