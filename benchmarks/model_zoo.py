@@ -75,12 +75,16 @@ def _on_a_cpu(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
     return transformers.LlamaModel(transformers.LlamaConfig(**_LLAMA_LAYER, vocab_size=1000)), (tokens,)
 
 
+def is_decoding(name: str) -> bool:
+    return name.endswith("decode")
+
+
 def build(name: str, device: torch.device, dtype: torch.dtype) -> tuple[FirstOutput, tuple[Any, ...]]:
     torch.manual_seed(0)
     bare, tensors = _on_a_cpu(name)
     model = FirstOutput(bare).to(device, dtype).eval()
     inputs = tuple(x.to(device, dtype if x.is_floating_point() else x.dtype) for x in tensors)
-    if not name.endswith("decode"):
+    if not is_decoding(name):
         return model, inputs
     # The cache goes by position, because transformers has renamed this argument.
     cache = (None,) * (2 if name.startswith("llama") else 0) + (transformers.DynamicCache(),)

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 from contest import median_seconds, parse_options, print_header, print_row
-from model_zoo import DEFAULT_MODELS, TITLES, FirstOutput, build
+from model_zoo import DEFAULT_MODELS, TITLES, FirstOutput, build, is_decoding
 from torch import Tensor
 
 import tuner
@@ -43,6 +43,7 @@ DEFAULT_CONTENDERS = {
     "cpu": ["frozen", "frozen-max-autotune", "onnxruntime", "openvino", "ours"],
     "cuda": ["eager", "inductor", "max-autotune", "ours"],
 }
+EXPORTED = {"onnxruntime", "openvino", "package"}
 LARGEST_ERROR = {"cpu": 1e-4, "cuda": 5e-2}  # relative to the norm of eager's output
 
 
@@ -137,13 +138,18 @@ def timed_call(runner: Runner, inputs: Sequence[Any]) -> dict[str, float]:
     return {"call": time.perf_counter() - start}
 
 
+def contenders_for(name: str, contenders: Sequence[str]) -> list[str]:
+    """A decoding step takes a KV cache as an input, which torch.export refuses."""
+    return [one for one in contenders if not (is_decoding(name) and one in EXPORTED)]
+
+
 def measure(name: str, device: torch.device, options: argparse.Namespace) -> tuple[dict[str, float], dict[str, float]]:
     """Each contender's milliseconds, and how far its output is from eager's."""
     torch.compiler.reset()
     model, inputs = build(name, device, getattr(torch, backend(device.type).DEFAULT_DTYPE))
     expected = model(*fresh(inputs)).float()
     # Ours is made first, because tuning resets the model's compiled code.
-    order = sorted(options.contenders, key=lambda contender: contender != "ours")
+    order = sorted(contenders_for(name, options.contenders), key=lambda contender: contender != "ours")
     turns, errors = {}, {}
     for contender in order:
         runner = make_runner(contender, name, model, inputs, options)
@@ -165,8 +171,10 @@ def main() -> None:
     parser.add_argument("--no-verify", action="store_true", help="tune without timing records in the whole model")
     options = parse_options(parser, rounds=10)
     others = [contender for contender in options.contenders if contender != "ours"]
-    if not set(others) - {"package"}:
-        parser.error("name a contender other than ours")
+    peers = {name: set(contenders_for(name, others)) - {"package"} for name in options.models}
+    for name in options.models:
+        if not peers[name]:
+            parser.error(f"name a contender other than ours that can run {name}")
     options.contenders = others if options.prepare else [*others, "ours"]
     if not options.prepare:
         title = f"Milliseconds on {device_at(device).key}, in {backend(device.type).DEFAULT_DTYPE}"
@@ -179,8 +187,8 @@ def main() -> None:
         if options.prepare:
             print(f"prepared {name}; errors: {', '.join(f'{one} {error:.0e}' for one, error in errors.items())}")
             continue
-        speedups.append(min(times[other] for other in others if other != "package") / times["ours"])
-        cells = [f"{times[contender]:.2f}" for contender in options.contenders]
+        speedups.append(min(times[other] for other in peers[name]) / times["ours"])
+        cells = [f"{times[contender]:.2f}" if contender in times else "-" for contender in options.contenders]
         print_row(TITLES[name], *cells, f"{speedups[-1]:.2f}×", f"{errors['ours']:.0e}")
     if speedups:
         print_row("Geometric mean", *[""] * len(options.contenders), f"{geometric_mean(speedups):.2f}×", "")
