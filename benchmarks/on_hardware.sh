@@ -38,7 +38,7 @@ step() {
     self-test) command=("$python" -m tuner doctor --self-test) ;;
     demo) command=(make -o .venv/installed demo "BIN=$scripts" "DEMO_DB=$out/demo.db") ;;
     tests) command=(bash -c gpu_tests) ;;
-    sanitizer) command=("$python" -m pytest -q -m gpu -k sanitizer tests/test_cuda_on_hardware.py) ;;
+    sanitizer) command=("$python" -m pytest -q -m gpu -k sanitizer tests/operators/test_cuda_on_hardware.py) ;;
     "$prefix"-*) command=("${suite[@]}" --only "$1" --db "$out/suites.db" --output "$out/results") ;;
     plain-launch)
       command=(env TUNER_DEPENDENT_LAUNCH=0 "${suite[@]}" --only "$prefix-matmul" --db "$out/plain.db" --output "$out/plain") ;;

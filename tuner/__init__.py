@@ -14,9 +14,9 @@ _PUBLIC = {
     "Record": "tuner.database.records:Record",
     "TunerError": "tuner.errors:TunerError",
     "TunerWarning": "tuner.errors:TunerWarning",
-    "coverage": "tuner.compiler.extraction:coverage",
+    "coverage": "tuner.models.extraction:coverage",
     "explain_compile": "tuner.compiler.explain:explain_compile",
-    "extract": "tuner.compiler.extraction:extract",
+    "extract": "tuner.models.extraction:extract",
     "lookup": "tuner.runtime.lookup:lookup",
     "ops": "tuner.ops",
     "stats": "tuner.runtime.traffic:stats",
@@ -24,7 +24,7 @@ _PUBLIC = {
     "triton": "tuner.triton",
     "tunable": "tuner.own_kernels.decorator:tunable",
     "tune": "tuner.job.api:tune",
-    "tune_model": "tuner.compiler.model_tuning:tune_model",
+    "tune_model": "tuner.models.tuning:tune_model",
     "use": "tuner.runtime.lookup:use",
 }
 __all__ = [name for name in _PUBLIC if name != "triton"]  # which needs an optional package

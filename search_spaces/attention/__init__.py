@@ -7,11 +7,18 @@ from tuner.definitions import Operator, lazy
 from tuner.workloads.workload import Workload
 
 _CPU_SUMMARIES = {
-    "cpu_decode": "few queries: split keys, and each KV head read once for its group",
-    "cpu_tiled": "tiles of queries against blocks of keys, with an online softmax",
+    "decode": "few queries: split keys, and each KV head read once for its group",
+    "tiled": "tiles of queries against blocks of keys, with an online softmax",
 }
 _CPU_TEMPLATES = [
-    built_in_template(name, "attention", "cpu", ("float32", "bfloat16", "float16"), f"attention.{name}", summary)
+    built_in_template(
+        f"cpu_{name}",
+        "attention",
+        "cpu",
+        ("float32", "bfloat16", "float16"),
+        f"attention.cpu.{name}",
+        summary,
+    )
     for name, summary in _CPU_SUMMARIES.items()
 ]
 

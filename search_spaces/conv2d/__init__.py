@@ -10,12 +10,14 @@ from tuner.workloads.workload import Workload
 
 _EXTENSIONS = ("residual", "relu6", "end_padding")
 _CPU_SUMMARIES = {
-    "cpu_winograd": "3x3 windows of stride 1, with 2.25 or 4 times fewer multiplications",
-    "cpu_direct": "implicit matmul: any window, stride, padding and dilation",
-    "cpu_depthwise": "one filter for each channel",
+    "winograd": "3x3 windows of stride 1, with 2.25 or 4 times fewer multiplications",
+    "direct": "implicit matmul: any window, stride, padding and dilation",
+    "depthwise": "one filter for each channel",
 }
 _CPU_TEMPLATES = [
-    built_in_template(name, "conv2d", "cpu", FLOAT_TYPES, f"conv2d.{name}", summary, extensions=_EXTENSIONS)
+    built_in_template(
+        f"cpu_{name}", "conv2d", "cpu", FLOAT_TYPES, f"conv2d.cpu.{name}", summary, extensions=_EXTENSIONS
+    )
     for name, summary in _CPU_SUMMARIES.items()
 ]
 

@@ -14,7 +14,7 @@ _CPU_TEMPLATE = built_in_template(
     "grouped_matmul",
     "cpu",
     FLOAT_TYPES,
-    "grouped_matmul.cpu_grouped",
+    "grouped_matmul.cpu.template",
     "dot products for a group of few rows, and register tiles for the others",
 )
 

@@ -15,16 +15,16 @@ INT4_GROUPS = (32, 64, 128, 256)  # those that torch's int4 operators take
 
 def _cpu_template(name: str, summary: str, *extensions: str) -> Template:
     every = ("residual", "relu6", "weights", *extensions)
-    return built_in_template(name, "matmul", "cpu", FLOAT_TYPES, f"matmul.{name}", summary, extensions=every)
+    return built_in_template(
+        f"cpu_{name}", "matmul", "cpu", FLOAT_TYPES, f"matmul.cpu.{name}", summary, extensions=every
+    )
 
 
 _CPU_TEMPLATES = (
-    _cpu_template(
-        "cpu_dots", "few rows, layout nt: dot products over weights that are read in place", "gated", "inputs"
-    ),
-    _cpu_template("cpu_int4", "few rows, int4 weights that are unpacked in registers", "gated"),
-    _cpu_template("cpu_sweep", "few rows, layouts nn and tn: one sweep over weights that are read in place"),
-    _cpu_template("cpu_tiled", "register tiles and cache blocks, with A or B packed", "gated", "inputs"),
+    _cpu_template("dots", "few rows, layout nt: dot products over weights that are read in place", "gated", "inputs"),
+    _cpu_template("int4", "few rows, int4 weights that are unpacked in registers", "gated"),
+    _cpu_template("sweep", "few rows, layouts nn and tn: one sweep over weights that are read in place"),
+    _cpu_template("tiled", "register tiles and cache blocks, with A or B packed", "gated", "inputs"),
 )
 
 

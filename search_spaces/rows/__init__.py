@@ -30,7 +30,7 @@ def _operator(name: str, flops_per_element: float, *more_fields: fields.Field) -
                 name,
                 "cpu",
                 ("float32", "bfloat16", "float16"),
-                f"rows.cpu_rows:{name.upper()}",
+                f"rows.cpu.template:{name.upper()}",
                 _CPU_SUMMARIES[name],
             ),
             *gpu_templates(name),

@@ -53,7 +53,7 @@ def _with_models_traced(arguments: Sequence[str], described: dict[str, Any], dev
             raise BadInputError(f"--{name} describes a model, so it needs an argument such as hf:NAME")
     if not any(map(_is_model, arguments)):
         return list(arguments)
-    from tuner.compiler.named_models import ModelOptions, archive_requests, hub_model_requests
+    from tuner.models.named import ModelOptions, archive_requests, hub_model_requests
 
     options = ModelOptions(**described, device="cpu" if device == "cpu" else "auto")  # a GPU may be on another machine
     inputs: list[str | Request] = []

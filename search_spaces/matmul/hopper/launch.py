@@ -1,0 +1,86 @@
+"""Compiles and launches the Hopper matmul, which matmul and conv2d share."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from search_spaces.common import ACTIVATIONS
+from search_spaces.hopper import PANEL, hopper_source
+from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.hopper.space import Plan
+from search_spaces.portable import Bands, Divisor, fields
+from tuner.backends.cuda.launch import POINTER
+from tuner.backends.cuda.tensor_maps import MAP_BYTES, TensorMap, tiled_map
+from tuner.backends.device import Device
+from tuner.source import Source
+from tuner.space import Schedule
+
+
+class _Sizes(ctypes.Structure):
+    _fields_ = (
+        *fields(ctypes.c_int, "m n tiles k_tiles stages buffers"),
+        ("tiles_per_batch", Divisor),
+        ("order", Bands),
+    )
+
+
+def make_plan(shape: MatmulShape, schedule: Schedule, device: Device) -> Plan:
+    return Plan(shape, SimpleNamespace(**schedule), device)
+
+
+def matmul_source(file: str, plan: Plan) -> Source:
+    """The stages and the order of tiles are run-time arguments, so schedules that differ in them share a binary."""
+    shape, s = plan.shape, plan.s
+    defines = {
+        "TILE_M": s.tile_m,
+        "TILE_N": s.tile_n,
+        "TILE_K": s.tile_k,
+        "CONSUMERS": plan.warpgroups,
+        "PING_PONG": s.consumers == "ping_pong",
+        "THREADS": plan.threads,
+        "MULTICAST_A": s.multicast == "a",
+        "MULTICAST_B": s.multicast == "b",
+        "SPLIT_K": s.split_k,
+        "A_K_CONTIGUOUS": shape.a_k_contiguous,
+        "B_K_CONTIGUOUS": shape.b_k_contiguous,
+        "BIAS": shape.bias,
+        "ACTIVATION": ACTIVATIONS.index(shape.activation),
+        "ALIGNED_OUTPUT": shape.aligned_output,
+    }
+    return hopper_source(file, shape.dtype, defines, [(s.tile_n, False)])
+
+
+def takes_bias(bias: Tensor | None) -> bool:
+    return bias is None or bias.shape[0] == 1 or bias.stride(0) == 1
+
+
+def _output_map(plan: Plan) -> TensorMap | None:
+    shape = plan.shape
+    if plan.s.split_k > 1 or not shape.aligned_output:
+        return None
+    box_columns = next(columns for columns in (PANEL, 32, 16) if plan.s.tile_n % columns == 0)
+    sizes = shape.n, shape.m, shape.batch
+    return tiled_map(shape.dtype, sizes, (shape.n, shape.m * shape.n), (box_columns, 16))
+
+
+def matmul_launcher(
+    module: Any, kernel: str, plan: Plan, operands: Sequence[TensorMap], *extra: Any
+) -> Callable[[Tensor, Tensor, Tensor | None, Tensor], None]:
+    """The launcher takes A, B, the bias and a dense output. `extra` are the kernel's last arguments."""
+    shape, s = plan.shape, plan.s
+    grid = plan.blocks
+    if s.split_k == 1:
+        grid = min(grid, module.resident_blocks(kernel, plan.threads, plan.shared_bytes, plan.cluster))
+    order = Divisor(plan.tile_rows * plan.tile_columns), Bands(plan.tile_rows, plan.tile_columns, s.band)
+    sizes = _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, *order)
+    output_map = _output_map(plan)
+    arguments = [*operands, output_map or (ctypes.c_char * MAP_BYTES)(), POINTER, POINTER, sizes, *extra]
+    launch = module.launcher(
+        kernel, grid, plan.threads, arguments, shared_bytes=plan.shared_bytes, cluster=plan.cluster, dependent=True
+    )
+    if output_map:
+        return lambda a, b, bias, output: launch(a, b, output, output, bias)
+    return lambda a, b, bias, output: launch(a, b, output, bias)

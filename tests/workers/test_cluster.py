@@ -1,0 +1,56 @@
+"""Jobs on clusters that the tests start on loopback."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import tuner_command
+
+from tuner.database.rows import RunEnding, Trial
+from tuner.database.store import Database
+
+HERE = Path(__file__).parents[1]
+
+
+def run_script(name, *arguments):
+    done = subprocess.run(
+        [sys.executable, HERE / name, *map(str, arguments)], capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.slow
+def test_a_cluster_scales_from_zero_and_a_node_joins_and_dies_in_the_middle_of_a_job(tmp_path):
+    trials = 24
+    seen = run_script("two_nodes.py", tmp_path, "matmul:m=160,n=320,k=320", trials)
+    assert (seen["status"], seen["alive"], seen["demand"]) == (0, [], [{"CPU": 1}])
+    assert 0 < seen["at_the_kill"] < trials
+    assert [record["trials"] for record in json.loads(seen["output"])] == [trials]
+    with Database.read(tmp_path / "cluster.db") as database:
+        stored = database.rows(Trial)
+    assert len({trial.candidate for trial in stored}) == len(stored) == trials
+    assert {trial.status for trial in stored} == {"ok"}
+    assert list((tmp_path / "driver").glob("*/*.bin"))
+
+
+@pytest.mark.slow
+def test_every_gpu_gets_a_worker_each_model_its_records_and_a_broken_card_is_set_aside(db):
+    seen = run_script("simulated_gpus.py", db)
+    assert seen == {"problems": [], "inside_an_actor": ["Simulated C (132 SMs)"]}
+    with Database.read(db) as database:
+        trials, races, (ending,) = database.rows(Trial), database.newest_races(), database.rows(RunEnding)
+    assert [race.device for race in races] == ["Simulated A (132 SMs)", "Simulated B (132 SMs)"]
+    assert (len(trials), {trial.status for trial in trials}, ending.outcome) == (2 * 40, {"ok"}, "finished")
+
+
+def test_an_address_where_nothing_listens_is_bad_input(db):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        done = tuner_command("tune", "matmul:m=1,n=1,k=1", "--address", address, "--db", db)
+    assert (done.status, db.exists()) == (2, False)
+    assert f"cannot reach a Ray cluster at {address}" in done.stderr

@@ -1,0 +1,163 @@
+"""A model with its example inputs, which can be compiled and run many times without leaving a trace."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import pgo
+from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.eval_frame import OptimizedModule, reset_code
+from torch._dynamo.external_utils import wrap_inline
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from tuner.backends.discovery import resolve_kind
+from tuner.errors import BadInputError
+from tuner.models.generation import Generation, is_generate
+from tuner.models.inputs import Inputs, read_examples
+from tuner.models.state import Journal, journal
+
+Model = Callable[..., Any]
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+_MOST_COMPILES = 256  # of one function; each variant of a model counts
+
+
+class _Copying(TorchFunctionMode):
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self._convert(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested containers, with the weights of the modules there and of those whose methods are there."""
+    for leaf in tree_leaves(value):
+        if isinstance(owner := getattr(leaf, "__self__", leaf), nn.Module):
+            yield from (*owner.parameters(), *owner.buffers())
+        elif isinstance(leaf, Tensor):
+            yield leaf
+
+
+def _copy_around_tensors(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A deep copy of the Python objects, with `convert` in place of a copy of each tensor."""
+    parameters = [x for x in _tensors(value) if isinstance(x, nn.Parameter)]
+    converted = {id(parameter): convert(parameter) for parameter in parameters}  # the mode does not see these
+    with _Copying(convert):
+        return copy.deepcopy(value, converted)
+
+
+def _fake(tensor: Tensor, device_kind: str) -> Tensor:
+    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device_kind)
+    vars(fake).update({name: mark for name, mark in vars(tensor).items() if "dynamo" in name})  # from mark_dynamic
+    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+
+
+@contextmanager
+def _private_compiles() -> Iterator[None]:
+    """Dynamo would count our compiles against the caller's limit, and take our sizes as a sign of dynamic ones."""
+    # All of torch's own modules share this frame, which Dynamo skips for good once one of them cannot be traced.
+    compiled: list[CodeType] = [wrap_inline(len).__code__]
+    limits = {"recompile_limit": _MOST_COMPILES, "accumulated_recompile_limit": _MOST_COMPILES**2}
+    try:
+        with register_bytecode_hook(lambda code, _: compiled.append(code)), torch._dynamo.config.patch(limits):
+            yield
+    finally:
+        for code in compiled:
+            reset_code(code)
+            pgo.get_code_state().pop(pgo.CodeId.make(code), None)
+
+
+@contextmanager
+def _failures_ignored() -> Iterator[None]:
+    """Some eager code needs values, or refuses a type on fake tensors, where the code that is compiled does not."""
+    with suppress(RuntimeError), patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True):
+        yield
+
+
+def _module_of(model: Model) -> Any:
+    return model.module if isinstance(model, Generation) else model
+
+
+@dataclass(frozen=True)
+class Example:
+    model: Model
+    calls: Sequence[Inputs]
+    changes: Journal
+    dynamic: bool = False  # whether one graph should serve all sizes, as under torch.compile(dynamic=True)
+
+    @property
+    def name(self) -> str:
+        module = _module_of(self.model)
+        return getattr(module, "__name__", type(module).__name__)
+
+    def __str__(self) -> str:
+        shapes = "; ".join(map(str, self.calls))
+        return f"{shapes}, generating {self.model.steps.taken} tokens" if isinstance(self.model, Generation) else shapes
+
+    def compiled(self, backend: Callable[..., Any]) -> Model:
+        if isinstance(self.model, Generation):
+            return self.model.compiled(backend=backend, dynamic=True)
+        return torch.compile(self.model, backend=backend, dynamic=self.dynamic)
+
+    def prepare(self, variant: Model, index: int = 0) -> Callable[[], Any]:
+        """A call on the inputs and the state as they first were: a model may write to them, or add to a cache."""
+        self.changes.rewind()
+        call = self.calls[index]
+        args, kwargs = _copy_around_tensors((call.args, call.kwargs), lambda tensor: tensor)
+        return partial(variant, *args, **kwargs)
+
+    def run_eagerly(self) -> None:
+        """Lets the journal see what each call changes."""
+        self.changes.learn(partial(self.prepare, self.model), _module_of(self.model))
+        for index in range(1, len(self.calls)):
+            self.changes.watch(self.prepare(self.model, index))
+
+
+def is_on_meta(*values: Any) -> bool:
+    return any(tensor.is_meta for tensor in _tensors(values))
+
+
+@contextmanager
+def running_calls(model: Model, calls: Sequence[Inputs], dynamic: bool, device: str = "auto") -> Iterator[Example]:
+    """Yields the example once the model has run, and so has made whatever it makes on its first call.
+
+    A model on the meta device is replaced by a copy with fake tensors, which take the code paths of `device`.
+    """
+    if not callable(model):
+        raise BadInputError(f"the model must be a torch.nn.Module or a function, not {type(model).__name__}")
+    model = model._orig_mod if isinstance(model, OptimizedModule) else model
+    on_meta = is_on_meta(model, [(call.args, call.kwargs) for call in calls])
+    with ExitStack() as stack:
+        if getattr(model, "_compiled_call_impl", None):  # set by model.compile()
+            stack.enter_context(patch.object(model, "_compiled_call_impl", None))
+        if is_generate(model) or (isinstance(model, nn.Module) and not model.training):
+            stack.enter_context(torch.no_grad())
+        changes = stack.enter_context(journal())
+        if on_meta:
+            fake = partial(_fake, device_kind=resolve_kind(device))
+            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+            model, calls = _copy_around_tensors((model, calls), fake)
+        example = Example(Generation.of(model, on_meta) if is_generate(model) else model, calls, changes, dynamic)
+        with _failures_ignored() if on_meta else nullcontext():
+            example.run_eagerly()
+        stack.enter_context(_private_compiles())
+        yield example
+
+
+def running(
+    model: Model, inputs: Any, kwargs: Mapping[str, Any] | None = None, examples: Sequence[Any] | None = None
+) -> AbstractContextManager[Example]:
+    """As `running_calls`, for inputs as a user gives them."""
+    calls = read_examples(inputs, kwargs, examples)
+    return running_calls(model, calls, dynamic=len(calls) > 1)

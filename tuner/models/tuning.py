@@ -1,0 +1,175 @@
+"""From a model to its records: extract, tune, and then verify on the whole model."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.backends import backend
+from tuner.backends.device import Device
+from tuner.backends.discovery import device_at
+from tuner.compiler.planning import Planner
+from tuner.database.records import Record
+from tuner.database.rows import ModelOperator, ModelResult, Verdict
+from tuner.database.store import Database
+from tuner.errors import BadInputError, TunerWarning
+from tuner.job.api import tune
+from tuner.job.settings import Settings, read_settings
+from tuner.models import verification
+from tuner.models.example import Model, is_on_meta, running
+from tuner.models.extraction import CoveredOperator, compile_settings, coverage_of, describe_coverage, requests_of
+from tuner.models.generation import is_generate
+from tuner.models.layers import Shortening, fewer_layers
+from tuner.models.tracing import Trace, traced
+from tuner.runtime.policy import Outcome, Policy
+from tuner.runtime.settings import served_database
+from tuner.support.paths import PathLike
+from tuner.support.units import format_us
+from tuner.terminal.output import say
+from tuner.terminal.phases import phase
+from tuner.workloads.applicability import usable_templates
+from tuner.workloads.workload import Request, parse_workload
+
+_DEFAULT_TIME_S = 120
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    """The times are NaN where the model was not timed."""
+
+    eager_us: float
+    inductor_us: float
+    tuned_us: float
+    records: list[Record]
+    vetoes: dict[str, str]  # the reason, by workload
+
+    @property
+    def speedup(self) -> float:
+        """The speed-up over Inductor."""
+        return self.inductor_us / self.tuned_us
+
+    def __str__(self) -> str:
+        times = {"eager": self.eager_us, "Inductor": self.inductor_us, "tuner": self.tuned_us}
+        lines = []
+        if not math.isnan(self.speedup):
+            lines.append(f"{'':<10}{'time':>10}{'speed-up':>10}")
+            lines += (f"{name:<10}{format_us(us):>10}{self.inductor_us / us:>9.2f}×" for name, us in times.items())
+        won = sum(record.template != "torch" for record in self.records)
+        lines.append(f"records: {len(self.records)}, faster than torch: {won}, vetoed: {len(self.vetoes)}")
+        return "\n".join([*lines, *(f"vetoed {workload}: {reason}" for workload, reason in self.vetoes.items())])
+
+
+def _advice(rows: Sequence[CoveredOperator]) -> str:
+    """What to change in a model of which nothing can be tuned."""
+    if not rows:
+        return "it runs no matmul, convolution, attention, softmax or norm; tune your own kernels with tuner.tunable"
+    largest = f"{rows[0].workload or rows[0].operator}: {rows[0].reason}"
+    if rows[0].workload:
+        return f"{largest}. Convert the model to a type that `tuner ops` lists, such as with model.float()"
+    return f"{largest}. Call model.eval(), and use the operators that `tuner ops` lists"
+
+
+def _main_device(trace: Trace) -> Device:
+    """A model that uses an accelerator is tuned for it, and not for the operators that it leaves on the host."""
+    return device_at(min(trace.torch_devices, key=lambda each: (backend(each.type).USES_HOST_CORES, each.index or 0)))
+
+
+def _tunable(trace: Trace) -> list[Request]:
+    if not trace.torch_devices:
+        return []
+    device = _main_device(trace)
+    return [request for request in requests_of(trace, device) if usable_templates(request.workload, device)]
+
+
+def _tune(requests: Sequence[Request], device: Device, settings: Settings) -> list[Record]:
+    say(f"Tuning {len(requests)} workloads" + (f" for up to {settings.time_s:.0f} s..." if settings.time_s else "..."))
+    threads = device.cores if backend(device.kind).USES_HOST_CORES else None  # those that the model will run with
+    budget: dict[str, Any] = {"trials": settings.trials, "time": settings.time_s, "seed": settings.seed}
+    return tune(requests, **budget, device=device.kind, threads=threads, db=settings.db, progress=True)
+
+
+def _stored_operator(row: CoveredOperator, device: Device, policy: Policy, vetoes: Sequence[Verdict]) -> ModelOperator:
+    outcome, reason = "left to torch", row.reason
+    if row.workload and not reason:
+        found = policy.resolve(parse_workload(row.workload), device)
+        outcome = found.outcome.value
+        if found.outcome == Outcome.VETOED:
+            reason = next(veto.reason for veto in vetoes if found.race and veto.race == found.race.id)
+    return ModelOperator(
+        operator=row.operator, workload=row.workload, count=row.count, share=row.share, outcome=outcome, reason=reason
+    )
+
+
+def _store(
+    trace: Trace,
+    planner: Planner,
+    options: dict[str, Any],
+    rows: Sequence[CoveredOperator],
+    found: verification.Verification,
+) -> None:
+    device, vetoes = _main_device(trace), [verdict for verdict in found.verdicts if verdict.vetoed]
+    policy = Policy.open(planner.db, [veto.race for veto in vetoes], planner.borrow)
+    result = ModelResult(
+        name=trace.example.name,
+        device=device.key,
+        inputs=str(trace.example),
+        options={name: value for name, value in options.items() if isinstance(value, str | int) and name != "db"},
+        eager_us=found.times_us.get("eager"),
+        inductor_us=found.times_us.get("inductor"),
+        tuned_us=found.times_us.get("tuned"),
+        operators=[_stored_operator(row, device, policy, vetoes) for row in rows],
+    )
+    with Database.write(policy.database) as database:
+        database.add([*found.verdicts, result])
+
+
+def tune_model(
+    model: Model,
+    example_inputs: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    examples: Sequence[Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    verify: bool = True,
+    time: str | float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    mode: str | None = None,
+    db: PathLike | None = None,
+) -> TunedModel:
+    """Tunes the model's workloads, then times the model and vetoes the records that slow it. Prints to stderr.
+
+    The inputs, `examples` and `options` are as for `extract`, and `mode` is the one that torch.compile will be given.
+    `time` bounds the tuning, and is two minutes unless `trials` is given. Tracing comes on top, and so do compiling and
+    timing the model, which `verify=False` skips.
+    """
+    config, options = compile_settings(mode, options), {"mode": mode, **(options or {})}
+    time = _DEFAULT_TIME_S if time is None and trials is None else time
+    settings = read_settings(db=served_database(db or options.get("db")), time=time, trials=trials, seed=seed)
+    Database.read(settings.db, missing_ok=True).close()  # refuses a file that is not ours before the slow steps
+    if is_on_meta(model, example_inputs, kwargs, examples):
+        raise BadInputError("a model on the meta device cannot be timed: use tuner.tune(tuner.extract(model, inputs))")
+    with ExitStack() as stack:
+        with phase("Tracing the model"):
+            shortening = Shortening()
+            if is_generate(model) and not verify:
+                shortening = stack.enter_context(fewer_layers(model.__self__))  # type: ignore[attr-defined]
+            example = stack.enter_context(running(model, example_inputs, kwargs, examples))
+            trace = stack.enter_context(traced(example, config))
+            shortening.count_all_layers(trace)
+            rows, requests = coverage_of(trace), _tunable(trace)
+        say(describe_coverage(rows))
+        if not requests:
+            warnings.warn(f"no template takes any operator of this model: {_advice(rows)}", TunerWarning, stacklevel=2)
+            return TunedModel(math.nan, math.nan, math.nan, [], {})
+        records = _tune(requests, _main_device(trace), settings)
+        planner = Planner(settings.db, options.get("borrow", True))
+        found = verification.verify(trace, planner) if verify else verification.Verification({}, [])
+        _store(trace, planner, options, rows, found)
+    eager_us, inductor_us, tuned_us = (found.times_us.get(name, math.nan) for name in ("eager", "inductor", "tuned"))
+    vetoes = {verdict.workload: verdict.reason for verdict in found.verdicts if verdict.vetoed}
+    result = TunedModel(eager_us, inductor_us, tuned_us, records, vetoes)
+    say(str(result))
+    return result
