@@ -9,6 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tuner.compiler.matching import Computed, Term, is_constant, value_of
+from tuner.torch_internals.core import OpOverload, schema_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _DEQUANTISING_STEPS = (aten.mul, aten.div, aten.sub, aten.add, aten.clone, prims.convert_element_type)
@@ -19,7 +20,7 @@ def parts(node: Any) -> tuple[Any, ...]:
     """A call's target, and then every argument of its schema with defaults filled in. Made for `match`."""
     if not (isinstance(node, Node) and node.op == "call_function"):
         return ()
-    schema = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []
+    schema = schema_of(node.target).arguments if isinstance(node.target, OpOverload) else []
     rest = (node.kwargs.get(argument.name, argument.default_value) for argument in schema[len(node.args) :])
     return node.target, *node.args, *rest
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import decomposition as inductor
 from torch.nn import functional
+
+from tuner.torch_internals.inductor import decomposition
 
 aten = torch.ops.aten
 _KEY_PADDING = 1  # the mask type for [batch, keys]; the others are [queries, keys] and [batch, heads, queries, keys]
@@ -91,7 +92,7 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
 
     Inductor's own rule keeps the strides of the first keys, which costs the decoding step a second compile.
     """
-    result = inductor.cat(tensors, dim)
+    result = decomposition.cat(tensors, dim)
     starts_empty = isinstance(result, Tensor) and any(tensor.ndim < result.ndim for tensor in tensors)
     return result.contiguous() if starts_empty else result
 

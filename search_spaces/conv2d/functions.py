@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
 from search_spaces.epilogue import ACTIVATE
 from tuner.errors import unknown
 from tuner.runtime.eager import EagerEntry, Route
+from tuner.torch_internals.core import suggest_memory_format
 
 Pair = int | Sequence[int]
 

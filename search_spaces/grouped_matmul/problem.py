@@ -13,11 +13,12 @@ from search_spaces.epilogue import small_integers
 from search_spaces.matmul.layouts import layout_of
 from tuner.definitions import Arguments, Call
 from tuner.problem import Problem, alike, dtype_name, random_tensor
+from tuner.torch_internals.core import grouped_mm
 from tuner.workloads.workload import Workload
 
 
 def _native(a: Tensor, b: Tensor, offsets: Tensor) -> Sequence[Tensor]:
-    return [torch._grouped_mm(a, b, offsets)]
+    return [grouped_mm(a, b, offsets)]
 
 
 class GroupedMatmul(Problem):

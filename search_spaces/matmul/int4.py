@@ -8,6 +8,8 @@ lanes of a warp feed tensor cores.
 import torch
 from torch import Tensor
 
+from tuner.torch_internals.core import weight_int4pack_mm, weight_int4pack_mm_for_cpu
+
 CPU_COLUMN_MULTIPLE = 16  # torch packs no other n
 _GPU_INNER_TILES = (8, 4, 2)  # torchao takes the first
 
@@ -69,7 +71,7 @@ def dequantised(packed: Tensor, scales_and_zeros: Tensor) -> Tensor:
 def multiply(a: Tensor, packed: Tensor, scales_and_zeros: Tensor) -> Tensor:
     group = a.shape[1] // scales_and_zeros.shape[0]
     if a.is_cuda and a.dtype == torch.bfloat16:
-        return torch._weight_int4pack_mm(a.contiguous(), packed, group, scales_and_zeros)
+        return weight_int4pack_mm(a.contiguous(), packed, group, scales_and_zeros)
     if packed.dtype == torch.uint8 and a.dtype != torch.float64:
-        return torch._weight_int4pack_mm_for_cpu(a.contiguous(), packed, group, scales_and_zeros)
+        return weight_int4pack_mm_for_cpu(a.contiguous(), packed, group, scales_and_zeros)
     return a @ dequantised(packed, scales_and_zeros)

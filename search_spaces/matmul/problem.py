@@ -14,6 +14,7 @@ from search_spaces.matmul.layouts import layout_of
 from search_spaces.matmul.operands import WEIGHTS, Operands
 from tuner.definitions import Arguments, Call
 from tuner.problem import Problem, alike, dtype_name, random_tensor, random_values, torch_dtype, type_name
+from tuner.torch_internals.core import int_mm, scaled_mm
 from tuner.workloads.workload import Workload
 
 _TF32_ERROR = 2**-8  # four units in the last of its ten bits
@@ -48,10 +49,10 @@ def _quantised_product(x: Operands, b: Tensor, b_scale: Tensor, a_scale: Tensor)
     (m, k), n = x.a.shape, b.shape[1]
     if x.a.dtype == torch.int8:
         native = not x.a.is_cuda or (m > 16 and k % 8 == n % 8 == 0)
-        sums = torch._int_mm(x.a, b) if native and b_scale.dtype == torch.float32 else x.a.double() @ b.double()
+        sums = int_mm(x.a, b) if native and b_scale.dtype == torch.float32 else x.a.double() @ b.double()
     elif x.a.is_cuda and x.dtype == torch.bfloat16 and k % 16 == n % 16 == 0 and x.a.stride(1) == b.stride(0) == 1:
         scales = a_scale.contiguous().view(m, 1), b_scale.contiguous().view(1, n)
-        return torch._scaled_mm(x.a, b, *scales, out_dtype=x.dtype)
+        return scaled_mm(x.a, b, *scales, out_dtype=x.dtype)
     else:
         sums = x.a.to(b_scale.dtype) @ b.to(b_scale.dtype)
     return sums.to(b_scale.dtype) * a_scale.unsqueeze(1) * b_scale

@@ -86,7 +86,7 @@ def test_the_peak_follows_the_type_and_tf32(stream, timer, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "matmul", settings)
     monkeypatch.setattr(cuda_timer, "_PEAK_SIZE", 32)
     monkeypatch.setattr(torch, "mm", lambda a, b: stream.kernel(1e5 if settings.fp32_precision == "tf32" else 8e5))
-    monkeypatch.setattr(torch, "_int_mm", lambda a, b: stream.kernel(0.5e5))
+    monkeypatch.setattr("tuner.backends.cuda.timer.int_mm", lambda a, b: stream.kernel(0.5e5))
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: stream.kernel(100))
     plain = timer.peaks(torch.float32)[0]
     with monkeypatch.context() as patch:

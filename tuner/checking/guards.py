@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tuner.checking.regions import View, span
+from tuner.torch_internals.core import function_modes
 
 __all__ = ["POISON", "Guards", "is_checking", "span"]
 
@@ -45,4 +46,4 @@ class Guards(TorchFunctionMode):
 
 def is_checking() -> bool:
     """Whether the running call is being checked, and not timed."""
-    return any(isinstance(mode, Guards) for mode in torch.overrides._get_current_function_mode_stack())
+    return any(isinstance(mode, Guards) for mode in function_modes())

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.torch_internals.core import neg_view
+
 
 def span(tensor: Tensor) -> Tensor:
     """The bytes from the tensor's first element to its last, gaps included."""
@@ -18,7 +20,7 @@ def span(tensor: Tensor) -> Tensor:
 def _flipped(tensor: Tensor, conjugate: bool, negate: bool) -> Tensor:
     """Torch conjugates and negates lazily, through two flags on a view. This toggles them."""
     tensor = tensor.conj() if conjugate else tensor
-    return torch._neg_view(tensor) if negate else tensor
+    return neg_view(tensor) if negate else tensor
 
 
 @dataclass(frozen=True)

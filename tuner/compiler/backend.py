@@ -6,15 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._functorch import config as aot_config
-from torch._guards import detect_fake_mode
-from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes import joint_graph, pad_mm
-from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 
 from tuner.compiler import counting, explain, freezing
@@ -23,6 +14,20 @@ from tuner.compiler.matching import value_of
 from tuner.compiler.planning import Plan, Planner
 from tuner.compiler.sites import aten, patterns, prepared_graphs
 from tuner.errors import BadInputError
+from tuner.torch_internals.core import detect_fake_mode, module_of
+from tuner.torch_internals.dynamo import aot_config
+from tuner.torch_internals.inductor import (
+    CustomGraphPass,
+    InductorBackend,
+    V,
+    compile_fx,
+    compile_fx_inner,
+    inductor_config,
+    joint_graph,
+    pad_mm,
+    select_decomp_table,
+    stable_topological_sort,
+)
 
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
@@ -67,7 +72,7 @@ def compile_through(
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Read and checked as for the default backend."""
-    return torch._TorchCompileInductorWrapper(mode, dict(options or {}), None).config
+    return InductorBackend(mode, dict(options or {}), None).config
 
 
 def _pad_matmuls(graph: Graph) -> None:
@@ -88,7 +93,7 @@ class _BeforeFreezing(CustomGraphPass):
     plans: list[Plan] = field(default_factory=list)
 
     def __call__(self, graph: Graph) -> None:
-        module = vars(graph)["_owning_module"]
+        module = module_of(graph)
         for run in self.users_passes:
             run(graph)
         with freezing.marked_constants(module):
@@ -122,7 +127,7 @@ class Compiler:
         apply_plan(graph, plan)
         if pads:
             _pad_matmuls(graph)
-        vars(graph)["_owning_module"].recompile()
+        module_of(graph).recompile()
         return plan
 
 
@@ -159,7 +164,7 @@ class _Backend:
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         if torch.cuda.is_initialized():
-            torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+            InductorBackend("reduce-overhead", None, None).reset()
 
 
 backend = _Backend()

@@ -2,11 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from types import SimpleNamespace
-
-from torch._dynamo import eval_frame
 
 from tuner.compiler.planning import Decision, Plan
+from tuner.torch_internals.dynamo import on_reset
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def report(plan: Plan) -> None:
     """Notes the plan for `explain_compile`, replacing that of an earlier compile of the graph, and logs its misses."""
     plan.log_misses()
     # torch.compiler.reset() resets the backends that Dynamo has seen, and with InductorPass ours is not among them.
-    vars(eval_frame)["cached_backends"][id(_graphs)] = SimpleNamespace(reset=_graphs.clear)
+    on_reset(_graphs, _graphs.clear)
     sites = Counter(
         (decision.resolution.workload.text, decision.resolution.outcome.value, bool(decision.served), _note(decision))
         for decision in plan.decisions

@@ -12,27 +12,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import symbolic_convert
-from torch._functorch._aot_autograd.schemas import MutationType
-from torch._functorch.compile_utils import fx_graph_cse
-from torch._guards import TracingContext
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tuner.compiler import guards
 from tuner.compiler.matching import CONSTANT, Computed, InFormat, Term, is_constant, nodes_in, value_of
 from tuner.compiler.sites import Subgraph, at_example, mutates, with_ancestors
 from tuner.definitions import Arguments
+from tuner.torch_internals.core import OpOverload, without_autocast, without_dispatch_modes
+from tuner.torch_internals.dynamo import (
+    PARAMETER_SOURCES,
+    SOURCE,
+    MutationType,
+    TracingContext,
+    current_tracer,
+    fx_graph_cse,
+)
+from tuner.torch_internals.inductor import view_to_reshape
 
 Compile = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 def _is_weight(placeholder: Node, value: Any) -> bool:
     """A parameter, or another tensor of a module. A cache that is passed in stays an input, even if marked static."""
-    source, fake = getattr(placeholder, "_dynamo_source", None), placeholder.meta.get("example_value")
+    source, fake = getattr(placeholder, SOURCE, None), placeholder.meta.get("example_value")
     if not (source and isinstance(value, Tensor)) or has_free_symbols(fake):
         return False
     return isinstance(value, torch.nn.Parameter) or source.guard_source.is_unspecialized_nn_module()
@@ -40,7 +44,7 @@ def _is_weight(placeholder: Node, value: Any) -> bool:
 
 def _is_dynamos_own(graph: Graph) -> bool:
     """Whether Dynamo is about to write the bytecode that fetches this very graph's inputs."""
-    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    tracer = current_tracer()
     return tracer is not None and tracer.output.graph is graph
 
 
@@ -48,10 +52,10 @@ def _copy_of(module: GraphModule) -> GraphModule:
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, copies))
     for node in module.graph.find_nodes(op="placeholder"):
-        vars(copies[node])["_dynamo_source"] = getattr(node, "_dynamo_source", None)
+        vars(copies[node])[SOURCE] = getattr(node, SOURCE, None)
     copy = GraphModule(module, graph)
     copy.meta = dict(module.meta)
-    vars(copy)["_param_name_to_source"] = getattr(module, "_param_name_to_source", {})
+    vars(copy)[PARAMETER_SOURCES] = getattr(module, PARAMETER_SOURCES, {})
     return copy
 
 
@@ -76,10 +80,10 @@ def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: 
         with graph.inserting_before(first_step):
             attribute = graph.get_attr(name)
         attribute.meta = {key: value for key, value in node.meta.items() if key != "grapharg"}
-        sources[name] = vars(node)["_dynamo_source"]
+        sources[name] = vars(node)[SOURCE]
         node.replace_all_uses_with(attribute)
         graph.erase_node(node)
-    vars(module)["_param_name_to_source"] = getattr(module, "_param_name_to_source", {}) | sources
+    vars(module)[PARAMETER_SOURCES] = getattr(module, PARAMETER_SOURCES, {}) | sources
     module.recompile()
     guards.guard_by_identity({source: getattr(module, name) for name, source in sources.items()})
     guards.join_module_guards()
@@ -107,7 +111,7 @@ def _can_fold(node: Node) -> bool:
     """Like Inductor, it leaves constructors such as `arange` in the graph."""
     if not (node.all_input_nodes and all(CONSTANT in source.meta for source in node.all_input_nodes)):
         return False
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         return not mutates(node) and torch.Tag.nondeterministic_seeded not in node.target.tags
     return node.target is getitem
 
@@ -141,7 +145,7 @@ def marked_constants(module: GraphModule) -> Iterator[None]:
 @contextmanager
 def real_tensors() -> Iterator[None]:
     """Operators really run, although a compile is under way."""
-    with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+    with without_dispatch_modes(), torch.no_grad(), without_autocast():
         yield
 
 

@@ -12,14 +12,20 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch._dynamo import source as sources
-from torch._dynamo import symbolic_convert
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._guards import ChainedSource, Guard, Source, TracingContext
 from torch.nn import Module
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from tuner.compiler.module_facts import MISSING, Fact, FactCheck, Path, item_of
+from tuner.torch_internals.core import is_traceable_wrapper_subclass
+from tuner.torch_internals.dynamo import (
+    ChainedSource,
+    Guard,
+    GuardBuilder,
+    Source,
+    TracingContext,
+    current_tracer,
+    install_guard,
+    sources,
+)
 
 _ATTRIBUTES = (sources.AttrSource, sources.UnspecializedParamBufferSource)
 _ITEMS = (sources.DictGetItemSource, sources.GetItemSource)
@@ -135,7 +141,7 @@ def _module_facts(builder: GuardBuilder, guard: Guard, facts: Sequence[Fact]) ->
 
 def join_module_guards() -> None:
     """Replaces the guards under each outermost module by one, if Dynamo is compiling a frame."""
-    if not (tracer := getattr(symbolic_convert.tls, "current_tx", None)):
+    if not (tracer := current_tracer()):
         return
     scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
     guards, facts = TracingContext.get().guards_context.dynamo_guards, defaultdict(list)

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 from tuner.backends.cpu.hardware import cpu_device
@@ -22,6 +20,8 @@ from tuner.runtime import direct, settings
 from tuner.runtime.catalog import catalog
 from tuner.runtime.policy import Policy
 from tuner.support.paths import PathLike
+from tuner.torch_internals.core import module_of
+from tuner.torch_internals.inductor import CustomGraphPass, inductor_config
 from tuner.workloads import registry
 
 _EVERY_ROW = "SELECT " + ", ".join(
@@ -65,7 +65,7 @@ class InductorPass(CustomGraphPass):
         if self not in passes_in(inductor_config.joint_custom_post_pass):
             self._rewrite(graph)
         elif inductor_config.freezing and not torch.is_grad_enabled():
-            module = vars(graph)["_owning_module"]
+            module = module_of(graph)
             with freezing.marked_constants(module):
                 self._rewrite(module.graph)
         else:

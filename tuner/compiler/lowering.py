@@ -7,9 +7,6 @@ from typing import Any, cast
 
 import sympy
 from torch import Tensor
-from torch._inductor import ir, lowering
-from torch._inductor.utils import convert_shape_to_inductor, convert_shape_to_symint
-from torch._inductor.virtualized import V
 
 from tuner.backends.cpu.launch import NativeCall
 from tuner.compiler import wrappers
@@ -19,6 +16,7 @@ from tuner.problem import dtype_name
 from tuner.runtime.dispatch import workload_of
 from tuner.runtime.library import SITE, SITE_WITH_ONE_OUTPUT
 from tuner.runtime.site import Site, as_text, site
+from tuner.torch_internals.inductor import V, convert_shape_to_inductor, convert_shape_to_symint, ir, lowering
 
 PLANNED = "tuner_planned"  # the key of a `Planned` in the `meta` of a site's node
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
-from torch._C._dynamo.guards import dict_version
 from torch.nn import Module
+
+from tuner.torch_internals.core import dict_version
 
 MISSING = object()
 Key = str | int

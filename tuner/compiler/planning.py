@@ -8,8 +8,6 @@ from math import inf
 from typing import Any
 
 from torch import Tensor
-from torch._inductor import config as inductor_config
-from torch._inductor.virtualized import V
 from torch.fx import Graph
 
 from tuner.backends import backend
@@ -34,6 +32,7 @@ from tuner.runtime.dispatch import call_key
 from tuner.runtime.policy import Policy, Resolution
 from tuner.runtime.site import NO_RECORD, is_frozen, resolve
 from tuner.support.paths import PathLike
+from tuner.torch_internals.inductor import V, inductor_config
 
 
 @dataclass(frozen=True)

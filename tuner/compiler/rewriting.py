@@ -10,10 +10,6 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch._guards import detect_fake_mode
-from torch._inductor import config as inductor_config
-from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from tuner.compiler.freezing import Recipe, is_weight_as_wanted, real_tensors, recipes_of, with_values
@@ -28,6 +24,13 @@ from tuner.runtime import direct, weights
 from tuner.runtime.library import OPS, SITE
 from tuner.runtime.policy import Policy
 from tuner.runtime.site import Description, is_frozen, reads_unprepared, site
+from tuner.torch_internals.core import detect_fake_mode, module_of, schema_of
+from tuner.torch_internals.inductor import (
+    enter_freezing,
+    inductor_config,
+    maybe_set_is_frozen_param,
+    stable_topological_sort,
+)
 
 aten = torch.ops.aten
 
@@ -75,7 +78,7 @@ class _Constants:
         name = self._names.setdefault(view, f"_tuner_constant{len(self._names)}_{self._digest}")
         with enter_freezing():
             maybe_set_is_frozen_param(tensor)  # keeps its values out of Inductor's cache
-        vars(self._graph)["_owning_module"].register_buffer(name, tensor)
+        module_of(self._graph).register_buffer(name, tensor)
         node = self._graph.get_attr(name)
         node.meta["val"] = like.new_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
         return node
@@ -122,7 +125,7 @@ def _add_op(graph: Graph, subgraph: Subgraph, policy: Policy) -> Node:
     """Calls the operator's own op, which takes any argument that a schema can name, and no prepared weights."""
     operator, fakes = subgraph.workload.operator, subgraph.arguments
     op, terms = OPS[operator.name], _add_term(graph, subgraph.match.arguments)
-    at = [argument.name for argument in op._schema.arguments].index("policy")
+    at = [argument.name for argument in schema_of(op).arguments].index("policy")
     node = graph.call_function(op, (*terms[:at], policy.text, *terms[at:]))
     node.meta["val"] = list(operator.problem().allocate(*fakes))
     node.meta["eager_input_vals"] = (*fakes[:at], policy.text, *fakes[at:]), {}  # Inductor gives it these strides

@@ -11,9 +11,6 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch._guards import detect_fake_mode
-from torch._inductor.compile_fx import fake_tensor_prop
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
@@ -22,7 +19,6 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
     sym_eq,
 )
-from torch.utils._pytree import tree_leaves
 
 from tuner.backends import DEVICE_KINDS
 from tuner.backends.discovery import device_at
@@ -30,6 +26,8 @@ from tuner.compiler.matching import Match, Pattern, is_constant, nodes_in, value
 from tuner.definitions import Arguments, Operator
 from tuner.errors import BadInputError, TunerError
 from tuner.runtime import settings
+from tuner.torch_internals.core import OpOverload, detect_fake_mode, schema_of, tree_leaves
+from tuner.torch_internals.inductor import fake_tensor_prop, view_to_reshape
 from tuner.workloads import registry
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Workload, make_workload
@@ -83,7 +81,7 @@ def add_call(graph: Graph, target: Callable[..., Any], *operands: Any, **keyword
 
 
 def mutates(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def _moves_data_only(node: Node) -> bool:
@@ -95,7 +93,7 @@ def graph_key(graph: Graph) -> str:
     targets = Counter(
         str(node.target.overloadpacket)
         for node in graph.nodes
-        if isinstance(node.target, torch._ops.OpOverload) and not _moves_data_only(node)
+        if isinstance(node.target, OpOverload) and not _moves_data_only(node)
         if isinstance(value := value_of(node), Tensor) and value.is_floating_point()
     )
     return hashlib.sha256(repr(sorted(targets.items())).encode()).hexdigest()[:16]

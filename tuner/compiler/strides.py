@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.utils import get_layout_constraint_tag
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from tuner.compiler.matching import value_of
 from tuner.compiler.sites import add_call, at_example, aten
 from tuner.runtime.library import SITE
+from tuner.torch_internals.core import OpOverload, get_layout_constraint_tag, tree_leaves
 
 _READS_STRIDES = (
     aten.as_strided,
@@ -41,14 +40,14 @@ def _layout(value: Any) -> list[str]:
 
 
 def _can_rerun(node: Node) -> bool:
-    is_plain = isinstance(node.target, torch._ops.OpOverload) or node.target is getitem
+    is_plain = isinstance(node.target, OpOverload) or node.target is getitem
     return is_plain and not node.meta.get("unbacked_bindings")
 
 
 def _may_read_strides(node: Node) -> bool:
     """The graph's output may, and so may a higher-order operator, such as the one around a custom op that writes."""
     target = node.target
-    if not isinstance(target, torch._ops.OpOverload) or target is SITE or not _can_rerun(node):
+    if not isinstance(target, OpOverload) or target is SITE or not _can_rerun(node):
         return not _can_rerun(node)
     is_listed = target.overloadpacket in _READS_STRIDES or target is aten.view.dtype
     return is_listed or get_layout_constraint_tag(target) in _WANTS_EAGERS_STRIDES

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import sympy
-from torch._inductor.virtualized import V
 
 from tuner.backends.cpu.launch import NativeCall
 from tuner.runtime.site import Site
+from tuner.torch_internals.inductor import V
 
 
 def _is_new(owner: Any, name: str) -> bool:

@@ -31,5 +31,7 @@ def compile_with_inductor(compute: Call, arguments: Arguments) -> Call:
 
     examples = [arguments[position].clone() for position in positions]
     graph = make_fx(flat, tracing_mode="fake")(*examples)
-    compiled = torch._inductor.compile(graph, list(examples), {"compile_threads": 1})
+    from tuner.torch_internals.inductor import compile_graph  # slow to import, and most races do without it
+
+    compiled = compile_graph(graph, list(examples), {"compile_threads": 1})
     return lambda *given: compiled(*[given[position] for position in positions])

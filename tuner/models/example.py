@@ -12,19 +12,28 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import pgo
-from torch._dynamo.convert_frame import register_bytecode_hook
-from torch._dynamo.eval_frame import OptimizedModule, reset_code
-from torch._dynamo.external_utils import wrap_inline
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from tuner.backends.discovery import resolve_kind
 from tuner.errors import BadInputError
 from tuner.models.generation import Generation, is_generate
 from tuner.models.inputs import Inputs, read_examples
 from tuner.models.state import Journal, journal
+from tuner.torch_internals.core import (
+    COMPILED_CALL,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    tree_leaves,
+)
+from tuner.torch_internals.dynamo import (
+    dynamo_config,
+    pgo,
+    register_bytecode_hook,
+    reset_code,
+    uncompiled,
+    wrap_inline,
+)
 
 Model = Callable[..., Any]
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
@@ -70,7 +79,7 @@ def _private_compiles() -> Iterator[None]:
     compiled: list[CodeType] = [wrap_inline(len).__code__]
     limits = {"recompile_limit": _MOST_COMPILES, "accumulated_recompile_limit": _MOST_COMPILES**2}
     try:
-        with register_bytecode_hook(lambda code, _: compiled.append(code)), torch._dynamo.config.patch(limits):
+        with register_bytecode_hook(lambda code, _: compiled.append(code)), dynamo_config.patch(limits):
             yield
     finally:
         for code in compiled:
@@ -136,11 +145,11 @@ def running_calls(model: Model, calls: Sequence[Inputs], dynamic: bool, device: 
     """
     if not callable(model):
         raise BadInputError(f"the model must be a torch.nn.Module or a function, not {type(model).__name__}")
-    model = model._orig_mod if isinstance(model, OptimizedModule) else model
+    model = uncompiled(model)
     on_meta = is_on_meta(model, [(call.args, call.kwargs) for call in calls])
     with ExitStack() as stack:
-        if getattr(model, "_compiled_call_impl", None):  # set by model.compile()
-            stack.enter_context(patch.object(model, "_compiled_call_impl", None))
+        if getattr(model, COMPILED_CALL, None):  # set by model.compile()
+            stack.enter_context(patch.object(model, COMPILED_CALL, None))
         if is_generate(model) or (isinstance(model, nn.Module) and not model.training):
             stack.enter_context(torch.no_grad())
         changes = stack.enter_context(journal())

@@ -11,6 +11,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from tuner.torch_internals.core import COMPILED_CALL, uncompiled_call
+
 STEPS = 8  # the prefill, and enough tokens after it to time decoding
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
 
@@ -71,7 +73,7 @@ class Generation:
         module = generate.__self__
         if has_fake_weights and hasattr(module, "generation_config"):
             generate = partial(_generate_without_values, module)
-        return cls(module, generate, module._call_impl, Steps())
+        return cls(module, generate, uncompiled_call(module), Steps())
 
     def compiled(self, **options: Any) -> Self:
         return replace(self, forward=torch.compile(self.forward, **options))
@@ -90,5 +92,5 @@ class Generation:
             self.steps.taken += 1
             return self.forward(*inputs, **named)
 
-        with patch.object(self.module, "_compiled_call_impl", step), suppress(_EnoughStepsError):
+        with patch.object(self.module, COMPILED_CALL, step), suppress(_EnoughStepsError):
             self.generate(*args, **kwargs)

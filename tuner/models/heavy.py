@@ -6,7 +6,8 @@ from math import prod
 from typing import Any
 
 from torch import SymInt, Tensor
-from torch.utils._pytree import tree_leaves
+
+from tuner.torch_internals.core import name_of, tree_leaves
 
 # Each matmul-like operator, with the position of the operand whose last size is summed over.
 _MATMULS = {
@@ -56,14 +57,14 @@ def _flops_and_reason(name: str, arguments: Sequence[Any], output: Tensor) -> tu
 
 
 def is_heavy(target: Any) -> bool:
-    name = getattr(target, "_opname", "")
+    name = name_of(target)
     return name in _MATMULS or name in _WHOLE_LAYERS or name.startswith(("convolution", "_scaled_dot_product"))
 
 
 def heavy_operator(target: Any, arguments: Sequence[Any], result: Any) -> HeavyOperator | None:
     """Describes one call of a torch operator, on real or fake tensors."""
     tensors = (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)) if is_heavy(target) else iter(())
-    if (output := next(tensors, None)) is None or not (found := _flops_and_reason(target._opname, arguments, output)):
+    if (output := next(tensors, None)) is None or not (found := _flops_and_reason(name_of(target), arguments, output)):
         return None
     flops, reason = found
     operands = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]

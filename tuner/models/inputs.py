@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from tuner.errors import BadInputError
 from tuner.problem import dtype_name
+from tuner.torch_internals.core import marked_ranges, tree_leaves
 
 Span = tuple[int, int]  # the least and the greatest size
 
@@ -47,7 +47,7 @@ def spans_by_size(ranges: Iterable[tuple[int, int, int]]) -> dict[int, Span]:
 
 def _marked_ranges(tensor: Tensor) -> Iterable[tuple[int, int, int]]:
     """A bound that `mark_dynamic` was not given is the example's size, or 2 below a given maximum."""
-    for marked in getattr(tensor, "_dynamo_dynamic_range", ()):
+    for marked in marked_ranges(tensor):
         size = tensor.shape[marked.dim]
         least, greatest = marked.min or (min(2, size) if marked.max else size), marked.max or size
         if not least <= size <= greatest:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tuner.models.tracing import Trace
+from tuner.torch_internals.core import CHILDREN
 
 Item = TypeVar("Item")
 _LEAST_KEPT = 2  # so that what runs once in each layer can be told from what runs once in the model
@@ -48,7 +49,7 @@ def fewer_layers(model: nn.Module) -> Iterator[Shortening]:
     layer_types = vars(config).get("layer_types")
     kinds = [(_kind(layer), layer_types and layer_types[index]) for index, layer in enumerate(stacks[0])]
     kept = max(_LEAST_KEPT, 1 + max(map(kinds.index, kinds)))
-    changes = [(stacks[0], "_modules", stacks[0][:kept]._modules), (config, "num_hidden_layers", kept)]
+    changes = [(stacks[0], CHILDREN, getattr(stacks[0][:kept], CHILDREN)), (config, "num_hidden_layers", kept)]
     changes += [(config, "layer_types", layer_types[:kept])] if layer_types else []
     with ExitStack() as undo:
         for owner, name, value in changes:

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor, nn
-from torch.fx.experimental import _config as shape_config
-from torch.utils._pytree import tree_leaves
 
 from tuner.errors import BadInputError
 from tuner.fields import MAX_SIZE
@@ -22,6 +20,7 @@ from tuner.models.layers import fewer_layers
 from tuner.models.tracing import Trace, traced
 from tuner.terminal.output import say
 from tuner.terminal.phases import phase
+from tuner.torch_internals.core import shapes_config, tree_leaves
 from tuner.workloads.workload import Request
 
 _DEFAULT_TOKENS, _DEFAULT_IMAGE_SIZE = (16, 512), 224
@@ -60,7 +59,7 @@ def _tracing(model: Any, calls: Sequence[Inputs], options: ModelOptions) -> Iter
     with (
         torch.no_grad(),
         # Otherwise a length that happens to equal the head size would become a constant.
-        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         running_calls(model, calls, any(call.spans for call in calls), options.device) as example,
         traced(example, config) as trace,
     ):

@@ -9,10 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from tuner.models import containers
+from tuner.torch_internals.core import (
+    OpOverload,
+    TorchDispatchMode,
+    schema_of,
+    storage_id,
+    tree_leaves,
+    without_dispatch_modes,
+)
 
 _Copies = dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]]  # each storage and its copy
 
@@ -23,14 +29,14 @@ def _storages(value: Any) -> list[torch.UntypedStorage]:
 
 
 def _copy_into(copies: _Copies, storage: torch.UntypedStorage) -> None:
-    if storage._cdata not in copies:
-        with _disable_current_modes():
-            copies[storage._cdata] = storage, storage.clone()
+    if storage_id(storage) not in copies:
+        with without_dispatch_modes():
+            copies[storage_id(storage)] = storage, storage.clone()
 
 
 def _restore(copies: _Copies) -> None:
     """Writes only to storages that changed, since the others may be mapped read-only."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         for pair in copies.values():
             now, before = (torch.empty(0, dtype=torch.uint8, device=part.device).set_(part) for part in pair)
             if not torch.equal(now[: len(before)], before):
@@ -56,21 +62,21 @@ class Journal(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | dict(kwargs)
-        for argument in func._schema.arguments:
+        given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | dict(kwargs)
+        for argument in schema_of(func).arguments:
             # Batch norm writes its running statistics without declaring it.
             if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
                 self._keep(given.get(argument.name))
         result = func(*args, **kwargs)
-        read = {storage._cdata for storage in _storages(given)}
-        self._born.update(storage._cdata for storage in _storages(result) if storage._cdata not in read)
+        read = {storage_id(storage) for storage in _storages(given)}
+        self._born.update(storage_id(storage) for storage in _storages(result) if storage_id(storage) not in read)
         return result
 
     def _keep(self, tensors: Any) -> None:
         for storage in _storages(tensors):
-            if storage._cdata not in self._born:
+            if storage_id(storage) not in self._born:
                 _copy_into(self._written, storage)
 
     def _note_modules(self, root: nn.Module, _: Any) -> None:
@@ -81,7 +87,7 @@ class Journal(TorchDispatchMode):
             for key, taken in containers.snapshot([vars(module)]).items():
                 self._before.setdefault(key, taken)
             for storage in _storages([value for value in containers.within([vars(module)]) if type(value) is Tensor]):
-                if storage._cdata not in self._written:
+                if storage_id(storage) not in self._written:
                     _copy_into(self._buffers, storage)
             self._gradients += [(weight, weight.grad) for weight in module.parameters(recurse=False) if weight.is_leaf]
 

@@ -10,9 +10,7 @@ from unittest.mock import patch
 
 import torch
 from functorch.compile import make_boxed_func
-from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tuner.compiler.backend import compile_through
 from tuner.compiler.matching import value_of
@@ -23,6 +21,17 @@ from tuner.models.example import NEEDS_VALUES, Example, Model
 from tuner.models.generation import Generation
 from tuner.models.heavy import HeavyOperator, heavy_operator, is_heavy
 from tuner.models.inputs import Span
+from tuner.torch_internals.core import TorchDispatchMode
+from tuner.torch_internals.dynamo import (
+    PARAMETER_SOURCES,
+    SOURCE,
+    USER_STACKS,
+    CompileContext,
+    TracingContext,
+    compile_context,
+    tracing,
+)
+from tuner.torch_internals.inductor import inductor_config
 
 Backend = Callable[[GraphModule, Sequence[Any]], Any]
 _NOT_TRACED = "it runs outside the graphs that torch.compile captures"
@@ -69,11 +78,11 @@ def _copy_of(module: GraphModule) -> GraphModule:
     """Compiling edits a graph. The copy shares the weights, and keeps what Dynamo notes for AOTAutograd."""
     copied = GraphModule(module, copy.deepcopy(module.graph))
     for name, value in vars(module).items():
-        if name in ("meta", "_param_name_to_source", "_source_to_user_stacks"):
+        if name in ("meta", PARAMETER_SOURCES, USER_STACKS):
             setattr(copied, name, copy.copy(value))
     placeholders = (each.graph.find_nodes(op="placeholder") for each in (module, copied))
     for original, placeholder in zip(*placeholders, strict=True):
-        placeholder._dynamo_source = original._dynamo_source
+        vars(placeholder)[SOURCE] = vars(original)[SOURCE]
     return copied
 
 
@@ -184,7 +193,7 @@ class Trace:
 @contextmanager
 def traced(example: Example, config: Mapping[str, Any]) -> Iterator[Trace]:
     """`config` is Inductor's. Dynamo reads `freezing` too, and only from the global switch."""
-    with torch._inductor.config.patch({name: value for name, value in config.items() if name == "freezing"}):
+    with inductor_config.patch({name: value for name, value in config.items() if name == "freezing"}):
         trace = Trace(example, config)
         trace.run_examples()
         yield trace

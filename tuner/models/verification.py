@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from torch._inductor.compile_fx import compile_fx
-
 from tuner.backends import Sampler
 from tuner.compiler.backend import Compiler
 from tuner.compiler.planning import Plan, Planner
@@ -15,6 +13,7 @@ from tuner.models.tracing import Trace
 from tuner.models.vetoes import Vetoes, find_vetoes
 from tuner.runtime import traffic
 from tuner.terminal.phases import phase
+from tuner.torch_internals.inductor import compile_fx
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from tuner.backends.device import Device
 from tuner.checking.check import copy_arguments
@@ -21,6 +20,7 @@ from tuner.own_kernels.pickling import PickledCode
 from tuner.problem import Problem
 from tuner.source import Source
 from tuner.space import Schedule, Space
+from tuner.torch_internals.core import tree_leaves
 from tuner.workloads.workload import Workload
 
 _BASELINE = "baseline"
@@ -41,7 +41,7 @@ class UserCode:
 
 def _returned(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
     """The outputs that are not merely the written arguments again."""
-    leaves = (result,) if isinstance(result, Tensor) else () if result is None else pytree.tree_leaves(result)
+    leaves = (result,) if isinstance(result, Tensor) else () if result is None else tree_leaves(result)
     outputs = [torch.as_tensor(leaf) for leaf in leaves if isinstance(leaf, Tensor | int | float)]
     for argument in written:
         outputs = [x for x in outputs if x.data_ptr() != argument.data_ptr() or x.shape != argument.shape]

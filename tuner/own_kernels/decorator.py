@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from tuner.backends.discovery import device_at
 from tuner.database.records import Record, record_of
@@ -25,6 +24,7 @@ from tuner.runtime.catalog import choices, refresh_if_changed, remember
 from tuner.runtime.policy import Outcome
 from tuner.space import Schedule, Space, Value
 from tuner.support.paths import PathLike
+from tuner.torch_internals.core import tree_map_only
 
 Function = Callable[..., Any]
 _JOB_OPTIONS = ("trials", "time", "timeout", "seed", "sampler", "threads", "address", "max_memory", "db")
@@ -215,7 +215,7 @@ class Tunable:
 def _narrowed(result: Any, arguments: Sequence[torch.Tensor]) -> Any:
     """A reference's result, in the types that the kernel gives."""
     dtype = widest_float(arguments)
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype == torch.float64 else x, result)
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype == torch.float64 else x, result)
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:

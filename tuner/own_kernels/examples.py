@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from tuner.backends import DEVICE_KINDS
 from tuner.checking.guards import POISON
 from tuner.checking.regions import Region, regions_of, replaced
 from tuner.definitions import Arguments
 from tuner.errors import BadInputError
+from tuner.torch_internals.core import tree_leaves, tree_map
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 def _leaves(value: Any, kind: type) -> list[Any]:
     found = []
-    for leaf in pytree.tree_leaves(value):
+    for leaf in tree_leaves(value):
         if isinstance(leaf, kind):
             found.append(leaf)
         elif held := _fields(leaf):
@@ -58,7 +58,7 @@ def _mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
             object.__setattr__(holder, name, _mapped(item, kind, function))
         return holder
 
-    return pytree.tree_map(visit, value)
+    return tree_map(visit, value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

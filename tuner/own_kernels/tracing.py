@@ -16,9 +16,19 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from tuner.errors import TunerError, TunerWarning
+from tuner.torch_internals.core import (
+    disable_dynamo,
+    disable_functional_mode,
+    is_fake,
+    mark_result_constant,
+    nonstrict_trace,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # While a function runs on fake tensors, kernels are not launched, and note themselves in this list.
@@ -59,17 +69,18 @@ def owner_of(handle: str) -> Any:
 
 def at_trace_time(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    mark_result_constant(function)
     return function
 
 
 @at_trace_time
 def breaks_are_forbidden() -> bool:
-    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    return bool(translator.one_graph or torch._dynamo.utils._get_error_on_graph_break())
+    from tuner.torch_internals.dynamo import forbids_graph_breaks
+
+    return forbids_graph_breaks()
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def outside_the_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
@@ -82,13 +93,13 @@ def _kept(value: Any) -> int:
 
 def in_the_graph(handle: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Dynamo traces this function, and leaves `_trace` to the tracer after it."""
-    leaves, layout = pytree.tree_flatten((args, kwargs))
+    leaves, layout = tree_flatten((args, kwargs))
     objects = {at: 0 + _kept(leaf) for at, leaf in enumerate(leaves) if not isinstance(leaf, _GRAPH_TYPES)}
     # Adding 0 has made each a plain constant, which Dynamo can flatten.
-    plain = pytree.tree_unflatten([0 if at in objects else leaf for at, leaf in enumerate(leaves)], layout)
-    result = torch._dynamo.nonstrict_trace(_trace)(handle, plain, objects)
-    leaves, layout = pytree.tree_flatten(result, is_leaf=lambda node: type(node) is tuple and not node)
-    return pytree.tree_unflatten([None if type(leaf) is tuple else leaf for leaf in leaves], layout)
+    plain = tree_unflatten([0 if at in objects else leaf for at, leaf in enumerate(leaves)], layout)
+    result = nonstrict_trace(_trace)(handle, plain, objects)
+    leaves, layout = tree_flatten(result, is_leaf=lambda node: type(node) is tuple and not node)
+    return tree_unflatten([None if type(leaf) is tuple else leaf for leaf in leaves], layout)
 
 
 class _NoData(TorchFunctionMode):
@@ -115,7 +126,7 @@ class _OpaqueCall:
         leaves = self.constants.copy()
         for position, value in zip(self.positions, values, strict=True):
             leaves[position] = value
-        args, kwargs = pytree.tree_unflatten(leaves, self.layout)
+        args, kwargs = tree_unflatten(leaves, self.layout)
         return method(*args, **kwargs)
 
     def run_on_fakes(self, values: Sequence[Any]) -> Any:
@@ -129,7 +140,7 @@ class _OpaqueCall:
 
 def _new_tensors(result: Any, values: Sequence[Any]) -> list[Tensor]:
     """The result's tensors, but for arguments that it returns as they are."""
-    return [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor) and not any(x is value for value in values)]
+    return [x for x in tree_leaves(result) if isinstance(x, Tensor) and not any(x is value for value in values)]
 
 
 def _perform(is_fake: bool, name: str, written: list[Tensor], read: list[Tensor], sizes: list[int]) -> Any:
@@ -158,21 +169,19 @@ def _operator(outputs: int, writes: bool) -> Any:
 def _trace(*arguments: Any) -> Any:
     """A graph cannot return None, so an empty tuple stands for it."""
     try:
-        return pytree.tree_map(lambda leaf: () if leaf is None else leaf, _traced_call(*arguments))
+        return tree_map(lambda leaf: () if leaf is None else leaf, _traced_call(*arguments))
     except TunerError as error:  # Dynamo reports any failure here as an unsupported output
         warnings.warn(str(error), TunerWarning, stacklevel=2)
         raise
 
 
 def _traced_call(handle: str, plain: tuple[Sequence[Any], dict[str, Any]], objects: dict[int, int]) -> Any:
-    from torch._subclasses.fake_tensor import is_fake
-    from torch._subclasses.functional_tensor import disable_functional_mode
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-    owner, (leaves, layout) = _owners[handle], pytree.tree_flatten(plain)
+    owner, (leaves, layout) = _owners[handle], tree_flatten(plain)
     leaves = [_constants[objects[at]] if at in objects else leaf for at, leaf in enumerate(leaves)]
     leaves = [float(leaf) if isinstance(leaf, torch.SymFloat) else leaf for leaf in leaves]
-    args, kwargs = pytree.tree_unflatten(leaves, layout)
+    args, kwargs = tree_unflatten(leaves, layout)
     if not any(
         isinstance(leaf, Tensor) and is_fake(leaf) for leaf in leaves
     ):  # a back end that runs the graph as it is
@@ -187,7 +196,7 @@ def _traced_call(handle: str, plain: tuple[Sequence[Any], dict[str, Any]], objec
 
     with disable_proxy_modes_tracing(), disable_functional_mode():
         stand_ins = [_stand_in(leaves[at]) for at in positions]
-        results, result_layout = pytree.tree_flatten(call.run_on_fakes(stand_ins))
+        results, result_layout = tree_flatten(call.run_on_fakes(stand_ins))
     made = _new_tensors(results, stand_ins)
     if any(tensor.requires_grad for tensor in made):  # torch's own operators made it, and know their gradients
         if call.launches:
@@ -204,9 +213,9 @@ def _traced_call(handle: str, plain: tuple[Sequence[Any], dict[str, Any]], objec
             name, *([leaves[at] for at in group] for group in (written, read, sizes))
         )
     real = dict(zip(map(id, stand_ins), (leaves[at] for at in positions), strict=True))
-    fresh = iter(pytree.tree_leaves(outputs))
+    fresh = iter(tree_leaves(outputs))
     results = [None if x is None else real[id(x)] if id(x) in real else next(fresh) for x in results]
-    return pytree.tree_unflatten(results, result_layout)
+    return tree_unflatten(results, result_layout)
 
 
 def _stand_in(value: Any) -> Any:

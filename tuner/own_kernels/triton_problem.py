@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from triton import Config
 
 from tuner.checking.check import copy_arguments
@@ -19,6 +18,7 @@ from tuner.own_kernels.examples import distinct_tensors
 from tuner.own_kernels.probing import poison_outputs
 from tuner.own_kernels.triton_configs import ListedConfigs, SpaceConfigs
 from tuner.space import Schedule
+from tuner.torch_internals.core import tree_leaves
 from tuner.workloads.workload import Workload
 
 Hook = Callable[..., Any]
@@ -67,7 +67,7 @@ class Launch:
 
 
 def _tensors(result: Any) -> list[Tensor]:
-    return [torch.as_tensor(leaf).clone() for leaf in pytree.tree_leaves(result)]
+    return [torch.as_tensor(leaf).clone() for leaf in tree_leaves(result)]
 
 
 class TritonProblem(OwnProblem):

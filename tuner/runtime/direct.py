@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
 
 from tuner.backends.cpu.launch import Layout, NativeCall, longs
 from tuner.runtime import kernels
@@ -23,12 +22,12 @@ from tuner.runtime.policy import Resolution
 from tuner.runtime.settings import fingerprint
 from tuner.runtime.site import from_text, site
 from tuner.source import Source
+from tuner.torch_internals.core import DATA_POINTER_FUNCTION, fp32_precision, reinterpret_tensor, storage_at_address
 
 Sizes = tuple[int, ...]
 MOST_SIZES = 2048  # of one site; a full table starts afresh
 _FAST_CALL = 0x80  # METH_FASTCALL
 _SWITCHES = ("direct calls",)  # a key in `choices`, which is emptied whenever the records are read again
-_reinterpret = vars(guards)["_reinterpret_tensor"]
 _sites: dict[tuple[type, str, str], "BoundSite"] = {}  # never freed, since generated code holds their addresses
 
 
@@ -38,7 +37,7 @@ def table_source() -> Source:
 
 def follow_switches() -> None:
     """Runs once in each call of a graph. Sites choose again after a change of switches, threads, TF32 or records."""
-    state = torch.get_num_threads(), torch._C._get_fp32_precision_getter("cuda", "matmul"), fingerprint()
+    state = torch.get_num_threads(), fp32_precision("cuda", "matmul"), fingerprint()
     if choices.get(_SWITCHES) != state:
         with lock:
             for each in _sites.values():
@@ -122,7 +121,7 @@ class _MethodDefinition(ctypes.Structure):
 @cache
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(kernels.load_source(table_source(), torch.device("cpu")).path))
-    c_void_p.in_dll(loaded, "data_of").value = vars(guards)["_torchinductor_pyobject_tensor_data_ptr"]
+    c_void_p.in_dll(loaded, "data_of").value = DATA_POINTER_FUNCTION
     loaded.clear.restype = c_long
     return loaded
 
@@ -230,7 +229,7 @@ class NativeSite(BoundSite):
         """Returns True if there is now an entry for C to run, and None once the outputs are written."""
         sizes, first_output = values[len(self._layouts) :], len(self._inputs)
         views = self._views_at(sizes)
-        tensors = [_reinterpret(buffer, *view) for buffer, view in zip(values, views, strict=False)]
+        tensors = [reinterpret_tensor(buffer, *view) for buffer, view in zip(values, views, strict=False)]
         if not (runner := self._runners.get(sizes)):
             with lock:
                 kernel = self._choose(tensors[:first_output], sizes)
@@ -247,7 +246,7 @@ class NativeSite(BoundSite):
         for index, (shape, strides, offset) in enumerate(self._views_at(sizes)):
             dtype = getattr(torch, self._layouts[index][0])
             length = (offset + extent(shape, strides)) * dtype.itemsize
-            storage = torch._C._construct_storage_from_data_pointer(addresses[index] or 0, torch.device("cpu"), length)
+            storage = storage_at_address(addresses[index] or 0, torch.device("cpu"), length)
             buffers.append(torch.empty(0, dtype=dtype, device="cpu").set_(storage))
         look_again[0] = bool(self._fall_back(*buffers, *sizes))
 

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, get_num_threads
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 
 from tuner.backends import DEVICE_KINDS, backend
 from tuner.backends.discovery import device_at
@@ -21,6 +19,7 @@ from tuner.runtime.catalog import choices, lock, remember
 from tuner.runtime.policy import Outcome, Policy, Resolution
 from tuner.runtime.settings import fingerprint
 from tuner.runtime.traffic import Tally
+from tuner.torch_internals.core import without_autocast
 from tuner.workloads.workload import Workload, make_workload
 
 Choice = TypeVar("Choice")
@@ -39,7 +38,7 @@ class Verifier:
     def __call__(self, call: Call, arguments: Arguments) -> Sequence[Tensor]:
         operator = self._workload.operator
         if not self._fault and not kernels.capturing(arguments[0].device):  # a check waits for the device
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), without_autocast():
                 self._fault = Check(operator.problem(), arguments).fault(call)
         if not self._fault:
             return call(*arguments)
@@ -56,16 +55,6 @@ class Kernel(NamedTuple):
     call: Call | None = None  # None where torch runs
     misalignment: int = 0  # the bits that must be clear in every address
     verifier: Verifier | None = None
-
-
-def intercepted() -> bool:
-    """Whether something is tracing or transforming torch's operators, and would not see a kernel of ours."""
-    return bool(
-        _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def workload_of(operator: Operator, arguments: Arguments) -> Workload | None:
@@ -180,6 +169,6 @@ def _on_card(call: Call, index: int) -> Call:
 def as_declared(operator: Operator, arguments: Arguments) -> list[Tensor]:
     """Torch's outputs, with the types and strides that a kernel would have given them."""
     problem = operator.problem()
-    with torch._C._DisableAutocast():
+    with without_autocast():
         pairs = zip(problem.compute(*arguments), problem.allocate(*arguments), strict=True)
     return [output if output.stride() == declared.stride() else declared.copy_(output) for output, declared in pairs]

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad, _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
 from tuner.definitions import Arguments, Call
 from tuner.runtime import settings
-from tuner.runtime.dispatch import Kernel, choose_kernel, find, intercepted
+from tuner.runtime.dispatch import Kernel, choose_kernel, find
 from tuner.runtime.policy import Policy
+from tuner.torch_internals.core import any_requires_grad, intercepted, is_any_autocast_enabled
 from tuner.workloads import registry
 
 
@@ -38,7 +38,7 @@ class EagerEntry:
         if is_compiling() or intercepted():
             return None
         call = find(self, given, EagerEntry._choose)
-        if call is None or (_is_any_autocast_enabled() and self._autocast_converts(given[0])):
+        if call is None or (is_any_autocast_enabled() and self._autocast_converts(given[0])):
             return None
         return call(*given)
 
@@ -66,7 +66,7 @@ class EagerEntry:
 
         def run(*given: Any) -> Sequence[Tensor] | None:
             arguments = arrange(*given) if arrange else given
-            if is_grad_enabled() and _any_requires_grad(*given):
+            if is_grad_enabled() and any_requires_grad(*given):
                 outputs = with_gradients and with_gradients(call, arguments)
                 return [output.view(shape) for output in outputs] if outputs and shape else outputs
             outputs = call(*arguments)

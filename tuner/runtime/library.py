@@ -12,21 +12,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 
 from tuner.definitions import Arguments, Operator
-from tuner.runtime.dispatch import PLAIN_TENSORS, Kernel, as_declared, choose_kernel, find, intercepted
+from tuner.runtime.dispatch import PLAIN_TENSORS, Kernel, as_declared, choose_kernel, find
 from tuner.runtime.policy import Policy
 from tuner.runtime.site import site
+from tuner.torch_internals.core import (
+    OpOverload,
+    any_requires_grad,
+    below_autograd,
+    detect_fake_mode,
+    intercepted,
+    parse_schema,
+)
 from tuner.workloads import registry
 
 _LIBRARY = torch.library.Library("tuner", "FRAGMENT")
 _TRANSPARENT = PLAIN_TENSORS | {str, int, float, bool, list, type(None), torch.dtype}  # no dispatch key waits for these
 
 
-def _define(operator: Operator) -> torch._ops.OpOverload:
+def _define(operator: Operator) -> OpOverload:
     problem = operator.problem()
-    declared = torch._C.parse_schema(operator.name + problem.schema).arguments
+    declared = parse_schema(operator.name + problem.schema).arguments
     count = sum(not argument.has_default_value() for argument in declared)
     parameters, _, returns = problem.schema.removeprefix("(").rpartition(") ->")
     first_default = re.search(rf",[^,]*\b{declared[count].name}\s*=", parameters) if declared[count:] else None
@@ -48,11 +55,11 @@ def _define(operator: Operator) -> torch._ops.OpOverload:
         return list(call(*arguments)) if call else as_declared(operator, arguments)
 
     def run_under_autograd(*given: Any) -> list[Tensor]:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*given):
+        if torch.is_grad_enabled() and any_requires_grad(*given):
             return as_declared(operator, without_policy(given))
         if not intercepted() and _TRANSPARENT.issuperset(map(type, given)):
             return run(*given)  # saves a second trip through torch's dispatcher
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return overload(*given)
 
     _LIBRARY.impl(operator.name, run, "CompositeExplicitAutograd")
@@ -67,7 +74,7 @@ def _allocate_outputs(text: str, tensors: list[Tensor], sizes: list[int]) -> lis
         return list(site(text).operator.problem().allocate(*site(text).arguments(tensors, sizes)))
 
 
-def _define_site(name: str, returns: str, pack: Callable[[Sequence[Tensor]], Any]) -> torch._ops.OpOverload:
+def _define_site(name: str, returns: str, pack: Callable[[Sequence[Tensor]], Any]) -> OpOverload:
     _LIBRARY.define(f"{name}(str site, Tensor[] tensors, SymInt[] sizes) -> {returns}")
     _LIBRARY.impl(name, lambda text, *given: pack(site(text)(*given)), "CompositeExplicitAutograd")
     overload = getattr(torch.ops.tuner, name).default

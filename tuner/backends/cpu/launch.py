@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from tuner.backends.cpu.compiler import CpuModule
 from tuner.definitions import Arguments, Preparation
+from tuner.torch_internals.core import empty_strided_cpu
 
 
 class Plan(ctypes.Structure):
@@ -86,7 +86,7 @@ class NativeCall:
         layouts = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in self.outputs]
 
         def call(addresses: Any, _kept_alive: object) -> Sequence[Tensor]:
-            outputs = [_empty_strided_cpu(*layout) for layout in layouts]
+            outputs = [empty_strided_cpu(*layout) for layout in layouts]
             for position, output in enumerate(outputs, len(self.inputs)):
                 addresses[position] = output.data_ptr()
             run(plan, addresses)

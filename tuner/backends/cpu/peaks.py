@@ -15,6 +15,7 @@ from tuner.backends.cpu.compiler import CpuModule
 from tuner.backends.cpu.team import unpinned
 from tuner.backends.device import Device
 from tuner.source import Source
+from tuner.torch_internals.core import int_mm
 
 _STEPS, _CHAINS = 250_000, 12  # under a millisecond, so that some repeats escape other processes
 _REPEATS = 12
@@ -41,7 +42,7 @@ DOTS = (
     Dot(torch.int8, "avx2", 2, "vpmaddwd %1, %0, %0"),
 )
 # No template uses AMX's tiles, so their rate is taken from torch's own matmul.
-_AMX = {torch.bfloat16: ("amx_bf16", torch.mm), torch.int8: ("amx_int8", torch._int_mm)}
+_AMX = {torch.bfloat16: ("amx_bf16", torch.mm), torch.int8: ("amx_int8", int_mm)}
 
 
 def source(device: Device, dot: Dot | None = None) -> Source:

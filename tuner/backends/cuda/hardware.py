@@ -11,6 +11,7 @@ import torch
 
 from tuner.backends import Timer
 from tuner.backends.device import Device
+from tuner.torch_internals.core import has_primary_context
 
 _DEVICE_FILES = Path("/dev")
 
@@ -68,7 +69,7 @@ def describe(torch_device: torch.device, threads: int | None = None) -> Device:
 def memory_bytes(torch_device: torch.device) -> int:
     """What is free. A process that has not used the card gets its total, since asking would take a context on it."""
     index = torch_device.index or 0
-    if not torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+    if not has_primary_context(index):
         return torch.cuda.get_device_properties(index).total_memory
     return torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-import torch
 from cuda.bindings import driver
 from torch import Tensor
 
 from tuner.backends.cuda.context import DriverError, device_attribute, on_device, primary_context
 from tuner.backends.cuda.tensor_maps import MAP_BYTES, TensorMap, aligned_buffer
 from tuner.errors import BadInputError
+from tuner.torch_internals.core import current_stream
 
 if TYPE_CHECKING:
     from tuner.backends.cuda.module import CudaModule
@@ -164,7 +164,7 @@ class Launch:
             with on_device(device_index):
                 return self(*tensors)
         frame.slots[:] = self._pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        stream = current_stream(device_index)
         if stream != frame.stream:
             frame.config.hStream = frame.stream = stream
         config = frame.config

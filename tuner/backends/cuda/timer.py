@@ -18,6 +18,7 @@ from tuner.backends.cuda.launch import first_launch_waits
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.errors import TunerError
+from tuner.torch_internals.core import int_mm, scaled_mm, spin_gpu
 
 _SAMPLE_US = 200  # an event resolves about half a microsecond
 _MOST_LAUNCHES = 512
@@ -41,7 +42,7 @@ def _fastest_us(call: Callable[[], object]) -> float:
 
 def _queued_us(work: Callable[[], object]) -> float:
     """The device is still busy when the work reaches it, so the time does not include waiting for the host."""
-    torch.cuda._sleep(100_000)
+    spin_gpu(100_000)
     return _elapsed_us(work)
 
 
@@ -55,7 +56,7 @@ def _waits_for_device(call: Callable[[], object]) -> bool:
     host_us = 1e6 * (time.perf_counter() - start)
     for margin in (3, 10, 30):  # a pause of the host can outlast a sleep too, but not each time
         woken = torch.cuda.Event()
-        torch.cuda._sleep(int(margin * (host_us + 100) * _CYCLES_PER_US))
+        spin_gpu(int(margin * (host_us + 100) * _CYCLES_PER_US))
         woken.record()
         call()
         if not woken.query():
@@ -66,10 +67,10 @@ def _waits_for_device(call: Callable[[], object]) -> bool:
 def _large_matmul(dtype: torch.dtype, torch_device: torch.device) -> Callable[[], object]:
     matrix = torch.randn(_PEAK_SIZE, _PEAK_SIZE, device=torch_device).mul_(8).to(dtype)
     if dtype == torch.int8:
-        return partial(torch._int_mm, matrix, matrix.T)
+        return partial(int_mm, matrix, matrix.T)
     if dtype.itemsize == 1:
         one = torch.ones((), device=torch_device)
-        return partial(torch._scaled_mm, matrix, matrix.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        return partial(scaled_mm, matrix, matrix.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
     return partial(torch.mm, matrix, matrix.T)
 
 

@@ -18,6 +18,7 @@ from tuner.backends.cuda.context import DriverError, checked, on_device
 from tuner.backends.cuda.triton_compiler import signature_of
 from tuner.backends.cuda.triton_source import Runtime, parameter
 from tuner.errors import TunerError
+from tuner.torch_internals.core import current_stream
 
 TritonLaunch = Callable[..., None]
 
@@ -90,7 +91,7 @@ class TritonModule(TritonKernel):
             raise DriverError("the Triton kernel has been unloaded")
         kernel = self._kernels.get(device_index) or self._load(device_index)
         with on_device(device_index):
-            kernel[grid](*arguments, stream=torch._C._cuda_getCurrentRawStream(device_index))
+            kernel[grid](*arguments, stream=current_stream(device_index))
 
     def unload(self) -> None:
         """Waits for launches in flight. Before 3.8, Triton itself never unloads a kernel."""

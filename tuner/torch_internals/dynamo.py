@@ -1,0 +1,41 @@
+"""Private names of Dynamo and AOTAutograd."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import eval_frame, pgo, symbolic_convert
+from torch._dynamo import source as sources
+from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.eval_frame import OptimizedModule, reset_code
+from torch._dynamo.external_utils import wrap_inline
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.utils import _get_error_on_graph_break
+from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.schemas import MutationType
+from torch._functorch.compile_utils import fx_graph_cse
+from torch._guards import ChainedSource, CompileContext, Guard, Source, TracingContext, compile_context, tracing
+
+# Attributes that Dynamo puts on a placeholder, and on the module of a graph.
+SOURCE = "_dynamo_source"
+PARAMETER_SOURCES, USER_STACKS = "_param_name_to_source", "_source_to_user_stacks"
+
+
+def current_tracer() -> Any:
+    """What is tracing a frame on this thread, or None."""
+    return getattr(symbolic_convert.tls, "current_tx", None)
+
+
+def forbids_graph_breaks() -> bool:
+    return bool(current_tracer().one_graph or _get_error_on_graph_break())
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` was given, or else the argument itself."""
+    return model._orig_mod if isinstance(model, OptimizedModule) else model
+
+
+def on_reset(owner: object, callback: Callable[[], None]) -> None:
+    """Has `torch.compiler.reset()` call back, as it does for the backends that Dynamo has seen."""
+    vars(eval_frame)["cached_backends"][id(owner)] = SimpleNamespace(reset=callback)

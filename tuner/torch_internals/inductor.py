@@ -1,0 +1,15 @@
+"""Private names of Inductor."""
+
+from torch import _TorchCompileInductorWrapper as InductorBackend
+from torch._inductor import compile as compile_graph
+from torch._inductor import config as inductor_config
+from torch._inductor import decomposition, ir, lowering
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner, fake_tensor_prop
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_param
+from torch._inductor.fx_passes import joint_graph, pad_mm
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.utils import convert_shape_to_inductor, convert_shape_to_symint
+from torch._inductor.virtualized import V
