@@ -17,6 +17,7 @@ EPILOGUE_FIELDS = (
     fields.choice("activation", *ALL_ACTIVATIONS, extension=("relu6",)),
     fields.flag("residual", extension=True),
 )
+NORMS = ("none", "rms", "rms_1p")  # the last multiplies by 1 + gain. Kernels number them in this order
 FROZEN = fields.flag("frozen")  # the weights never change, so a template may prepare them once
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 

@@ -40,12 +40,6 @@ class PreparingCall:
         return self.run(*arguments)
 
 
-def without_trailing_defaults(operands: Arguments) -> Arguments:
-    """A template that implements no extension must get only the arguments up to the activation."""
-    count = max(position + 1 for position, value in enumerate(operands) if value is not None)
-    return tuple(operands[:count])
-
-
 def finished(sums: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str) -> Tensor:
     for addend in (bias, residual):
         if addend is not None:
@@ -59,6 +53,8 @@ def small_integers(arguments: Arguments, generator: torch.Generator) -> Argument
     Packed int4 codes and offsets stay as they are.
     """
     for x in arguments:
-        if isinstance(x, Tensor) and x.dtype not in (torch.uint8, torch.int32):
+        if isinstance(x, Tensor) and x.stride() == (0,):
+            x.fill_(1)  # the one scale of a whole tensor
+        elif isinstance(x, Tensor) and x.dtype not in (torch.uint8, torch.int32):
             x.copy_(torch.empty_like(x, dtype=torch.int8).random_(-1, 2, generator=generator))
     return tuple(arguments)

@@ -57,6 +57,10 @@ def read_size(text: str) -> int:
     return _whole_number(text, 1)
 
 
+def read_count(text: str) -> int:
+    return _whole_number(text, 0)
+
+
 def read_flag(text: str) -> bool:
     word = re.sub(r"(?<=[01])\.00?$", "", text.lower())
     if word not in _FLAGS:
@@ -90,7 +94,7 @@ def flag(name: str, extension: bool = False) -> Field:
     return Field(name, read_flag, False, extension)
 
 
-def choice(name: str, *options: str, extension: tuple[str, ...] = ()) -> Field:
+def choice(name: str, *options: str, extension: bool | tuple[str, ...] = False) -> Field:
     """The first option is the default."""
 
     def read(text: str) -> str:

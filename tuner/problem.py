@@ -47,7 +47,8 @@ def alike(first: Tensor, *others: Tensor | None) -> bool:
     return all(t.dtype == first.dtype and t.device == first.device and 0 not in t.shape for t in present)
 
 
-def _widened(argument: Any) -> Any:
+def widened(argument: Any) -> Any:
+    """A floating-point tensor in the precision of references. Any other argument stays as it is."""
     if not (isinstance(argument, Tensor) and argument.is_floating_point()):
         return argument
     return argument.to(torch.float32 if argument.is_cuda and argument.itemsize < 4 else torch.float64)
@@ -58,6 +59,7 @@ class Problem(ABC):
 
     schema: str  # as for torch.library, returning Tensor[]
     baseline_name = "torch"  # what a record says where the baseline wins
+    returns_mutated = True
     row_axis = -1  # along which an output's typical size is taken, to scale its tolerance
 
     @abstractmethod
@@ -78,7 +80,7 @@ class Problem(ABC):
 
     def reference(self, *arguments: Any) -> Sequence[Tensor]:
         """The outputs in higher precision."""
-        return self.compute(*map(_widened, arguments))
+        return self.compute(*map(widened, arguments))
 
     def tolerance(self) -> tuple[float, float] | None:
         """A fixed (rtol, atol). By default it is scaled from the error of `compute`."""
@@ -89,12 +91,14 @@ class Problem(ABC):
         return 0.0
 
     def mutated(self) -> Sequence[int]:
-        """Positions of the arguments that a call may write. Such a call returns them among its outputs."""
+        """Positions of the arguments that a call may write. Such a call returns them among its outputs.
+
+        Where `returns_mutated` is false it does not, and they are compared with what `reference` writes in place.
+        """
         return ()
 
     def constants(self) -> Sequence[int]:
         """Positions of the arguments that `frozen=true` promises never to change, such as a layer's weights.
-        Those that a call leaves out do not count.
 
         `describe` cannot see that promise, so whoever knows these arguments to be constant sets the field.
         """

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from search_spaces.conv2d.operands import Operands
 from search_spaces.epilogue import ACTIVATE
 from tuner.errors import unknown
 from tuner.runtime.eager import EagerEntry, Route
@@ -38,7 +39,8 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Rou
     if not (stride and dilation and type(groups) is int):
         return None
     padding = _pair(_named_padding(padding, weight.shape[2:], stride, dilation) if type(padding) is str else padding)
-    return Route(lambda *given: (*given[:3], stride, padding, dilation, groups, activation)) if padding else None
+    geometry = stride, padding, dilation, groups, activation, None, None
+    return Route(lambda *given: Operands._make((*given[:3], *geometry))) if padding else None
 
 
 _CONV2D = EagerEntry("conv2d", _route, narrows=True)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from search_spaces.conv2d import output_length
-from search_spaces.epilogue import without_trailing_defaults
-from tuner.definitions import Arguments
 
 
 class Operands(NamedTuple):
@@ -21,10 +19,6 @@ class Operands(NamedTuple):
     activation: str
     residual: Tensor | None = None
     end_padding: Sequence[int] | None = None
-
-    @property
-    def arguments(self) -> Arguments:
-        return without_trailing_defaults(self)
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -125,7 +125,7 @@ def matches(node: Node) -> Iterator[Match]:
                 residual=_as_image(epilogue.residual) if epilogue.residual else None,
                 end_padding=end_padding,
             )
-            yield Match(operands.arguments, {epilogue.node: result})
+            yield Match(operands, {epilogue.node: result})
 
     for epilogue in _epilogues(node, weight, bias):
         yield from convolutions(epilogue, output)

@@ -82,7 +82,7 @@ class Conv2d(Problem):
             w["activation"],
             None if residual is None else residual.permute(0, 3, 1, 2),
             w["end_padding"] if any(w["end_padding"]) else None,
-        ).arguments
+        )
 
     def allocate(self, *arguments: Any) -> Sequence[Tensor]:
         batch, filters, height, width = Operands(*arguments).output_shape

@@ -9,7 +9,8 @@ from torch import Tensor
 from search_spaces.epilogue import ACTIVATE, ONEDNN_ACTIVATIONS, PreparingCall, finished
 from search_spaces.matmul import is_quantised
 from search_spaces.matmul.operands import WEIGHTS, Operands
-from tuner.definitions import Call, Preparation
+from search_spaces.norms import normalised
+from tuner.definitions import Call, Preparation, preparations_of
 from tuner.workloads.workload import Workload
 
 _INT8_K_MULTIPLE = 16  # with another k, torch's int8 kernel reads beyond a row
@@ -55,7 +56,26 @@ def _int8_weights(*arguments: Any) -> Sequence[Tensor]:
     return [result if x.b2 is None else result.mul_(linear(x.a, x.b2.t(), x.b2_scale))]
 
 
+def _composed(plain: Call) -> Call:
+    """A baseline that knows no norm and no joined weights, made to take them."""
+
+    def run(*arguments: Any) -> Sequence[Tensor]:
+        x = Operands(*arguments)
+        x = x._replace(a=normalised(x.a, x.norm, x.gain, x.eps))
+        return [torch.cat([plain(*part)[0] for part in x.parts()], 1)] if x.joined else plain(*x)
+
+    return PreparingCall(run, preparations_of(plain))
+
+
 def other_baselines(workload: Workload) -> Mapping[str, Call]:
+    if workload["norm"] == "none" and not workload["n2"]:
+        return _plain_baselines(workload)
+    # Packing knows only the weights of one plain or gated matmul.
+    plain = _plain_baselines(workload.replace(frozen=False) if workload["n2"] else workload)
+    return {name: _composed(call) for name, call in plain.items()}
+
+
+def _plain_baselines(workload: Workload) -> Mapping[str, Call]:
     if workload["weights"] == "int8" and workload["inputs"] != "int8":
         usable = workload["layout"] == "nt" and workload["k"] % _INT8_K_MULTIPLE == 0
         return {"int8pack": _int8_weights} if usable else {}

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from search_spaces.epilogue import ACTIVATE
+from search_spaces.matmul.operands import Operands
 from tuner.definitions import Arguments, Call
 from tuner.errors import unknown
 from tuner.runtime.eager import EagerEntry, Route
@@ -20,7 +21,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, call: Call, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
         ctx.b_is_transposed = b.stride(-1) != 1
-        return call(a, b, bias, "none")[0]
+        return call(*Operands(a, b, bias, "none"))[0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -31,29 +32,29 @@ class _Product(torch.autograd.Function):
 
 
 def _with_gradients(call: Call, arguments: Arguments) -> Sequence[Tensor] | None:
-    *tensors, activation = arguments
-    return [_Product.apply(call, *tensors)] if activation == "none" else None
+    x = Operands(*arguments)
+    return [_Product.apply(call, x.a, x.b, x.bias)] if x.activation == "none" else None
 
 
 def _matmul_route(a: Tensor, b: Tensor) -> Route | None:
     if a.ndim == b.ndim <= 3:
-        return Route(lambda a, b: (a, b, None, "none"))
+        return Route(lambda a, b: Operands(a, b, None, "none"))
     k = a.shape[-1]
     if b.ndim == 1:
-        return Route(lambda a, b: (a.view(-1, k), b.unsqueeze(1), None, "none"), tuple(a.shape[:-1]))
+        return Route(lambda a, b: Operands(a.view(-1, k), b.unsqueeze(1), None, "none"), tuple(a.shape[:-1]))
     m, n = a.shape[-2] if a.ndim > 1 else 1, b.shape[-1]
     if b.ndim == 2:
-        return Route(lambda a, b: (a.view(-1, k), b, None, "none"), (*a.shape[:-1], n))
+        return Route(lambda a, b: Operands(a.view(-1, k), b, None, "none"), (*a.shape[:-1], n))
     if a.shape[:-2] == b.shape[:-2] and b.shape[-2] == k:
-        return Route(lambda a, b: (a.view(-1, m, k), b.view(-1, k, n), None, "none"), (*a.shape[:-1], n))
+        return Route(lambda a, b: Operands(a.view(-1, m, k), b.view(-1, k, n), None, "none"), (*a.shape[:-1], n))
     return None
 
 
 def _linear_route(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Route | None:
     if x.ndim == 2:
-        return Route(lambda x, weight, *epilogue: (x, weight.t(), *epilogue))
+        return Route(lambda x, weight, *epilogue: Operands(x, weight.t(), *epilogue))
     k, shape = x.shape[-1], (*x.shape[:-1], weight.shape[0])
-    return Route(lambda x, weight, *epilogue: (x.view(-1, k), weight.t(), *epilogue), shape)
+    return Route(lambda x, weight, *epilogue: Operands(x.view(-1, k), weight.t(), *epilogue), shape)
 
 
 _MATMUL = EagerEntry("matmul", _matmul_route, narrows=True, with_gradients=_with_gradients)

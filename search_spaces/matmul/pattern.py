@@ -143,11 +143,11 @@ def _joined(group: Sequence[Linear]) -> Match:
         one.node: one.given(Computed(aten.slice.Tensor, Output(), 1, end - width, end))
         for one, width, end in zip(group, columns, accumulate(columns), strict=True)
     }
-    return Match(first._replace(a=_shared_a(*group), b=b, bias=bias, b_scale=b_scale).arguments, slices)
+    return Match(first._replace(a=_shared_a(*group), b=b, bias=bias, b_scale=b_scale), slices)
 
 
 def _match(linear: Linear) -> Match:
-    return Match(linear.operands.arguments, {linear.node: linear.given(Output())})
+    return Match(linear.operands, {linear.node: linear.given(Output())})
 
 
 def matches(node: Node) -> Iterator[Match]:
@@ -163,4 +163,4 @@ def matches(node: Node) -> Iterator[Match]:
         yield from map(_match, _epilogues(linear))
     bare, addend = linear_at(node)
     if bare and addend:
-        yield Match(bare.operands.arguments, {node: Computed(aten.add.Tensor, Output(), addend)})
+        yield Match(bare.operands, {node: Computed(aten.add.Tensor, Output(), addend)})

@@ -86,14 +86,14 @@ def check_drawn_cases(template, target, types, compiled, rows, layouts, cases=12
         needs_features = compiled.get("instruction") != "pmaddwd"
         device = imagined_device(target, generator.choice((1, 2, 3, 4)), features=features if needs_features else ())
         schedule = draw_schedule(generator, workload, template, device, **compiled)
-        call = bound(workload, template, schedule, device, x.arguments)
+        call = bound(workload, template, schedule, device, x)
 
         def on_target(*given, call=call, is_int4=x.is_int4):
             return call(
                 *(repacked(v, target) if is_int4 and i in WEIGHTS and v is not None else v for i, v in enumerate(given))
             )
 
-        fault = Check(workload.operator.problem(), x.arguments).fault(on_target)
+        fault = Check(workload.operator.problem(), x).fault(on_target)
         assert fault is None, f"{workload} with {schedule} on {device.key}: {fault}"
 
 
@@ -185,7 +185,7 @@ def test_integer_sums_are_exact_at_the_extremes(template, m):
     workload, device = matmul(f"m={m},n=32,k=1001,weights=int8,inputs=int8"), cpu_device(1)
     x = Operands(*arguments_of(workload))._replace(a_scale=torch.ones(1).expand(m), b_scale=torch.ones(1).expand(32))
     x.a[0], x.a[1], x.b[:, 0], x.b[:, 1] = -128, 127, -128, 127
-    [ours] = bound(workload, template, default_schedule(workload, template, device), device, x.arguments)(*x.arguments)
+    [ours] = bound(workload, template, default_schedule(workload, template, device), device, x)(*x)
     assert torch.equal(ours.long(), x.a.long() @ x.b.long())
 
 

@@ -70,7 +70,7 @@ def test_matmul_takes_any_address_and_padding(torch_device):
     bench, workload = Bench(MATMUL, torch_device), cuda_workload("matmul", m=97, n=67, k=40, batch=2, bias=True)
     for misaligned in ([0], [1], [0, 1, 2]):
         bench.check(workload, {**SMALL, "band": 3}, misaligned=misaligned)
-    a, b, bias, activation = bench.arguments(workload)
+    a, b, bias, activation, *_ = bench.arguments(workload)
     for pitch in (43, 48):
         padded, broadcast = relaid(a, (100 * pitch, pitch, 1)), relaid(b[0], (1, pitch)).expand(b.shape)
         bench.check(workload, SMALL, [padded, broadcast, bias, activation])

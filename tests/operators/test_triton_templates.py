@@ -60,7 +60,7 @@ def with_gpu_packing(workload, x, runs=None):
     n, k = workload["n"], workload["k"]
     runs = runs or next(runs for runs in (4, 2, 1) if k % (32 * runs) == 0)
     b, b2 = (None if b is None else b.view(torch.int32).view(n // 8, k // (32 * runs), 32, runs) for b in (x.b, x.b2))
-    return x._replace(b=b, b2=b2).arguments
+    return x._replace(b=b, b2=b2)
 
 
 MATMULS = [
@@ -109,19 +109,19 @@ def test_padded_rows_and_one_scale_for_a_tensor():
         case = Case(template, "matmul:m=40,n=48,k=64,weights=float8,inputs=float8,residual=true")
         x = Operands(*case.arguments)
         padded = {"a": relaid(x.a, (80, 1)), "b": relaid(x.b, (1, 96)), "residual": relaid(x.residual, (56, 1))}
-        case.check(x._replace(**padded, a_scale=x.a_scale[:1].expand(40), b_scale=x.b_scale[:1].expand(48)).arguments)
+        case.check(x._replace(**padded, a_scale=x.a_scale[:1].expand(40), b_scale=x.b_scale[:1].expand(48)))
 
 
 def test_strides_that_the_binary_was_not_built_for_are_refused():
     for template in ("triton_matmul", "triton_persistent_matmul"):
         case = Case(template, "matmul:m=40,n=48,k=64,bias=true")
-        a, b, bias, activation = case.arguments
+        a, b, bias, activation, *_ = case.arguments
         assert case.bind((a, b, bias, activation))
         assert not case.bind((relaid(a, (68, 1)), b, bias, activation))
         assert not case.bind((a, b, relaid(bias, (2,)), activation))
     gated = Case("triton_matmul", "matmul:m=8,n=16,k=128,gated=true")
     x = Operands(*gated.arguments)
-    assert not gated.bind(x._replace(b2=relaid(x.b2, (1, 136))).arguments)
+    assert not gated.bind(x._replace(b2=relaid(x.b2, (1, 136))))
     int4 = Case("triton_matmul", "matmul:m=8,n=16,k=128,weights=int4")
     assert not int4.bind(with_gpu_packing(int4.workload, Operands(*int4.arguments), runs=2))
 

@@ -38,8 +38,8 @@ def suits_constants(workload, arguments):
 
 
 def bind(modules, workload, schedule, device, arguments):
-    (a, b, _, _, *residual), (m, n, k), padding = arguments, (workload[size] for size in "mnk"), schedule["padding"]
-    if a.ndim != 2 or a.stride(1) != 1 or not all(x.is_contiguous() for x in residual):
+    (a, b, _, _, residual, *_), (m, n, k), padding = arguments, (workload[size] for size in "mnk"), schedule["padding"]
+    if a.ndim != 2 or a.stride(1) != 1 or not (residual is None or residual.is_contiguous()):
         return None
 
     def pack(a, b, *_):

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import tuner
+from search_spaces.matmul.operands import Operands
 from tuner import ops
 from tuner.backends.cuda.hardware import cuda_device
 from tuner.runtime import catalog, dispatch, kernels
@@ -324,14 +325,14 @@ def test_an_op_serves_the_policy_that_it_carries(db, launches, tmp_path):
         assert len(launches) == count
 
 
-def test_newer_arguments_follow_the_policy_and_a_template_gets_none_that_is_at_its_default(db, monkeypatch):
+def test_newer_arguments_follow_the_policy_and_a_template_gets_them_all(db, monkeypatch):
     counts = []
     monkeypatch.setattr(kernels, "bind", lambda *_: lambda *given: counts.append(len(given)) or [given[0]])
     plant(db, LINEAR, f"{LINEAR},residual=true")
     given = r(24, 16), r(32, 16).T, None, "none", Policy.open(db).text
     for more in ((), (None, None), (r(24, 32),)):
         torch.ops.tuner.matmul(*given, *more)
-    assert counts == [4, 4, 5]
+    assert counts == [len(Operands._fields)] * 3
 
 
 @pytest.mark.slow

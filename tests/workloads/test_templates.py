@@ -59,7 +59,7 @@ def test_a_built_in_template_finds_its_kernel_and_its_shared_code():
         ("weights=int8", False),
     ],
 )
-def test_a_template_that_lists_no_extension_gets_only_the_first_four_arguments(monkeypatch, fields, offered):
+def test_a_template_that_lists_no_extension_is_offered_no_workload_that_sets_one(monkeypatch, fields, offered):
     class Released:
         def declines(workload, device):
             return None
@@ -68,9 +68,7 @@ def test_a_template_that_lists_no_extension_gets_only_the_first_four_arguments(m
     monkeypatch.setattr(registry, "templates", lambda operator: {"theirs": template})
     workload = parse_workload(f"matmul:m=2,n=16,k=32,{fields}")
     assert usable_templates(workload, cpu_device()) == [template] * offered
-    if offered:
-        assert len(workload.operator.problem().make_arguments(workload, torch.Generator())) == 4
-    else:
+    if not offered:
         assert "theirs does not implement" in why_no_template(workload, cpu_device())
 
 
@@ -83,6 +81,14 @@ def test_a_template_that_lists_no_extension_gets_only_the_first_four_arguments(m
         "matmul:m=5,n=48,k=64,bias=true,weights=int8,inputs=int8,dtype=float16",
         "matmul:m=5,n=48,k=64,weights=float8,inputs=float8,dtype=bfloat16",
         "matmul:m=5,n=48,k=64,activation=gelu,gated=true,frozen=true",
+        "matmul:m=5,n=48,k=64,activation=silu,gated=true,norm=rms,frozen=true",
+        "matmul:m=1,n=80,k=64,bias=true,n2=16,n3=32,norm=rms_1p,frozen=true,dtype=bfloat16",
+        "matmul:m=2,n=80,k=64,n2=16,norm=rms,weights=int8,dtype=bfloat16",
+        "matmul:m=2,n=80,k=64,n2=16,n3=16,weights=int4",
+        "matmul:m=5,n=48,k=64,weights=float8,inputs=float8,scaling=tensor,fast_accum=true,dtype=bfloat16",
+        "matmul:m=5,n=144,k=256,weights=float8,inputs=float8,scaling=block,dtype=bfloat16",
+        "decode_attention:batch=2,heads=4,keys=9,dim=16,kv_heads=2",
+        "decode_attention:batch=1,heads=2,keys=9,dim=16,rotary=8,interleaved=true,norm=rms_1p,dtype=bfloat16",
         "grouped_matmul:groups=4,m=9,n=16,k=24",
         "conv2d:batch=1,channels=8,height=5,width=6,filters=16,window=3,stride=2,end_padding=1,residual=true,frozen=true",
     ],
@@ -97,7 +103,7 @@ def test_new_fields_are_described_back_and_every_baseline_agrees_with_the_refere
     tolerance = 1e-5 if workload["dtype"] == "float32" else 5e-2
     for call in problem.baselines(workload).values():
         [output], [expected] = call(*prepared(call, arguments)), problem.reference(*arguments)
-        torch.testing.assert_close(output.double(), expected, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(output.double(), expected.double(), rtol=tolerance, atol=tolerance)
 
 
 def test_an_operands_type_follows_the_dtype_unless_it_is_set():

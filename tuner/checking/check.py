@@ -8,6 +8,7 @@ from torch import Tensor
 from tuner.checking.bounds import bounds_of
 from tuner.checking.guards import Guards
 from tuner.checking.regions import Region, regions_of, replaced
+from tuner.checking.writes import Write
 from tuner.definitions import Arguments, Call
 from tuner.problem import Problem
 
@@ -50,8 +51,13 @@ class Check:
             region.fill(torch.empty(region.size, dtype=torch.uint8, device=region.torch_device), arguments)
             for region in self._regions
         ]
-        references = problem.reference(*copy_arguments(arguments, self._mutated))
-        usual = problem.compute(*copy_arguments(arguments, self._mutated))
+        for_reference, for_usual = (copy_arguments(arguments, self._mutated) for _ in range(2))
+        references, usual = problem.reference(*for_reference), problem.compute(*for_usual)
+        self._writes = {
+            position: Write(arguments[position], for_reference[position], for_usual[position], problem)
+            for position in self._mutated
+            if arguments[position] is not None and not problem.returns_mutated
+        }
         self._bounds = [bounds_of(*pair, problem) for pair in zip(references, usual, strict=True)]
         self.arguments = arguments
         self._restore()
@@ -80,6 +86,9 @@ class Check:
         for position, (bounds, output) in enumerate(zip(self._bounds, outputs, strict=True)):
             if fault := bounds.fault_in(output):
                 return f"output {position} {fault}"
+        for position, write in self._writes.items():
+            if fault := write.fault_in(self.arguments[position]):
+                return f"argument {position} {fault}"
         return None
 
     def _damage(self, allocations: Guards) -> str | None:

@@ -40,6 +40,7 @@ class Output:
 class Match:
     arguments: tuple[Term, ...]  # in the order of the operator's schema
     replacements: Mapping[Node, Term]
+    writes: tuple[Node, ...] = ()  # the graph's `copy_` into each input that the call updates in place
 
 
 class Pattern(Protocol):

@@ -35,6 +35,7 @@ def _define(operator: Operator) -> OpOverload:
     problem = operator.problem()
     declared = parse_schema(operator.name + problem.schema).arguments
     count = sum(not argument.has_default_value() for argument in declared)
+    defaults = tuple(argument.default_value for argument in declared)
     parameters, _, returns = problem.schema.removeprefix("(").rpartition(") ->")
     first_default = re.search(rf",[^,]*\b{declared[count].name}\s*=", parameters) if declared[count:] else None
     cut = first_default.start() if first_default else len(parameters)
@@ -43,8 +44,9 @@ def _define(operator: Operator) -> OpOverload:
     overload = getattr(torch.ops.tuner, operator.name).default
 
     def without_policy(given: Arguments) -> Arguments:
-        """Torch's dispatcher has already left off the last arguments, if they are at their defaults."""
-        return given[:count] + given[count + 1 :]
+        """Torch's dispatcher leaves off the last arguments if they are at their defaults, and calls take them all."""
+        arguments = given[:count] + given[count + 1 :]
+        return arguments + defaults[len(arguments) :]
 
     def choose(owner: tuple[Operator, str], arguments: Arguments) -> Kernel | None:
         return choose_kernel(operator, Policy.from_text(owner[1]), arguments)

@@ -45,7 +45,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    a, b, bias, _ = arguments
+    a, b, bias = arguments[:3]
     shape = MatmulShape.of(workload)
     plan = make_plan(shape, schedule, device)
     a_rows = (schedule["tile_m"] if shape.a_k_contiguous else PANEL) // plan.a_multicast_blocks
@@ -57,7 +57,7 @@ def bind(
     launch = matmul_launcher(modules[0], _KERNEL, plan, (a_map, b_map))
     output_shape = (*a.shape[:-1], shape.n)
 
-    def call(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Sequence[Tensor]:
+    def call(a: Tensor, b: Tensor, bias: Tensor | None, *fixed: Any) -> Sequence[Tensor]:
         output = a.new_empty(output_shape)
         launch(a, b, bias, output)
         return [output]

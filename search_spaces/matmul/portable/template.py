@@ -53,13 +53,13 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    a, b, bias, _ = arguments
+    a, b, bias = arguments[:3]
     if bias is not None and workload["n"] > 1 and bias.stride(0) != 1:
         return None
     matmul = bind_matmul(modules, MatmulShape.of(workload), schedule, list(map(_operand, (a, b), workload["layout"])))
     shape = (*a.shape[:-1], workload["n"])
 
-    def call(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Sequence[Tensor]:
+    def call(a: Tensor, b: Tensor, bias: Tensor | None, *fixed: Any) -> Sequence[Tensor]:
         output = a.new_empty(shape)
         matmul(a, b, bias, output)
         return [output]
