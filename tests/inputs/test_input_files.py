@@ -6,6 +6,7 @@ import pytest
 
 from tuner.errors import BadInputError
 from tuner.inputs import arguments, job, read_inputs, suites
+from tuner.inputs.lines import Lines
 from tuner.workloads.workload import Request, parse_workload
 
 SMALL, WIDE = "matmul:m=8,n=16,k=1024,dtype=float32", "matmul:m=8,n=64,k=32,dtype=float16"
@@ -67,6 +68,29 @@ def test_duplicates_merge_in_the_order_first_seen(tmp_path):
 )
 def test_a_table_as_people_save_it(read, content):
     assert counts(read("shapes.csv", content)) == [(SMALL, 3), (WIDE, 1)]
+
+
+@pytest.mark.parametrize(
+    ("start", "empty", "end"),
+    [
+        *((TABLE, empty, "last,matmul,1,1,1,,\n") for empty in ("\n", "\r\n", " \t\n", ",,,\n", '"",""\n', "# no,,\n")),
+        *((f"{SMALL}\n{WIDE}\n\n", empty, "matmul:m=1,n=1,k=1") for empty in ("\n", "\r", " # no\n")),
+    ],
+)
+def test_empty_lines_are_counted_but_not_read_one_by_one(read, monkeypatch, start, empty, end):
+    taken, take = [], Lines.__next__
+    monkeypatch.setattr(Lines, "__next__", lambda lines: taken.append(None) or take(lines))
+    assert read("a.csv", start + empty * 100_000 + end).requests[-1].origin == "a.csv:100004"
+    assert len(taken) < 1000
+
+
+def test_a_quoted_cell_keeps_its_empty_lines(read):
+    assert read("a.csv", TABLE.replace("up", '"up\n\n# and over"')).requests[0].label.split() == [
+        "up",
+        "#",
+        "and",
+        "over",
+    ]
 
 
 def test_operators_share_a_table(read):

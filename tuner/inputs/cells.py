@@ -1,12 +1,11 @@
 """Rows of cells, as spreadsheets save them."""
 
 import csv
-import io
 import re
 from collections.abc import Callable, Iterator
 
 from tuner.errors import BadInputError
-from tuner.inputs.text_list import numbered_lines
+from tuner.inputs.lines import Lines
 
 _DELIMITERS = ",;\t|"
 _SEARCHED_LINES = 100
@@ -19,7 +18,7 @@ def column_names(cells: list[str]) -> list[str]:
 
 def find_row(text: str, wanted: Callable[[list[str]], object]) -> tuple[int, str] | None:
     """The line near the top whose cells are wanted, and the delimiter that parts it into the most cells."""
-    for number, line in numbered_lines(text[: csv.field_size_limit()]):
+    for number, line in Lines(text[: csv.field_size_limit()]).numbered():
         if number > _SEARCHED_LINES:
             break
         delimiter = max(_DELIMITERS, key=line.count)
@@ -37,16 +36,15 @@ def refuse_swallowed_rows(cells: list[str], delimiter: str, least: int = 0) -> N
 
 def rows(text: str, name: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
     """Each row that is neither blank nor a comment, stripped, with the line on which it starts."""
-    lines = io.StringIO(text, newline=None)
+    lines, parting = Lines(text), re.escape(delimiter)
     for _ in range(first_line - 1):
-        lines.readline()
+        next(lines, "")
+    empty_rows = re.compile(rf'(?:[\s{parting}]*\n|(?: *""{parting})* *""\n| *#[^\n{parting}]*+[\s{parting}]*\n)*+')
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    number = first_line
     try:
-        for row in reader:
+        while (number := lines.skip(empty_rows)) and (row := next(reader, None)) is not None:
             cells = [cell.strip() for cell in row]
             if any(cells) and not (cells[0].startswith("#") and sum(map(bool, cells)) == 1):
                 yield number, cells
-            number = first_line + reader.line_num
     except csv.Error as error:
         raise BadInputError(f"{name}:{number}: {error}") from None

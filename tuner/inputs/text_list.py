@@ -1,21 +1,17 @@
 """One workload a line, then optionally `count=N`. `#` starts a comment."""
 
-import io
 import re
 from collections.abc import Iterator
 
 from tuner.inputs.job import Draft, located
+from tuner.inputs.lines import Lines
 
 _COUNT = re.compile(r"\s(?=count\s*=)", re.IGNORECASE)
-
-
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines with their numbers in an editor. `splitlines` would also break at form feeds and the like."""
-    return enumerate(io.StringIO(text, newline=None), 1)
+_WITHOUT_STATEMENTS = re.compile(r"(?:\s*(?:#.*)?\n)*+")
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
-    for number, line in numbered_lines(text):
+    for number, line in Lines(text).numbered(_WITHOUT_STATEMENTS):
         if statement := line.partition("#")[0].strip():
             yield number, statement
 

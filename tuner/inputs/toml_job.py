@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner.errors import BadInputError, unknown
 from tuner.inputs.job import COMMENT_KEYS, LABEL_KEYS, Draft, located, read_count
-from tuner.inputs.text_list import numbered_lines
+from tuner.inputs.lines import Lines
 from tuner.support.units import parse_seconds
 
 TABLE_HEADER = re.compile(r"^[ \t]*\[\[[ \t]*workload[ \t]*\]\]", re.IGNORECASE | re.MULTILINE)
@@ -41,7 +41,7 @@ def _choices(table: Any) -> dict[str, list[Any]]:
 
 def _locations(text: str, name: str, tables: int) -> list[str]:
     """The file and line of each table. tomllib keeps no positions, so the headers are searched for."""
-    lines = [number for number, line in numbered_lines(text) if TABLE_HEADER.match(line)]
+    lines = [number for number, line in Lines(text).numbered() if TABLE_HEADER.match(line)]
     if len(lines) == tables:
         return [f"{name}:{number}" for number in lines]
     return [f"{name}, workload {position + 1}" for position in range(tables)]
