@@ -11,6 +11,8 @@ from types import SimpleNamespace
 import pytest
 import ray
 from ray._private import ray_constants
+from ray._private.accelerators import tpu
+from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray.exceptions import WorkerCrashedError
 
 from tuner.errors import BadInputError, TunerError
@@ -53,6 +55,39 @@ def test_a_private_ray_is_on_loopback_apart_from_uv_home_and_the_jobs_signals(st
     assert (start.on_the_lan, start.through_uv, len(start.token)) == (False, False, 64)
     assert start.blocked >= {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
     assert (Path(start.folder).exists(), dict(os.environ)) == (False, environment)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "RAY_REDIS_ADDRESS",
+        "RAY_gcs_storage",
+        "RAY_object_spilling_config",
+        "RAY_grpc_enable_http_proxy",
+        "OTEL_SERVICE",
+    ],
+)
+def test_a_private_ray_does_not_see_a_clusters_settings(name, monkeypatch):
+    seen = []
+    monkeypatch.setenv(name, "set")
+    monkeypatch.setattr(ray, "init", lambda **options: seen.append(os.environ.get(name)))
+    with local_ray.private_ray():
+        assert (seen, os.environ[name]) == ([None], "set")
+
+
+def test_a_private_ray_asks_nobody_about_a_tpu(monkeypatch):
+    asked, nodes = [], []
+    monkeypatch.setattr(tpu, "_get_tpu_metadata", lambda key: asked.append(key))
+    monkeypatch.setattr(tpu.TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 4)
+
+    def describe_node(**options):
+        nodes.append(ResourceAndLabelSpec(1, 0, 1 << 30, 1 << 30).resolve(is_head=True, node_ip_address="127.0.0.1"))
+
+    monkeypatch.setattr(ray, "init", describe_node)
+    with local_ray.private_ray():
+        assert (asked, "TPU" in nodes[0].resources) == ([], False)
+    describe_node()
+    assert asked  # as Ray does when it is left alone
 
 
 def enters_only_after_the_first_has_left(context):

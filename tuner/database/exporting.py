@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import shutil
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuner.database import schema
@@ -11,7 +13,10 @@ from tuner.database.exchange import FORMAT, SQLITE_MAGIC
 from tuner.database.rows import Row
 from tuner.database.store import Database
 from tuner.errors import BadInputError
-from tuner.support.files import replace_atomically
+from tuner.support.files import replace_atomically, swept_folder
+
+_DRAFTS = ".tuner-draft-"
+_ABANDONED_AFTER_S = 24 * 3600
 
 
 def export_lines(rows: Iterable[Row]) -> Iterator[str]:
@@ -38,6 +43,14 @@ def _refuse_to_lose(target: Path, database: Path, replaces_snapshot: bool) -> No
         raise BadInputError(f"{target} is a database: write to another file, or remove it first")
 
 
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A power cut, or the end of a container, also kills the shell that would have removed a draft."""
+    for drafts in folder.glob(f"{_DRAFTS}*"):
+        with suppress(OSError):
+            if time.time() - drafts.stat().st_mtime > _ABANDONED_AFTER_S:
+                shutil.rmtree(drafts)
+
+
 @contextmanager
 def output_file(target: Path, database: Path, replaces_snapshot: bool = False) -> Iterator[Path]:
     """Yields an empty draft, which replaces `target` if the block succeeds. Refuses to replace a database."""
@@ -45,7 +58,8 @@ def output_file(target: Path, database: Path, replaces_snapshot: bool = False) -
     try:
         _refuse_to_lose(target, database, replaces_snapshot)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with replace_atomically(target) as draft:
+        _remove_abandoned_drafts(target.parent)
+        with swept_folder(target.parent, _DRAFTS) as drafts, replace_atomically(target, drafts) as draft:
             draft.touch()
             yield draft
     except OSError as error:

@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import subprocess
+import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
@@ -13,9 +15,23 @@ _FORK_PATIENCE_S = 5
 
 
 @contextmanager
-def replace_atomically(target: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the target's place only if the block succeeds."""
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+def swept_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new folder that a shell removes as soon as this process is done with it, or is killed."""
+    folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
+    # After a kill, our child processes may write a last log line before they notice.
+    command = ["sh", "-c", 'trap "" HUP INT TERM; read -r _ || { rm -rf "$0"; sleep 2; }; rm -rf "$0"', folder]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
+        try:
+            yield Path(folder)
+        finally:
+            shell.communicate(b"\n")
+
+
+@contextmanager
+def replace_atomically(target: Path, drafts: Path | None = None) -> Iterator[Path]:
+    """Yields a path to write, in `drafts` or beside the target, which replaces the target if the block succeeds."""
+    draft = (drafts or target.parent) / f".{uuid.uuid4().hex}"
     try:
         yield draft
         with draft.open("rb") as written:

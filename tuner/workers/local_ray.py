@@ -8,16 +8,16 @@ option prevents this, so internals are patched, and a release whose internals we
 import atexit
 import math
 import os
+import re
 import resource
 import secrets
 import signal
-import subprocess
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -25,6 +25,7 @@ import ray
 
 from tuner.backends.cpu.cgroups import cpu_quota
 from tuner.errors import BadInputError, TunerError
+from tuner.support.files import swept_folder
 from tuner.workers.cluster import init_quietly
 
 OBJECT_STORE_BYTES = 200 << 20
@@ -33,6 +34,8 @@ _BUILDERS, _BUILDERS_FOR_A_GPU = 16, 8  # the most that a job can keep busy
 _DESCRIPTORS, _DESCRIPTORS_FOR_A_BUILDER = 128, 8
 _POLL_S = 0.05
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Settings that are meant for a cluster, and would lead to its Redis, storage, proxy or collectors, or run its hooks.
+_OUTWARD = re.compile(r"OTEL_|RAY_\w*(?i:redis|addr|host|url|endpoint|storage|spilling|proxy|hook|override)")
 _PRIVATE = {
     "RAY_worker_niceness": "0",  # by default any other process would push a timing aside
     "RAY_enable_metrics_collection": "0",
@@ -81,9 +84,11 @@ def loopback_only() -> Iterator[None]:
     _require_checked_release()
     with (
         _patching,
-        _environment(_LOOPBACK),
+        _environment(dict.fromkeys(filter(_OUTWARD.match, os.environ)) | _LOOPBACK),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read from the environment at import
         mock.patch("ray._private.node.Node.start_api_server"),
+        # Ray would describe a TPU by asking the cloud's metadata address.
+        mock.patch("ray._private.accelerators.get_all_accelerator_resource_names", lambda: {"GPU"}),
     ):
         yield
 
@@ -129,20 +134,6 @@ def _shut_down() -> None:
     _forget_token()
 
 
-@contextmanager
-def _swept_folder() -> Iterator[str]:
-    """A folder that a shell removes as soon as this process is done with it, or is killed."""
-    folder = tempfile.mkdtemp(prefix="tuner-", dir="/tmp")  # a socket's path may hold only about a hundred bytes
-    # After a kill, Ray's workers may write a last log line before they notice.
-    command = ["sh", "-c", 'read -r _ || { rm -rf "$0"; sleep 2; }; rm -rf "$0"', folder]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
-        try:
-            yield folder
-        finally:
-            shell.communicate(b"\n")
-
-
 def _require_descriptors(builders: int) -> None:
     """Short of them, Ray's processes fail in ways that name another cause, and only after a minute."""
     limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], _DESCRIPTORS + _DESCRIPTORS_FOR_A_BUILDER * builders
@@ -172,9 +163,10 @@ class PrivateRay:
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
         with ExitStack() as stack:
             try:
-                folder = stack.enter_context(_swept_folder())
+                # A socket's path may hold only about a hundred bytes.
+                folder = stack.enter_context(swept_folder(Path("/tmp"), "tuner-"))
                 stack.callback(_shut_down)
-                _start(folder, cpus, gpus)
+                _start(str(folder), cpus, gpus)
             except Exception as error:  # Ray raises plain Exceptions
                 self._started.set_exception(TunerError(f"Ray did not start: {error}"))
             else:
