@@ -36,7 +36,8 @@ def history(m, device=CPU):
     """A row for every table, with values of every type."""
     run = Run(command="tune", settings={"trials": 2, "time": None})
     schedule = {"tile": 4, "pack": True, "order": "größte", "scale": 0.5, "split": None}
-    finalists = [{"template": "tiled", "schedule": {"tile": 8}, "time_us": 10.0}]
+    chosen = {"template": "tiled", "schedule": {"tile": 8}}
+    finalists = [chosen | {"time_us": 10.0, "chained_us": 9.0, "source_hash": "0" * 16}]
     old, new = race(m, device, own_us=11.0), race(m, device, run=run.id, finalists=finalists, notes=["a\nnote"])
     operator = {"operator": "mm", "workload": new.workload, "count": 2, "share": 1.0, "outcome": "hit", "reason": None}
     return [
@@ -47,6 +48,7 @@ def history(m, device=CPU):
         old,
         new,
         *(Verdict(graph="g", race=r.id, workload=r.workload, device=r.device, vetoed=True) for r in (old, new)),
+        Verdict(graph="h", race=new.id, workload=new.workload, device=new.device, vetoed=False, **chosen),
         Forget(workload=old.workload, device=old.device, race=old.id, created_at=old.created_at),
         ModelResult(name="Example", device=device.key, options={"mode": None}, tuned_us=9.5, operators=[operator]),
         RunEnding(run=run.id, outcome="finished", seconds={"build": 1.5}),

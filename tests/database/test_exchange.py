@@ -180,7 +180,7 @@ def test_a_snapshot_is_one_file_with_the_records_and_their_verdicts(source, rows
         assert tuner_command("export", snapshot, "--db", source).status == 0
     with Database.read(snapshot) as database:
         assert database.rows(Race) == [row for row in rows if isinstance(row, Race)][-1:]
-        assert (len(database.rows(Verdict)), database.rows(Trial)) == (1, [])
+        assert (len(database.rows(Verdict)), database.rows(Trial)) == (2, [])
         assert database.sql.journal_mode == "delete"
     assert list(snapshot.parent.iterdir()) == [snapshot]
     assert exported(snapshot) == exported(source, "--records")

@@ -142,8 +142,7 @@ def _exported_row(values: dict[str, Any], version: int) -> Row:
     table = str(values.pop("table", ""))
     if table not in _ROW_TYPES:
         raise unknown("table", table, _ROW_TYPES)
-    if version == 1:
-        values = schema.upgraded_to_version_2(table, values)
+    values = schema.upgraded(table, values, version)
     # A default would invent an id or a date, so every column must be there.
     if odd := values.keys() ^ _ROW_TYPES[table].column_names():
         name = min(odd)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache
-from typing import Annotated, Any, ClassVar, Self, TypedDict, cast, get_origin
+from typing import Annotated, Any, ClassVar, NotRequired, Self, TypedDict, cast, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -169,7 +169,9 @@ class Trial(Measurement):
 class Finalist(TypedDict):
     template: str
     schedule: StoredSchedule
-    time_us: Microseconds
+    time_us: Microseconds  # alone
+    chained_us: NotRequired[Microseconds]  # after itself, so that its start may overlap the end of the last call
+    source_hash: NotRequired[str]  # of its template; a finalist without one is never served
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,15 +237,17 @@ class Race(Measurement):
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict(Row):
-    """Whether a record slows a compiled graph. The newest verdict on a graph and a race holds."""
+    """What a compiled graph does with a record. The newest verdict on a graph and a race holds."""
 
     table = "verdicts"
     graph: str
     race: str
     workload: str
     device: str
-    vetoed: bool
+    vetoed: bool  # whether the graph does without the record
     reason: str = ""
+    template: str = ""  # with `schedule`, the finalist that the graph runs; empty if that is left to the planner
+    schedule: StoredSchedule = field(default_factory=dict)
     created_at: str = field(default_factory=now)
 
 

@@ -114,7 +114,13 @@ SELECT device, arithmetic, max(peak_flops_per_s) AS flops_per_s,
 FROM races GROUP BY device, arithmetic;
 """
 
-MIGRATIONS = (_VERSION_1, _VERSION_2)  # the one at position n takes a file from version n to n + 1
+_VERSION_3 = """
+ALTER TABLE verdicts ADD template TEXT NOT NULL DEFAULT '';
+ALTER TABLE verdicts ADD schedule TEXT NOT NULL DEFAULT '{}';
+"""
+_ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {"verdicts": {"template": "", "schedule": {}}}
+
+MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)  # the one at position n takes a file from version n to n + 1
 VERSION = len(MIGRATIONS)
 
 
@@ -142,9 +148,15 @@ def _with_own_prefix(row: dict[str, Any]) -> dict[str, Any]:
     return renamed
 
 
-def upgraded_to_version_2(table: str, row: dict[str, Any]) -> dict[str, Any]:
-    """Does for one row of a version-1 export what the migration does for a database."""
+def _upgraded_to_version_2(table: str, row: dict[str, Any]) -> dict[str, Any]:
     row = _with_own_prefix(row)
     if table == "races":
         return added_in_version_2(str(row.get("workload")), str(row.get("notes"))) | row
     return {"disturbed": False} | row if table == "trials" else row
+
+
+def upgraded(table: str, row: dict[str, Any], version: int) -> dict[str, Any]:
+    """Does for one row of an older export what the migrations do for a database."""
+    if version < 2:
+        row = _upgraded_to_version_2(table, row)
+    return _ADDED_IN_VERSION_3.get(table, {}) | row if version < 3 else row
