@@ -119,6 +119,8 @@ def _fact_of(guard: Guard, place: _Place, scope: dict[str, Any], fixed: Collecti
         functions["SEQUENCE_LENGTH"] = _length_of_tuple
     if kind in functions and path:
         return Fact(functions[kind], [path])
+    if kind == "HASATTR" and "attr" not in keywords:  # torch 2.11 puts this guard on the attribute, not on its owner
+        return Fact(partial(is_, MISSING), [path]) if path else None
     if (kind == "NOT_PRESENT_IN_GENERIC_DICT" and isinstance(value, Module)) or (
         kind == "HASATTR" and _is_plain_attribute(value, keywords["attr"])
     ):
