@@ -45,7 +45,7 @@ INLINE float warp_max(float x) {
   return x;
 }
 
-enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };
+enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU, RELU6 };
 
 // The logarithm of the normal distribution's tail is nearly a parabola, so a short fit of it gives GELU
 // to within 1e-6, in half the instructions of erff. The fit falls without bound, and needs no clamp.
@@ -65,6 +65,7 @@ template <int KIND>
 INLINE float activate(float x) {
   constexpr float SLOPE = -2 * 0.7978845608f * LOG2_E, BEND = SLOPE * 0.044715f;  // (1 + tanh(y)) / 2 = sigmoid(2y)
   if constexpr (KIND == RELU) return x < 0 ? 0 : x;
+  else if constexpr (KIND == RELU6) return x < 0 ? 0 : x > 6 ? 6 : x;
   else if constexpr (KIND == GELU) return gelu(x);
   else if constexpr (KIND == GELU_TANH) return x * reciprocal_fast(1 + exp2_fast(x * fmaf(x * x, BEND, SLOPE)));
   else if constexpr (KIND == SILU) return x * reciprocal_fast(1 + exp2_fast(x * -LOG2_E));
