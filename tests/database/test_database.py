@@ -5,9 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
-import psutil
 import pytest
 from database_samples import A100, CPU, history, make_database, race, run_sql, trial
 from support import tuner_command
@@ -199,13 +197,3 @@ def test_a_damaged_row_is_named(db, damage):
     assert (done.status, done.stderr.count("\n")) == (2, 1)
     assert "row 'r1' of races is damaged" in done.stderr
     assert damage.split()[0] in done.stderr
-
-
-def test_writing_to_a_network_file_system_draws_a_warning(tmp_path, monkeypatch):
-    mounts = {"/": "ext4", tmp_path / "home": "nfs4", tmp_path / "home/scratch": "xfs"}
-    partitions = [SimpleNamespace(mountpoint=str(point), fstype=name) for point, name in mounts.items()]
-    monkeypatch.setattr(psutil, "disk_partitions", lambda all: partitions)
-    with pytest.warns(TunerWarning, match=r"home/a\.db is on a network file system \(nfs4\).*TUNER_DB") as caught:
-        for name in ("home/a.db", "home/scratch/b.db", "homework/c.db"):
-            make_database(tmp_path / name, [])
-    assert len(caught) == 1

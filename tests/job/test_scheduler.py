@@ -17,8 +17,10 @@ from support import made_up_race, plant
 import tuner
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
+from tuner.errors import TunerError
 from tuner.job.clock import Clock
 from tuner.job.driver import Driver, Plan
+from tuner.job.pin import PinTask
 from tuner.job.pipeline import DevicePipeline
 from tuner.job.recheck_tasks import BenchTask, RevalidationTask
 from tuner.job.scheduler import Scheduler
@@ -282,7 +284,17 @@ def test_a_race_from_a_clock_that_runs_ahead_can_be_withdrawn(db, pinned):
     make_database(db, task.take_trial(task.trial_row(race.candidate, Fault("wrong", ""), PROVENANCE, {})))
     task = opened(db)
     assert (task.race.withdrawn, task.race.served, task.pin, task.finalists()) == ("wrong", False, None, [])
-    assert plant(db, FIRST) == [opened(db).race]
+    plant(db, FIRST)
+    assert opened(db).race == task.race
+
+
+def test_a_schedule_that_another_machine_withdrew_is_neither_raced_nor_pinned(db):
+    (race,) = plant(db, FIRST, won=False, withdrawn="wrong")
+    task = opened(db)
+    task.take_trial(task.trial_row(race.candidate, 1.0, PROVENANCE, {}))
+    assert task.finalists() == []
+    with Database.read(db) as database, pytest.raises(TunerError, match=r"withdrawn.*wrong: pin another"):
+        PinTask(task.request, task.device, race.candidate).open(database, None)
 
 
 def test_revalidation_follows_renamed_parameters_and_takes_the_nearest_value_that_is_left(db, monkeypatch):

@@ -56,8 +56,8 @@ _FILTERED: Mapping[type[Row], str] = {
 }
 _RECORDS: Mapping[type[Row], str] = {
     DeviceModel: "device IN (SELECT device FROM races WHERE wanted(workload))",
-    # Forgets and the withdrawals of pins travel too, so that they take effect where the records are merged.
-    Race: "wanted(workload) AND (id IN (SELECT id FROM newest_races) OR (pinned AND withdrawn != ''))",
+    # Forgets and withdrawals travel too, so that they take effect where the records are merged.
+    Race: "wanted(workload) AND (id IN (SELECT id FROM newest_races) OR withdrawn != '')",
     Verdict: "wanted(workload) AND race IN (SELECT id FROM newest_races)",
     Forget: "wanted(workload)",
 }

@@ -3,12 +3,13 @@
 import gzip
 import json
 import shutil
+import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tuner.database import schema
+from tuner.database import opening, schema
 from tuner.database.exchange import FORMAT, SQLITE_MAGIC
 from tuner.database.rows import Row
 from tuner.database.store import Database
@@ -26,9 +27,11 @@ def export_lines(rows: Iterable[Row]) -> Iterator[str]:
 
 
 def _refuse_to_lose(target: Path, database: Path, replaces_snapshot: bool) -> None:
-    """Tuning into a snapshot turns it into a working database, which the header's WAL mark then shows."""
+    """Tuning into a snapshot turns it into a working database, which WAL mode or else a mark then shows."""
     names = (database.absolute(), database.resolve())
-    if target in [Path(f"{name}{suffix}").resolve() for name in names for suffix in ("", "-wal", "-shm", ".misses")]:
+    if target in [
+        Path(f"{name}{suffix}").resolve() for name in names for suffix in ("", "-wal", "-shm", "-journal", ".misses")
+    ]:
         raise BadInputError(f"{target} belongs to the database itself: write to another file")
     if target.exists() and not target.is_file():
         raise BadInputError(f"{target} is not a regular file")
@@ -37,7 +40,7 @@ def _refuse_to_lose(target: Path, database: Path, replaces_snapshot: bool) -> No
         with target.open("rb") as file:
             header = file.read(100)
     is_ours = header[68:72] == schema.APPLICATION_ID.to_bytes(4)
-    if (is_ours and header[18:19] != b"\1") or Path(f"{target}-wal").exists():
+    if (is_ours and (header[18:19] != b"\1" or opening.is_marked_working(target))) or Path(f"{target}-wal").exists():
         raise BadInputError(f"{target} is a working database: merge into it, or remove it and any -wal file first")
     if header.startswith(SQLITE_MAGIC) and not (is_ours and replaces_snapshot):
         raise BadInputError(f"{target} is a database: write to another file, or remove it first")
@@ -64,6 +67,8 @@ def output_file(target: Path, database: Path, replaces_snapshot: bool = False) -
             yield draft
     except OSError as error:
         raise BadInputError(f"cannot write {target}: {error.strerror}") from None
+    except sqlite3.Error as error:
+        raise BadInputError(f"cannot write {target}: {error}") from None
 
 
 def is_snapshot_name(target: Path) -> bool:

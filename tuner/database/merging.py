@@ -66,8 +66,9 @@ def merge(target: Path, files: Iterable[tuple[str, Iterable[Row]]]) -> list[Merg
                 for name, rows in files:
                     tallies.append(Merged(name))
                     staged.add(_new_rows(rows, (existing, staged), tallies[-1]))
-            with Database.write(target):
+            with Database.write(target) as database:
                 _copy(staged, target)
+                database.add(())  # which corrects the forgets that are dated in the future
     except sqlite3.Error as error:
         raise TunerError(f"cannot merge into {target}: {error}; what was stored before is whole") from error
     return tallies

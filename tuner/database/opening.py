@@ -2,17 +2,17 @@
 
 import os
 import sqlite3
-import warnings
 from contextlib import closing
 from pathlib import Path
 
 from tuner.database import schema
-from tuner.errors import TunerWarning, UnusableDatabaseError
+from tuner.errors import UnusableDatabaseError
 from tuner.support.files import folder_lock
-from tuner.support.paths import network_file_system
+from tuner.support.paths import network_mount
 
 _WRITER_PATIENCE_S = 60
 _READER_PATIENCE_S = 2  # a reader may be a model that is waiting to compile
+_WORKING_MARK = "working_database"  # a view, in a file that cannot be in WAL mode
 _UNNAMED_FILE = ""  # SQLite unlinks this temporary file as it creates it, so not even SIGKILL leaves it behind
 
 
@@ -54,10 +54,21 @@ def _copy_without_trials(location: str, version: int) -> sqlite3.Connection:
     return copy
 
 
+def is_marked_working(file: Path) -> bool:
+    """Whether the file was opened for writing on a network file system, where WAL mode cannot show that."""
+    with closing(_connect(f"{file.as_uri()}?mode=ro&immutable=1")) as connection:
+        return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (_WORKING_MARK,)).fetchone())
+
+
 def _is_read_only(path: Path) -> bool:
-    """Whether nobody has the file open in WAL mode, and this user cannot or should not create its -wal file."""
+    """Whether nobody has the file open in WAL mode, and this user cannot or should not create its -wal file.
+
+    A file that other machines write with a rollback journal needs no such file, and must be read under a lock.
+    """
     is_writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
-    return not is_writable and not Path(f"{path}-wal").exists()
+    return (
+        not is_writable and not Path(f"{path}-wal").exists() and not (network_mount(path) and is_marked_working(path))
+    )
 
 
 def for_reading(path: Path, immutable: bool, with_trials: bool) -> sqlite3.Connection:
@@ -79,20 +90,24 @@ def for_reading(path: Path, immutable: bool, with_trials: bool) -> sqlite3.Conne
 def for_writing(path: Path) -> sqlite3.Connection:
     file = path.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
-    if file_system := network_file_system(file):
-        warnings.warn(
-            f"{path} is on a network file system ({file_system}), where use from two machines at once can corrupt it; "
-            "set TUNER_DB to a file on a local disk, and share results with `tuner export` and `tuner merge`",
-            TunerWarning,
-            stacklevel=1,  # so that a process hears it once for each file
+    mount = network_mount(file)
+    if mount and not mount.shares_locks:
+        raise UnusableDatabaseError(
+            f"{path} is on a network file system ({mount.file_system}) whose locks do not reach other machines, which "
+            "could corrupt it: set TUNER_DB to a file on a local disk, and share results with `tuner export` and "
+            "`tuner merge`"
         )
     # SQLite does not wait for its turn to enter WAL mode, so jobs that start together take turns here.
     with folder_lock(file.parent):
         connection = _connect(file.as_uri())
         version = _format_version(connection, path)
-        connection.execute("PRAGMA journal_mode = WAL")
+        # WAL mode needs memory that all users of the file share. A rollback journal needs only locks.
+        connection.execute(f"PRAGMA journal_mode = {'DELETE' if mount else 'WAL'}")
         _migrate(connection, version)
-    connection.execute("PRAGMA synchronous = NORMAL")  # with WAL, a killed process still loses no commit
+    if mount:
+        connection.execute(f"CREATE VIEW IF NOT EXISTS {_WORKING_MARK} AS SELECT 1")
+    else:
+        connection.execute("PRAGMA synchronous = NORMAL")  # with WAL, a killed process still loses no commit
     return connection
 
 

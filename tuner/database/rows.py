@@ -219,7 +219,11 @@ class Race(Measurement):
         if the best times show it too. A winner that claims no speed-up had no rival, and needs no such proof.
         """
         is_doubted = self.disturbed and not self.pinned and self.speedup_high > 1
-        return self.won and (not is_doubted or self.baseline_best_us > LEAST_WIN * self.own_best_us > 0)
+        return (
+            self.won
+            and not self.withdrawn
+            and (not is_doubted or self.baseline_best_us > LEAST_WIN * self.own_best_us > 0)
+        )
 
     @property
     def provisional(self) -> bool:

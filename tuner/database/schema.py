@@ -114,9 +114,54 @@ SELECT device, arithmetic, max(peak_flops_per_s) AS flops_per_s,
 FROM races GROUP BY device, arithmetic;
 """
 
+# newest_races chooses the record once for each workload and device, at its latest race, and not once for each race.
 _VERSION_3 = """
 ALTER TABLE verdicts ADD template TEXT NOT NULL DEFAULT '';
 ALTER TABLE verdicts ADD schedule TEXT NOT NULL DEFAULT '{}';
+
+DROP INDEX IF EXISTS forgets_by_workload;
+CREATE INDEX forgets_by_workload ON forgets (workload, device, created_at);
+CREATE INDEX forgets_by_race ON forgets (race);
+CREATE INDEX forgets_by_date ON forgets (created_at);
+CREATE INDEX withdrawals_by_workload ON races (workload, device) WHERE withdrawn != '';
+
+DROP VIEW IF EXISTS newest_races;
+DROP VIEW IF EXISTS unforgotten_races;
+
+CREATE VIEW dated_forgets AS
+SELECT * FROM forgets WHERE NOT EXISTS (SELECT 1 FROM forgets AS correction WHERE correction.race = forgets.id);
+
+CREATE VIEW unforgotten_races AS
+SELECT * FROM races WHERE NOT EXISTS (SELECT 1 FROM forgets WHERE forgets.race = races.id) AND NOT EXISTS (
+  SELECT 1 FROM dated_forgets AS later
+  WHERE later.workload = races.workload AND later.device = races.device AND later.created_at >= races.created_at
+);
+
+CREATE VIEW withdrawals AS
+SELECT * FROM races WHERE withdrawn != '' AND (
+  withdrawn = 'wrong' OR EXISTS (SELECT 1 FROM unforgotten_races AS kept WHERE kept.id = races.id)
+);
+
+CREATE VIEW standing_races AS
+SELECT * FROM unforgotten_races AS race WHERE withdrawn != '' OR NOT EXISTS (
+  SELECT 1 FROM withdrawals AS ban
+  WHERE ban.workload = race.workload AND ban.device = race.device
+    AND ban.template = race.template AND ban.schedule = race.schedule AND ban.source_hash = race.source_hash
+);
+
+CREATE VIEW newest_races AS
+SELECT record.* FROM races AS latest CROSS JOIN races AS record
+WHERE latest.id = (
+  SELECT id FROM races WHERE workload = latest.workload AND device = latest.device
+  ORDER BY created_at DESC, id DESC LIMIT 1
+) AND record.workload = latest.workload AND record.device = latest.device AND record.id = coalesce(
+  (SELECT id FROM standing_races WHERE id = (
+    SELECT id FROM unforgotten_races
+    WHERE workload = latest.workload AND device = latest.device AND pinned = 1 AND withdrawn = ''
+    ORDER BY created_at DESC, id DESC LIMIT 1)),
+  (SELECT id FROM standing_races WHERE workload = latest.workload AND device = latest.device
+   ORDER BY created_at DESC, id DESC LIMIT 1)
+);
 """
 _ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {"verdicts": {"template": "", "schedule": {}}}
 

@@ -4,6 +4,7 @@ import sqlite3
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -13,7 +14,7 @@ import sqlite_utils
 
 from tuner.backends.device import Device
 from tuner.database import opening
-from tuner.database.rows import DeviceModel, Forget, Race, Row, now
+from tuner.database.rows import DeviceModel, Forget, Race, Row, new_id, now
 from tuner.errors import TunerError, TunerWarning, UnusableDatabaseError
 
 RowType = TypeVar("RowType", bound=Row)
@@ -49,9 +50,9 @@ def _insertion(table: str, names: tuple[str, ...]) -> str:
 class Database:
     """An open database. Get one from `read`, `write` or `private`, in a `with` block."""
 
-    def __init__(self, connection: sqlite3.Connection, path: Path, in_wal_mode: bool = False) -> None:
+    def __init__(self, connection: sqlite3.Connection, path: Path, is_working: bool = False) -> None:
         self.sql = sqlite_utils.Database(connection, execute_plugins=False)
-        self.path, self._in_wal_mode = path, in_wal_mode
+        self.path, self._is_working = path, is_working
 
     @classmethod
     def read(cls, path: Path, missing_ok: bool = False, *, immutable: bool = False, with_trials: bool = True) -> Self:
@@ -71,7 +72,7 @@ class Database:
     def write(cls, path: Path) -> Self:
         """Open the file for appending, and create or upgrade it first if need be."""
         with _unusable_on_error(path):
-            return cls(opening.for_writing(path), path, in_wal_mode=True)
+            return cls(opening.for_writing(path), path, is_working=True)
 
     @classmethod
     def private(cls, path: Path | None = None) -> Self:
@@ -87,7 +88,7 @@ class Database:
         self.close()
 
     def close(self) -> None:
-        if self._in_wal_mode:
+        if self._is_working:
             # A copy taken without the -wal file then holds every row. On a full disk they stay safe in that file.
             with suppress(sqlite3.OperationalError):
                 self.sql.execute("PRAGMA busy_timeout = 1000")
@@ -97,37 +98,62 @@ class Database:
     def add(self, rows: Iterable[Row]) -> int:
         """Append all the rows or none, and count the new ones. A row whose id is already there is skipped.
 
-        A row that could not be read back is refused.
+        A row that could not be read back is refused. Forgets that are dated in the future are corrected.
         """
         connection = self.sql.conn
-        before = connection.total_changes
         try:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
-                for row in rows:
-                    connection.execute(_insertion(row.table, row.column_names()), self._readable_values(row))
+                added = self._insert(rows)
+                if self._is_working:
+                    self._correct_forgets()
         except sqlite3.Error as error:
             raise TunerError(f"cannot write to {self.path}: {error}; what was stored before is whole") from error
-        return connection.total_changes - before
+        return added
+
+    def _insert(self, rows: Iterable[Row]) -> int:
+        execute = self.sql.conn.execute
+        return sum(
+            execute(_insertion(row.table, row.column_names()), self._readable_values(row)).rowcount for row in rows
+        )
 
     def _readable_values(self, row: Row) -> list[Any]:
         columns = row.to_columns()
-        if self._in_wal_mode:  # a private database gets only rows that were just read
+        if self._is_working:  # a private database gets only rows that were just read
             try:
                 row.from_columns(columns)
             except ValueError as error:
                 raise TunerError(f"cannot write a row of {row.table} to {self.path}: {error!s:.300}") from None
         return list(columns.values())
 
-    def forget(self, races: Iterable[Race]) -> None:
-        """Append the rows that undo these records, with every earlier race and pin of their workloads."""
-        named = {r.id: r for record in races for r in (record, *self.races_ahead(record.workload, record.device))}
+    def forget(self, records: Iterable[Race]) -> None:
+        """Append the rows that undo these records, with every earlier race and pin of their workloads.
+
+        Races from a clock that runs ahead are later than the forget, so each is named. So is the latest of the others,
+        in case it is this machine's clock that runs ahead.
+        """
+        named = {}
+        for record in records:
+            source = "unforgotten_races WHERE workload = ? AND device = ? ORDER BY created_at DESC"
+            named[record.id], moment = record, now()
+            for race in self.select(Race, source, (record.workload, record.device)):
+                named[race.id] = race
+                if race.created_at < moment:
+                    break
         self.add(map(Forget.of, named.values()))
 
-    def races_ahead(self, workload: str, device: str) -> list[Race]:
-        """Races from a machine whose clock runs ahead. They outrank any row dated now, unless a forget names them."""
-        ahead = "unforgotten_races WHERE workload = ? AND device = ? AND created_at >= ?"
-        return list(self.select(Race, ahead, (workload, device, now())))
+    def _correct_forgets(self) -> None:
+        """Redates each forget that is dated in the future, which would otherwise undo all that is tuned until then.
+
+        A correction is a forget that names it, and has the date of the race that it undid. The races from the same
+        future are named one by one. Being rows, corrections travel with an export.
+        """
+        moment = now()
+        for forget in list(self.select(Forget, "dated_forgets WHERE created_at > ?", (moment,))):
+            races = self.rows(Race, workload=forget.workload, device=forget.device)
+            date = min([moment, *(race.created_at for race in races if race.id == forget.race)])
+            ahead = (race.id for race in races if moment < race.created_at <= forget.created_at)
+            self._insert(replace(forget, id=new_id(), race=name, created_at=date) for name in (forget.id, *ahead))
 
     def query(self, statement: str, parameters: Sequence[Any] = ()) -> Iterator[dict[str, Any]]:
         with _unusable_on_error(self.path):
@@ -165,9 +191,18 @@ class Database:
         """The race behind each record: the standing pin, or else the newest race that was not forgotten."""
         return self._matching(Race, "newest_races", "workload, device", {"workload": workload, "device": device})
 
+    def withdrawals(self, workload: str, device: str) -> list[Race]:
+        """The races whose schedules must not be served, whatever was raced or pinned before or since."""
+        return self._matching(Race, "withdrawals", "created_at, id", {"workload": workload, "device": device})
+
     def forgotten(self, workload: str | None = None, device: str | None = None) -> list[Forget]:
         """The newest forget of each workload and device that has had no record since."""
-        newest = {(row.workload, row.device): row for row in self.rows(Forget, workload=workload, device=device)}
+        newest = {
+            (row.workload, row.device): row
+            for row in self._matching(
+                Forget, "dated_forgets", "created_at, id", {"workload": workload, "device": device}
+            )
+        }
         return [row for key, row in newest.items() if not self.newest_races(*key)]
 
     def workloads(self) -> list[str]:

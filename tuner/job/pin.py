@@ -6,7 +6,7 @@ from tuner import fields
 from tuner.backends.device import Device
 from tuner.database.rows import Run
 from tuner.database.store import Database
-from tuner.errors import BadInputError, unknown
+from tuner.errors import BadInputError, TunerError, unknown
 from tuner.job import preflight
 from tuner.job.clock import Clock
 from tuner.job.progress import Progress
@@ -65,6 +65,9 @@ class PinTask(Task):
 
     def open(self, database: Database, toolchain: str | None) -> None:
         super().open(database, toolchain)
+        if fault := self.withdrawn.get(self._candidate):
+            advice = "pin another" if fault == "wrong" else "pin another, or run `tuner forget` first"
+            raise TunerError(f"that schedule was withdrawn, because a check of it ended as {fault}: {advice}")
         self.queued = [self._candidate]
         self.times_us.pop(self._candidate, None)  # an earlier timeout or build error may have been the machine's
         self.first_fault = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.backends.device import Device
 from tuner.database.evidence import standing_trials
-from tuner.database.rows import TIMING_METHOD, Forget, Race, Row, Trial, new_id, now
+from tuner.database.rows import TIMING_METHOD, Race, Row, Trial, new_id, now
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.preflight import why_untunable
@@ -60,7 +60,6 @@ class Task:
         self.is_racing = self.is_finished = self.has_new_race = self.is_provisional = False
         self.best_us: float | None = None
         self._has_new_trials = False
-        self._forgets_for_withdrawal: list[Forget] = []
         self._repeated: set[Candidate] = set()
 
     @property
@@ -89,8 +88,9 @@ class Task:
         self.stored_trials = database.rows(Trial, workload=self.workload.text, device=self.device.key)
         self.stored_race = next(iter(database.newest_races(self.workload.text, self.device.key)), None)
         self.race = self.stored_race if self.stored_race and self.is_evidence(self.stored_race) else None
-        # A forget hides all that is dated before it, so these are made now, well before a withdrawal can be.
-        self._forgets_for_withdrawal = list(map(Forget.of, database.races_ahead(self.workload.text, self.device.key)))
+        withdrawals = filter(self.is_evidence, database.withdrawals(self.workload.text, self.device.key))
+        self.withdrawn = {race.candidate: race.withdrawn for race in withdrawals}
+        self.times_us |= dict.fromkeys(self.withdrawn)  # it may have failed on another machine, and left no trial here
         self._note_stored_trials(toolchain)
         self.pin = self._find_pin()
         if self.pin and not self.race:
@@ -241,13 +241,13 @@ class Task:
         return record.baseline == "inductor" and not (record.won or record.withdrawn or record.provisional)
 
     def _withdrawal(self, trial: Trial) -> list[Row]:
-        """The rows that stop a record from being served, once its schedule has proved unsafe."""
+        """The row that stops a record from being served, once its schedule has proved unsafe."""
         race, fallback = self.race, self._fallback()
         if not (race and race.won and race.candidate == trial.candidate and trial.status in ("wrong", "crashed")):
             return []
         changes: dict[str, Any] = {"winner": fallback.template, "winner_schedule": dict(fallback.schedule)}
         self.race = replace(race, id=new_id(), run=trial.run, created_at=now(), withdrawn=trial.status, **changes)
-        return [*self._forgets_for_withdrawal, self.race]
+        return [self.race]
 
     def race_row(self, figures: RaceFigures, provenance: Provenance, resources: dict[str, int]) -> Race:
         best, operator = figures.ranking[0][0], self.workload.operator

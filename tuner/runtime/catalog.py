@@ -14,6 +14,7 @@ from tuner.errors import BadInputError, UnusableDatabaseError
 from tuner.runtime import settings
 from tuner.runtime.neighbours import Neighbours
 from tuner.support.files import fork_safe_lock
+from tuner.support.paths import network_mount
 from tuner.workloads import registry
 from tuner.workloads.filters import parse_filter
 
@@ -43,6 +44,7 @@ class Catalog:
 
     def __init__(self, path: Path) -> None:
         self.path, self.signature = path, signature_of(path)
+        self._is_shared = bool(self.signature and network_mount(path))
         self._failure: UnusableDatabaseError | None = None
         self._kept_open: tuple[FileState, Database] | None = None
         self._races: dict[tuple[str, str], Race | None] = {}
@@ -58,7 +60,8 @@ class Catalog:
         """
         with _connection_lock:
             states = signature_of(self.path)
-            if states.keys() != {""} or abs(time.time_ns() - states[""][2]) < _CLOCK_TICK_NS:
+            # Another machine's writes may show late in a file's times, so only a lock makes such a file safe to read.
+            if states.keys() != {""} or abs(time.time_ns() - states[""][2]) < _CLOCK_TICK_NS or self._is_shared:
                 self.close()
                 with Database.read(self.path, missing_ok, with_trials=False) as database:
                     yield database

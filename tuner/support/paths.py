@@ -2,12 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import psutil
 
 _APPLICATION = "schedule-tuner"
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "sshfs", "weka")
+# File systems, and options of a mount, under which a lock holds on this machine alone.
+_LOCAL_LOCKS = {"sshfs", "afs", "nolock", "local_lock=all", "local_lock=posix", "localflock", "noflock", "nobrl"}
 PathLike = str | os.PathLike[str]
 
 
@@ -25,9 +28,16 @@ def locks_folder() -> Path:
     return Path(os.environ.get("TUNER_LOCKS") or "/tmp")
 
 
-def network_file_system(path: Path) -> str | None:
-    """The type of the file system that holds `path`, such as nfs4, if other machines may share it."""
-    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+class NetworkMount(NamedTuple):
+    file_system: str  # such as nfs4
+    shares_locks: bool  # whether a lock that one machine takes holds on the others
+
+
+def network_mount(path: Path) -> NetworkMount | None:
+    """The mount that holds `path`, if other machines may share it."""
+    mounts = {Path(mount.mountpoint): mount for mount in psutil.disk_partitions(all=True)}
     resolved = path.resolve()
-    name = next((types[folder] for folder in (resolved, *resolved.parents) if folder in types), "")
-    return name if name.removeprefix("fuse.").startswith(_NETWORK_FILE_SYSTEMS) else None
+    mount = next((mounts[folder] for folder in (resolved, *resolved.parents) if folder in mounts), None)
+    if not (mount and (name := mount.fstype.removeprefix("fuse.")).startswith(_NETWORK_FILE_SYSTEMS)):
+        return None
+    return NetworkMount(name, _LOCAL_LOCKS.isdisjoint([name, *getattr(mount, "opts", "").split(",")]))
