@@ -29,6 +29,7 @@ class Backend(Protocol):
     DEFAULT_DTYPE: str  # of a workload that names none
     RAY_RESOURCE: str
     USES_HOST_CORES: bool  # whether kernels compete with builds and with the driver, so that all must take turns
+    FOREIGN_KERNEL_US: float  # what a kernel that is not ours adds to a chain of ours, beyond its own time
     RACE_S: float  # the longest that a final race should take
     TARGETS: re.Pattern[str]  # what `Device.target` may be
 

@@ -1,7 +1,7 @@
 """Chooses which matched subgraphs are replaced by tuned kernels."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
@@ -13,6 +13,7 @@ from torch.fx import Graph
 from tuner.backends import backend
 from tuner.backends.cpu.launch import NativeCall
 from tuner.backends.discovery import device_at
+from tuner.compiler.covering import Cost, Covering
 from tuner.compiler.freezing import real_tensors, recipes_of, with_values
 from tuner.compiler.sites import (
     Subgraph,
@@ -29,8 +30,9 @@ from tuner.definitions import Arguments, Call
 from tuner.runtime import direct, kernels
 from tuner.runtime.catalog import catalog
 from tuner.runtime.dispatch import call_key
-from tuner.runtime.policy import Policy, Resolution
+from tuner.runtime.policy import Choices, Policy, Resolution
 from tuner.runtime.site import NO_RECORD, is_frozen, resolve
+from tuner.space import Candidate
 from tuner.support.paths import PathLike
 from tuner.torch_internals.inductor import V, inductor_config
 
@@ -67,6 +69,8 @@ class Plan:
     policy: Policy
     decisions: list[Decision] = field(default_factory=list)
     wanted: list[Subgraph] = field(default_factory=list)  # what would be used if every workload had a winning record
+    options: list[Decision] = field(default_factory=list)  # every match that has a record, used or not
+    covering: Covering = field(default_factory=lambda: Covering({}))
 
     @property
     def swaps(self) -> list[Decision]:
@@ -175,31 +179,45 @@ def _with_passed_over(decisions: list[Decision], wanted: Sequence[Subgraph], pol
     return decisions
 
 
-def _stored_vetoes(policy: Policy, graph: str) -> frozenset[str]:
+def _cost(decision: Decision) -> Cost | None:
+    """A dynamic site may have no record at the example's sizes, and then any that it runs stands in."""
+    resolution = decision.resolution
+    races = [found.race for found in (resolution, *decision.served) if found.outcome not in NO_RECORD and found.race]
+    return Cost.of(decision.subgraph, races[0], bool(decision.served)) if races else None
+
+
+def _stored_choices(policy: Policy, graph: str) -> Choices:
     verdicts = catalog(policy.database).read(lambda database: database.rows(Verdict, graph=graph))
-    newest = {verdict.race: verdict.vetoed for verdict in verdicts}
-    return frozenset(race for race, vetoed in newest.items() if vetoed)
+    newest = {verdict.race: verdict for verdict in verdicts}
+    return {
+        race: None if verdict.vetoed else Candidate(verdict.template, verdict.schedule)
+        for race, verdict in newest.items()
+        if verdict.vetoed or verdict.template
+    }
 
 
 @dataclass(frozen=True)
 class Planner:
     db: PathLike | None = None
     borrow: bool = True
-    vetoed: Collection[str] | None = None  # ids of races, in place of the graph's stored vetoes
+    choices: Choices | None = None  # in place of those that are stored for the graph
 
     def plan(self, graph: Graph) -> Plan:
-        """Picks the largest subgraphs that have a winning record. The rest are listed for `explain_compile`."""
+        """Picks the cheapest cover by subgraphs that have a winning record. The rest are listed for `explain_compile`."""
         key, policy = graph_key(graph), Policy.open(self.db, borrow=self.borrow)
         if not (subgraphs := find_subgraphs(graph)):
             return Plan(key, policy)
-        policy = replace(policy, vetoed=_stored_vetoes(policy, key) if self.vetoed is None else frozenset(self.vetoed))
+        policy = policy.for_graph(_stored_choices(policy, key) if self.choices is None else self.choices)
         decide, wanted = _Decider(policy), wanted_among(subgraphs)
         with without_guards(graph):
+            costs = {subgraph: cost for subgraph in subgraphs if (cost := _cost(decide(subgraph)))}
+            covering = Covering(costs)
             chosen = without_overlap(
                 subgraphs,
-                lambda subgraph: decide(subgraph).served,  # our kernel won
+                covering.cheapest()[0].__contains__,  # our kernel runs
                 lambda subgraph: decide(subgraph).resolution.outcome not in NO_RECORD,  # a record says why torch runs
                 set(wanted).__contains__,  # it should be tuned
                 bool,  # any other
             )
-            return Plan(key, policy, _with_passed_over(list(map(decide, chosen)), wanted, policy), wanted)
+            decisions = _with_passed_over(list(map(decide, chosen)), wanted, policy)
+            return Plan(key, policy, decisions, wanted, list(map(decide, costs)), covering)

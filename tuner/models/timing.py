@@ -1,9 +1,8 @@
 """Times variants of a whole model against each other."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import torch
 
@@ -15,7 +14,7 @@ from tuner.workers.locks import device_lock
 _WARM_UP_CALLS = 3  # CUDA graphs are recorded on the second call, and replayed from the third
 _LEAST_SAMPLE_US = 2000
 _LEAST_GAIN = 1.002
-_LEAST_BUDGET_S, _BUDGET_IN_CALLS, _MOST_BUDGET_S = 1.0, 40, 4.0
+_LEAST_BUDGET_S, _BUDGET_IN_CALLS, _MOST_BUDGET_S = 0.6, 40, 4.0
 
 
 class ModelTimer:
@@ -28,7 +27,7 @@ class ModelTimer:
         for each in self._torch_devices:
             hardware(each.type).synchronize(each)
 
-    def _call_us(self, variant: Model) -> float:
+    def call_us(self, variant: Model) -> float:
         """The time of one call on each of the example's inputs."""
         return sum(self._time_us(self._example.prepare(variant, index)) for index in range(len(self._example.calls)))
 
@@ -40,17 +39,16 @@ class ModelTimer:
         self._finish()
         return 1e6 * (time.perf_counter() - start)
 
-    def _sample_us(self, variant: Model) -> float:
-        times = [self._call_us(variant)]
+    def sample_us(self, variant: Model) -> float:
+        times = [self.call_us(variant)]
         while sum(times) < _LEAST_SAMPLE_US:
-            times.append(self._call_us(variant))
+            times.append(self.call_us(variant))
         return sum(times) / len(times)
 
-    def sampler(self, variant: Model) -> Sampler:
-        """Warms the variant up, which compiles it, and returns a function that times one call."""
+    def warm_up(self, variant: Model) -> None:
+        """Compiles the variant, if it is one that compiles."""
         for _ in range(_WARM_UP_CALLS):
-            self._call_us(variant)
-        return partial(self._sample_us, variant)
+            self.call_us(variant)
 
     @contextmanager
     def _alone(self, sample: Sampler) -> Iterator[float]:
@@ -61,14 +59,14 @@ class ModelTimer:
                 locks.enter_context(device_lock(name))
             yield min(max(_LEAST_BUDGET_S, _BUDGET_IN_CALLS * sample() / 1e6), _MOST_BUDGET_S)
 
-    def clear_speedup(self, challenger: Sampler, holder: Sampler) -> float | None:
-        """The challenger's speed-up, if it is beyond the noise. A few rounds dismiss a challenger that is slower."""
+    def clear_winner(self, challengers: Sequence[Sampler], holder: Sampler) -> tuple[Sampler, float] | None:
+        """The fastest challenger and its speed-up, if that is beyond the noise. A few rounds dismiss slower ones."""
         with self._alone(holder) as budget_s:
-            medians = race.screen({challenger: challenger, holder: holder}, budget_s / 4)
-            if medians[challenger] >= medians[holder]:
+            fastest = next(iter(race.find_fastest({each: each for each in (holder, *challengers)}, budget_s / 4)))
+            if fastest is holder:
                 return None
-            final = race.compare(challenger, holder, budget_s)
-        return final.baseline_us / final.own_us if final.speedup_low > _LEAST_GAIN else None
+            final = race.compare(fastest, holder, budget_s)
+        return (fastest, final.baseline_us / final.own_us) if final.speedup_low > _LEAST_GAIN else None
 
     def medians_us(self, samplers: Mapping[str, Sampler]) -> dict[str, float]:
         with self._alone(next(iter(samplers.values()))) as budget_s:

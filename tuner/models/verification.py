@@ -1,79 +1,133 @@
-"""Times the whole model with its records, and vetoes those that slow it."""
+"""The last step of tuning a model: the search over its graphs, a check of its outputs, and its time."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, partial
+import time
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 from tuner.backends import Sampler
-from tuner.compiler.backend import Compiler
 from tuner.compiler.planning import Plan, Planner
-from tuner.database.rows import Race, Verdict
+from tuner.database.rows import Verdict
+from tuner.errors import TunerWarning
+from tuner.models import moves, outputs
+from tuner.models.graph_search import GraphSearch
 from tuner.models.timing import ModelTimer
 from tuner.models.tracing import Trace
-from tuner.models.vetoes import Vetoes, find_vetoes
+from tuner.models.variants import Variants
 from tuner.runtime import traffic
+from tuner.runtime.finalists import runnable
+from tuner.runtime.policy import Choices
+from tuner.space import Candidate
 from tuner.terminal.phases import phase
-from tuner.torch_internals.inductor import compile_fx
+
+_FINALISTS_S = 15  # the most time that goes to choosing among finalists
+_CLOSE = 1.3  # no neighbour has been seen to make up for a finalist that is slower than this
 
 
 @dataclass(frozen=True)
 class Verification:
     times_us: Mapping[str, float]  # of eager, inductor and tuned
-    verdicts: list[Verdict]  # acquittals too, so that they lift earlier vetoes
+    verdicts: list[Verdict]  # also of records that are used as they are, so that earlier verdicts are lifted
 
 
-def _served(plans: Iterable[Plan]) -> list[Race]:
-    """Pins are left out, since no veto holds against them."""
-    races = (found.race for plan in plans for swap in plan.swaps for found in swap.served)
-    return list({race.id: race for race in races if race and not race.pinned}.values())
+def _verdicts(plans: Iterable[Plan], search: GraphSearch) -> list[Verdict]:
+    verdicts = {}
+    for plan in plans:
+        races = (found.race for option in plan.options for found in (option.resolution, *option.served))
+        for race in (race for race in races if race and not race.pinned):
+            choice = search.choices.get(race.id)
+            verdicts[plan.graph, race.id] = Verdict(
+                graph=plan.graph,
+                race=race.id,
+                workload=race.workload,
+                device=race.device,
+                vetoed=race.id in search.choices and choice is None,
+                reason=search.reasons.get(race.id, ""),
+                template=choice.template if choice else "",
+                schedule=dict(choice.schedule) if choice else {},
+            )
+    return list(verdicts.values())
 
 
-def _verdicts(plans: Iterable[Plan], reasons: Mapping[str, str]) -> list[Verdict]:
-    return [
-        Verdict(
-            graph=plan.graph,
-            race=race.id,
-            workload=race.workload,
-            device=race.device,
-            vetoed=race.id in reasons,
-            reason=reasons.get(race.id, ""),
-        )
-        for plan in plans
-        for race in _served([plan])
-    ]
+def _close_finalists(plans: Sequence[Plan]) -> dict[str, list[Candidate]]:
+    return {
+        race.id: [
+            race.candidate,
+            *(
+                candidate
+                for candidate, other in runnable(race).items()
+                if candidate != race.candidate and other.own_us < _CLOSE * race.own_us
+            ),
+        ]
+        for race in moves.served_races(plans)
+    }
+
+
+class _Verifier:
+    def __init__(self, trace: Trace, planner: Planner) -> None:
+        self._trace, self._timer = trace, ModelTimer(trace.example, trace.torch_devices)
+        self._variants = Variants(trace, planner, self._timer)
+        self._search = GraphSearch(self._contest)
+        self._inductor = partial(self._timer.sample_us, self._variants.inductor)
+
+    def _sampler(self, choices: Choices) -> Sampler | None:
+        """With every record vetoed and no pin, the model is Inductor's, which needs no compile of its own."""
+        served = (found.race for plan in self._variants.first_plans for x in plan.options for found in x.served)
+        is_inductors = all(race and choices.get(race.id, "") is None for race in served)
+        return self._inductor if is_inductors and not any(choices.values()) else self._variants.sampler(choices)
+
+    def _contest(self, challengers: Sequence[Choices], holder: Choices) -> tuple[Choices, float] | None:
+        samplers = {sampler: choices for choices in challengers if (sampler := self._sampler(choices))}
+        result = self._timer.clear_winner(list(samplers), self._sampler(holder) or self._inductor)
+        return result and (samplers[result[0]], result[1])
+
+    def _without_any(self) -> moves.Move:
+        races = [found.race for plan in self._variants.first_plans for x in plan.options for found in x.served]
+        used = {race.id: race for race in races if race and not race.pinned}
+        every = moves.without(used.values())
+        return moves.Move({**dict.fromkeys(self._search.choices), **every.changes}, every.description)
+
+    def _search_the_graphs(self) -> None:
+        search, variants = self._search, self._variants
+        for move in moves.promising_moves(variants.first_plans, self._trace.generated_operators):
+            search.try_move(move)
+        if self._sampler(search.choices) is self._inductor:
+            return
+        deadline = time.monotonic() + _FINALISTS_S
+        with phase("Choosing schedules by the model's time"):
+            finalists = _close_finalists(variants.plans(search.choices))
+            search.choose_finalists(finalists, lambda: time.monotonic() < deadline)
+        if self._contest([{**search.choices, **self._without_any().changes}], search.choices):
+            races = sorted(moves.served_races(variants.plans(search.choices)), key=moves.operator_of)
+            for _, group in groupby(races, moves.operator_of):
+                search.try_move(moves.without(list(group)))
+            search.try_move(self._without_any())
+
+    def _check_outputs(self) -> None:
+        example, search = self._trace.example, self._search
+        if self._sampler(search.choices) is self._inductor:
+            return
+        with self._variants.choosing(search.choices) as model:
+            ours = outputs.outputs_of(example, model or self._variants.inductor)
+        others = (outputs.outputs_of(example, each) for each in (self._variants.inductor, example.model))
+        if cause := outputs.difference(ours, *others):
+            warnings.warn(f"{cause}, so they are vetoed for it; please report this", TunerWarning, stacklevel=5)
+            search.choices = self._without_any().changes
+            search.reasons = dict.fromkeys(search.choices, cause)
+
+    def run(self) -> Verification:
+        self._search_the_graphs()
+        self._check_outputs()
+        with phase("Timing the model"):
+            self._timer.warm_up(eager := self._trace.example.model)
+            samplers = {"inductor": self._inductor, "eager": partial(self._timer.sample_us, eager)}
+            tuned = self._sampler(self._search.choices) or self._inductor
+            times = self._timer.medians_us(samplers if tuned is self._inductor else {**samplers, "tuned": tuned})
+        return Verification({"tuned": times["inductor"], **times}, _verdicts(self._variants.first_plans, self._search))
 
 
 def verify(trace: Trace, planner: Planner) -> Verification:
-    timer = ModelTimer(trace.example, trace.torch_devices)
-    plans: dict[Vetoes, list[Plan]] = {}
-
-    @cache
-    def with_records(vetoes: Vetoes) -> Sampler:
-        compiler = Compiler(replace(planner, vetoed=vetoes), trace.config, plans.setdefault(vetoes, []).append)
-        with phase(f"Compiling without {len(vetoes)} of the records" if vetoes else "Compiling with the records"):
-            return timer.sampler(trace.variant(compiler))
-
-    def without(vetoes: Vetoes) -> Sampler:
-        return inductor if len(vetoes) == len(races) and not has_pins else with_records(vetoes)
-
-    def compare(more: Vetoes, fewer: Vetoes) -> float | None:
-        samplers = without(more), without(fewer)
-        with phase(f"Timing the model with and without {len(more - fewer)} of the records"):
-            return timer.clear_speedup(*samplers)
-
     with traffic.uncounted():
-        inductor = with_records(frozenset())
-        used = plans[frozenset()]
-        races = _served(used)
-        has_pins = any(
-            found.race and found.race.pinned for plan in used for swap in plan.swaps for found in swap.served
-        )
-        if races or has_pins:
-            with phase("Compiling with Inductor alone"):
-                inductor = timer.sampler(trace.variant(partial(compile_fx, config_patches=dict(trace.config))))
-        reasons = find_vetoes(races, compare, trace.generated_operators)
-        tuned = without(frozenset(reasons))
-        with phase("Timing the model"):
-            samplers = {"inductor": inductor, "eager": timer.sampler(trace.example.model)}
-            times = timer.medians_us(samplers if tuned is inductor else {**samplers, "tuned": tuned})
-    return Verification({"tuned": times["inductor"], **times}, _verdicts(used, reasons))
+        return _Verifier(trace, planner).run()

@@ -12,6 +12,7 @@ from tuner.database.store import DamagedRowError, Database
 from tuner.definitions import Operator
 from tuner.errors import BadInputError, UnusableDatabaseError
 from tuner.runtime import settings
+from tuner.runtime.finalists import without_withdrawn
 from tuner.runtime.neighbours import Neighbours
 from tuner.support.files import fork_safe_lock
 from tuner.support.paths import network_mount
@@ -107,7 +108,8 @@ class Catalog:
                 return None
             if not (races := self.read(lambda database: database.newest_races(workload, device))):
                 return None
-            self._races[workload, device] = races[0]
+            withdrawn = self.read(lambda database: database.withdrawals(workload, device))
+            self._races[workload, device] = without_withdrawn(races[0], withdrawn)
         return self._races[workload, device]
 
     def devices_with(self, workload: str) -> list[str]:

@@ -1,7 +1,8 @@
 """Decides what a workload gets: its own record, a neighbour's schedule, or torch."""
 
+import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import product
@@ -9,17 +10,21 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qs, urlencode
 
+from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.database.rows import Race
 from tuner.definitions import Template
 from tuner.errors import BadInputError, TunerError
-from tuner.runtime import settings
+from tuner.runtime import finalists, settings
 from tuner.runtime.catalog import Catalog, catalog, refresh_if_changed
 from tuner.runtime.neighbours import SizeRanges
+from tuner.space import Candidate
 from tuner.support.paths import PathLike
 from tuner.workloads import registry
 from tuner.workloads.applicability import template_allowing, usable_templates
 from tuner.workloads.workload import Workload, make_workload, split_text
+
+Choices = Mapping[str, Candidate | None]  # by race: the finalist that a graph runs, or None if the record is vetoed
 
 
 class Outcome(StrEnum):
@@ -56,6 +61,8 @@ class Policy:
     borrow: bool = True
     counts_host_time: bool = False  # whether a kernel must still win with the overhead of a Python call added
     records: Catalog | None = None  # those that a compiled graph keeps; by default, the process's current ones
+    in_graph: bool = False  # whether the calls have neighbours, as in a compiled graph
+    chosen: frozenset[tuple[str, Candidate]] = frozenset()  # ids of races, each with the finalist to run
 
     @classmethod
     def open(cls, db: PathLike | None = None, vetoed: Iterable[str] = (), borrow: bool = True) -> Self:
@@ -64,16 +71,25 @@ class Policy:
         refresh_if_changed(path)
         return cls(path, frozenset(vetoed), borrow)
 
+    def for_graph(self, choices: Choices) -> Self:
+        vetoed = frozenset(race for race, choice in choices.items() if choice is None)
+        chosen = frozenset((race, choice) for race, choice in choices.items() if choice)
+        return replace(self, in_graph=True, vetoed=vetoed, chosen=chosen)
+
     @property
     def text(self) -> str:
         """Free of quotes and backslashes, since it becomes a literal in generated code."""
-        return urlencode({"db": str(self.database), "veto": sorted(self.vetoed), "borrow": int(self.borrow)}, True, "/")
+        chosen = sorted(json.dumps([race, each.template, each.schedule], sort_keys=True) for race, each in self.chosen)
+        parts = {"db": str(self.database), "veto": sorted(self.vetoed), "borrow": int(self.borrow)}
+        return urlencode(parts | {"graph": int(self.in_graph), "chosen": chosen}, True, "/")
 
     @classmethod
     def from_text(cls, text: str) -> Self:
         parts = parse_qs(text)
         path = settings.served_database(parts.get("db", [None])[0])
-        return cls(path, frozenset(parts.get("veto", ())), parts.get("borrow") != ["0"])
+        chosen = frozenset((race, Candidate(*rest)) for race, *rest in map(json.loads, parts.get("chosen", ())))
+        vetoed, in_graph = frozenset(parts.get("veto", ())), parts.get("graph") == ["1"]
+        return cls(path, vetoed, parts.get("borrow") != ["0"], in_graph=in_graph, chosen=chosen)
 
     @property
     def _catalog(self) -> Catalog:
@@ -108,6 +124,11 @@ class Policy:
             found.setdefault((resolution.outcome, resolution.race.id if resolution.race else None), resolution)
         return [resolution for resolution in found.values() if resolution.outcome != Outcome.MISS]
 
+    def _as_served(self, race: Race, device: Device) -> Race:
+        if not self.in_graph:
+            return race
+        return finalists.in_graph(race, dict(self.chosen).get(race.id), backend(device.kind).FOREIGN_KERNEL_US)
+
     def _wins(self, race: Race) -> bool:
         return race.served and (race.wins_eagerly or not self.counts_host_time)
 
@@ -115,6 +136,7 @@ class Policy:
         """A pinned schedule is served even where it lost its race or was vetoed."""
         unserved = Resolution(workload, device, Outcome.STALE, race)
         if _source_is_current(workload, race):
+            race = self._as_served(race, device)
             if not (race.pinned and race.served):
                 if not self._wins(race):
                     return replace(unserved, outcome=Outcome.TORCH_WON)
@@ -143,7 +165,7 @@ class Policy:
                 return None
             if race.id in self.vetoed:
                 return Resolution(workload, device, Outcome.VETOED, race)
-            neighbours.append((race, distance))
+            neighbours.append((self._as_served(race, device), distance))
         if not neighbours:
             return None
         interpolated = sum(self._log_speedup(race) / distance for race, distance in neighbours)

@@ -4,7 +4,8 @@ A graph carries each site as text, so that it survives in Inductor's cache and i
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -21,7 +22,10 @@ from tuner.runtime import dispatch, weights
 from tuner.runtime.catalog import catalog, choices, lock
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.policy import Outcome, Policy, Resolution
+from tuner.runtime.finalists import runnable
+from tuner.space import Candidate
 from tuner.workloads import registry
+from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload
 
 NO_RECORD = (Outcome.MISS, Outcome.STALE)
@@ -47,6 +51,34 @@ def resolve(policy: Policy, workload: Workload, device: Device) -> Resolution:
         unfrozen = policy.resolve(workload.replace(frozen=False), device)
         return unfrozen if unfrozen.template else resolution
     return resolution
+
+
+_swaps: dict[str, Candidate] = {}
+_refused: set[str] = set()
+
+
+@contextmanager
+def running(swaps: Mapping[str, Candidate]) -> Iterator[set[str]]:
+    """Compiled sites run these finalists of their records meanwhile. Yields the workloads whose sites cannot."""
+
+    def switch(to: Mapping[str, Candidate]) -> None:
+        with lock:
+            if to != _swaps:
+                _swaps.clear(), _refused.clear(), choices.clear()
+                _swaps.update(to)
+
+    switch(swaps)
+    try:
+        yield _refused
+    finally:
+        switch({})
+
+
+def _swapped(resolution: Resolution) -> Resolution:
+    if not (resolution.race and (candidate := _swaps.get(resolution.race.workload))):
+        return resolution
+    template = template_allowing(resolution.workload, candidate, resolution.device, heuristics=False)
+    return replace(resolution, race=runnable(resolution.race)[candidate], template=template) if template else resolution
 
 
 def reads_unprepared(call: Call, position: int) -> bool:
@@ -120,8 +152,10 @@ class Site:
         if not (workload := dispatch.workload_of(self.operator, arguments)):
             return None
         workload = workload.replace(frozen=True) if self.description.frozen else workload
-        kernel = dispatch.kernel_for(resolve(self._policy, workload, device_at(arguments[0].device)), arguments)
+        resolution = _swapped(resolve(self._policy, workload, device_at(arguments[0].device)))
+        kernel = dispatch.kernel_for(resolution, arguments)
         if kernel.call and any((p.position, p.layout) not in self._prepared for p in preparations_of(kernel.call)):
+            _refused.add(workload.text)
             return dispatch.left_to_torch(kernel.resolution)  # a record that is newer than the graph
         return kernel
 

@@ -13,6 +13,7 @@ __all__ = ["compile_command", "compile_source", "compiler_version", "load", "tea
 DEFAULT_DTYPE = "float32"
 RAY_RESOURCE = "CPU"
 USES_HOST_CORES = True
+FOREIGN_KERNEL_US = 0.0
 RACE_S = 1.0
 TARGETS = re.compile("avx512|avx2|neon|generic")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # options of glibc's mallopt

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_DTYPE = "bfloat16"
 RAY_RESOURCE = "GPU"
 USES_HOST_CORES = False
+FOREIGN_KERNEL_US = 1.5  # measured on an H100
 RACE_S = 0.3
 TARGETS = re.compile("sm_[0-9]{2,3}")
 
