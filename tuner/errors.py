@@ -24,6 +24,10 @@ class BuildError(TunerError):
     """A kernel did not compile. The message is the compiler's log."""
 
 
+class DriverError(TunerError):
+    """The CUDA driver or the executor refused a call."""
+
+
 class TunerWarning(UserWarning):
     """Something was left to torch, or left out."""
 

@@ -15,9 +15,10 @@ from host.mock_driver import context_of, mock_driver
 from search_spaces.common import ACTIVATIONS, KERNELS
 from search_spaces.epilogue import ACTIVATE
 from tuner.backends import cuda
-from tuner.backends.cuda.context import DriverError, on_device
-from tuner.backends.cuda.launch import POINTER, first_launch_waits
-from tuner.errors import BadInputError, BuildError
+from tuner.backends.cuda.context import on_device
+from tuner.backends.cuda.launch import POINTER
+from tuner.errors import BadInputError, BuildError, DriverError
+from tuner.program import first_launch_waits
 from tuner.source import Source, with_headers
 
 pytestmark = pytest.mark.slow

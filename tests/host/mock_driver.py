@@ -1,11 +1,13 @@
-"""Stands in for the driver in cuda-python. It holds callers to the documented limits, and runs the model."""
+"""Stands in for the driver, in cuda-python and in the executor.
+
+It holds callers to the documented limits, and runs the model.
+"""
 
 import ctypes
 import itertools
 import math
 import pickle
 import threading
-import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -13,13 +15,12 @@ from unittest import mock
 from cuda.bindings import driver
 
 from host.build import build_kernel
+from host.driver_table import DriverTable
 from tuner.backends.cuda import context
-from tuner.backends.cuda.tensor_maps import ENCODERS
 
 OK = driver.CUresult.CUDA_SUCCESS
 _DEFAULT_SHARED_BYTES = 48 << 10
 _FUNCTION = driver.CUfunction_attribute
-_LAUNCH = driver.CUlaunchAttributeID
 
 
 class KernelFaultError(Exception):
@@ -41,6 +42,7 @@ class Launched:
     cluster: tuple
     dependent: bool
     addresses: tuple  # of the arguments
+    carveout: int | None
 
 
 class _Contexts(threading.local):
@@ -50,14 +52,6 @@ class _Contexts(threading.local):
 
 def context_of(device_index):
     return 1000 + device_index
-
-
-def _attributes(config):
-    values = {attribute.id: attribute.value for attribute in config.attrs[: config.numAttrs]}
-    clustered = values.get(_LAUNCH.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
-    serialization = values.get(_LAUNCH.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
-    cluster = (clustered.clusterDim.x, clustered.clusterDim.y, clustered.clusterDim.z) if clustered else (1, 1, 1)
-    return cluster, bool(serialization and serialization.programmaticStreamSerializationAllowed)
 
 
 class _ModelMap(ctypes.Structure):
@@ -107,7 +101,7 @@ class MockDriver:
         self.launches = []
         self.modules = {}
         self.encoded_maps = 0
-        self._callbacks = []  # kept alive while the caller may hold their addresses
+        self.functions = {}  # by handle
         self._contexts = _Contexts()
         self._model_lock = threading.Lock()
 
@@ -160,75 +154,66 @@ class MockDriver:
         assert owner == self._current()
         if not any(name.decode() in text for _, text in source.files):
             return driver.CUresult.CUDA_ERROR_NOT_FOUND, None
-        return OK, Function(build_kernel(source, name.decode()), owner, {})
+        function = Function(build_kernel(source, name.decode()), owner, {})
+        self.functions[id(function)] = function
+        return OK, id(function)
 
-    def cuFuncGetAttribute(self, attribute, function):
-        return OK, {_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: 0}[attribute]
+    def function_attribute(self, attribute, function):
+        return {_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: 0}[_FUNCTION(attribute)]
 
-    def cuFuncSetAttribute(self, function, attribute, value):
-        function.attributes[attribute] = value
-        return (OK,)
+    def set_function_attribute(self, function, attribute, value):
+        assert self.functions[function].context == self._current()
+        self.functions[function].attributes[_FUNCTION(attribute)] = value
 
     def cuFuncGetParamInfo(self, function, position):
-        size = function.library.model_parameter_bytes(ctypes.c_size_t(position))
+        size = self.functions[function].library.model_parameter_bytes(ctypes.c_size_t(position))
         return (OK, 0, size) if size else (driver.CUresult.CUDA_ERROR_INVALID_VALUE, None, None)
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
         """Registers are not counted."""
-        assert function.context == self._current()
+        assert self.functions[function].context == self._current()
         return OK, min(1536 // threads, (self.device.shared_bytes + 1024) // (shared_bytes + 1024))
 
     def cuOccupancyMaxActiveClusters(self, function, config):
         threads = config.blockDimX * config.blockDimY * config.blockDimZ
         _, blocks = self.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, config.sharedMemBytes)
-        return OK, max(1, blocks * self.device.cores // math.prod(_attributes(config)[0]))
+        cluster = config.attrs[0].value.clusterDim
+        return OK, max(1, blocks * self.device.cores // (cluster.x * cluster.y * cluster.z))
 
-    def cuGetProcAddress(self, name, version, flags):
-        encode = {b"cuTensorMapEncodeTiled": self._encode_tiled, b"cuTensorMapEncodeIm2col": self._encode_im2col}[name]
-
-        def callback(*arguments):
-            try:
-                self._current()
-                encode(*arguments)
-            except Exception:  # ctypes would swallow it
-                traceback.print_exc()
-                return int(driver.CUresult.CUDA_ERROR_INVALID_VALUE)
-            return int(OK)
-
-        self._callbacks.append(ENCODERS[name.decode()](callback))
-        return OK, ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value, 0
-
-    def _encode_tiled(self, target, data_type, rank, address, sizes, strides, box, steps, _, swizzle, l2, fill):
+    def encode_tiled(self, target, data_type, rank, address, sizes, strides, box, steps, _, swizzle, l2, fill):
+        self._current()
         self.encoded_maps += 1
         _encode_map(target, data_type, rank, address, sizes, strides, _read(box, rank), steps, swizzle)
 
-    def _encode_im2col(self, *arguments):
+    def encode_im2col(self, *arguments):
+        self._current()
         *tensor, lower, upper, channels, pixels, steps, _, swizzle, _, _ = arguments
         _encode_map(*tensor, (channels, pixels), steps, swizzle, _read(lower, 2) + _read(upper, 2))
 
-    def cuLaunchKernelEx(self, config, function, parameters, extra):
-        grid = config.gridDimX, config.gridDimY, config.gridDimZ
-        threads = config.blockDimX, config.blockDimY, config.blockDimZ
-        cluster, dependent = _attributes(config)
+    def launch(self, config, handle, parameters):
+        function, grid, threads = self.functions[handle], tuple(config.grid), tuple(config.threads)
+        cluster, dependent = config.cluster, config.dependent
         allowed = function.attributes.get(_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
+        carveout = function.attributes.get(_FUNCTION.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)
         assert function.context == self._current()
-        assert self.device.capability >= 90 or not config.numAttrs, "clusters and dependent launch need sm_90"
+        assert self.device.capability >= 90 or not config.attribute_count, "clusters and dependent launch need sm_90"
         if (
-            config.sharedMemBytes > (allowed or _DEFAULT_SHARED_BYTES)
+            config.shared_bytes > (allowed or _DEFAULT_SHARED_BYTES)
             or math.prod(threads) > 1024
             or math.prod(cluster) > 16
             or max(grid[1:]) > 65535
             or any(blocks % size for blocks, size in zip(grid, cluster, strict=True))
         ):
-            return (driver.CUresult.CUDA_ERROR_INVALID_VALUE,)
-        shape = (ctypes.c_uint * 12)(*grid, *threads, *cluster, config.sharedMemBytes, dependent, self.seed)
-        count = next(position for position in itertools.count() if self.cuFuncGetParamInfo(function, position)[0])
+            return driver.CUresult.CUDA_ERROR_INVALID_VALUE
+        shape = (ctypes.c_uint * 12)(*grid, *threads, *cluster, config.shared_bytes, dependent, self.seed)
+        count = next(position for position in itertools.count() if self.cuFuncGetParamInfo(handle, position)[0])
         addresses = tuple((ctypes.c_void_p * count).from_address(parameters))
+        launched = Launched(function.context, config.stream or 0, grid, cluster, dependent, addresses, carveout)
         with self._model_lock:
-            self.launches.append(Launched(function.context, int(config.hStream), grid, cluster, dependent, addresses))
+            self.launches.append(launched)
             if fault := function.library.model_launch(shape, ctypes.c_void_p(parameters)):
                 raise KernelFaultError(fault.decode())
-        return (OK,)
+        return OK
 
 
 def _forget_devices():
@@ -243,7 +228,7 @@ def mock_driver(device):
     stream = mock.patch("torch._C._cuda_getCurrentRawStream", lambda index: gpu.streams.get(index, 0), create=True)
     _forget_devices()
     try:
-        with mock.patch.multiple(driver, **functions), stream:
+        with mock.patch.multiple(driver, **functions), stream, DriverTable(gpu).in_the_executor():
             yield gpu
     finally:
         _forget_devices()

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import torch
 
-from tuner.backends.cuda import launch, timer
+from tuner.backends.cuda import timer
+from tuner.program.overlap import overlap
 
 LAUNCH_US, NEUTRAL_US = 20, 1.5  # the host's time for any launch, and the device's for the neutral kernel
 
@@ -80,7 +81,7 @@ class SimulatedStream:
 
     def kernel(self, kernel_us):
         if self.captured is not None:
-            self.overlap_allowed.append(not launch._next_launch.waits)
+            self.overlap_allowed.append(not overlap.next_waits)
         self._enqueue(kernel_us)
 
     def forbidden_in_a_capture(self):

@@ -16,6 +16,8 @@ static __thread int depth;
 
 static int succeed(void) { return 0; }
 static int in_context(void) { return IN_CONTEXT; }
+static int get_version(int* version) { return *version = 13020, 0; }
+static int error_name(int result, const char** name) { return *name = "CUDA_ERROR_OF_THE_STUB", 0; }
 static int get_device(int* device, int index) { return *device = index, 0; }
 static int retain(void** context, int device) { return *context = (void*)(intptr_t)(1000 + device), 0; }
 static int push(void* context) { return contexts[++depth] = context, 0; }
@@ -87,6 +89,8 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
   static const struct { const char* name; void* function; } known[] = {
       {"cuInit", succeed},
       {"cuGetProcAddress", cuGetProcAddress_v2},
+      {"cuDriverGetVersion", get_version},
+      {"cuGetErrorName", error_name},
       {"cuDeviceGet", get_device},
       {"cuDeviceGetAttribute", device_attribute},
       {"cuDevicePrimaryCtxRetain", retain},

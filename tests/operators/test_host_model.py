@@ -11,7 +11,7 @@ from host.mock_driver import KernelFaultError, mock_driver
 
 from search_spaces.hopper import hopper_source
 from tuner.backends.cuda.launch import POINTER
-from tuner.backends.cuda.tensor_maps import MAP_ALIGNMENT, tiled_map
+from tuner.backends.cuda.tensor_maps import tiled_map
 
 pytestmark = pytest.mark.slow
 
@@ -110,4 +110,4 @@ def test_tensor_maps_are_encoded_once_an_address_and_passed_aligned():
             launch(x, out, torch.zeros(2, dtype=torch.int64))
             assert (out == 64 * x[0, 0] ** 2).all()
     assert gpu.encoded_maps == 3
-    assert all(address % MAP_ALIGNMENT == 0 for launched in gpu.launches for address in launched.addresses[:2])
+    assert all(address % 128 == 0 for launched in gpu.launches for address in launched.addresses[:2])

@@ -21,8 +21,8 @@ from tuner.definitions import Arguments, Call, preparations_of
 from tuner.runtime import dispatch, weights
 from tuner.runtime.catalog import catalog, choices, lock
 from tuner.runtime.dispatch import Kernel
-from tuner.runtime.policy import Outcome, Policy, Resolution
 from tuner.runtime.finalists import runnable
+from tuner.runtime.policy import Outcome, Policy, Resolution
 from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.applicability import template_allowing

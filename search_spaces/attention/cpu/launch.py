@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from search_spaces.attention.problem import output_strides
-from tuner.backends.cpu.compiler import CpuModule
 from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
+from tuner.backends.cpu.module import CpuModule
 from tuner.definitions import Arguments
 from tuner.workloads.workload import Workload
 

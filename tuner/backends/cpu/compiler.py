@@ -1,20 +1,23 @@
-"""Builds C kernels with the system's compiler, and loads them with ctypes."""
+"""Builds C kernels with the system's compiler."""
 
-import _ctypes
-import ctypes
+from __future__ import annotations
+
 import os
 import re
 import shlex
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tuner.errors import BuildError, MissingToolchainError
 from tuner.source import Source
+
+if TYPE_CHECKING:
+    from tuner.backends.cpu.module import CpuModule
 
 # Named instruction sets, never -march=native: a binary must run on any machine with the same device key.
 _TARGET_FLAGS = {
@@ -86,20 +89,7 @@ def compile_source(source: Source) -> tuple[bytes, Mapping[str, int]]:
         return (folder / "kernel.so").read_bytes(), {}
 
 
-class CpuModule:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._library = ctypes.CDLL(str(path))
-
-    def function(self, name: str, *argument_types: Any, returns: Any = None) -> Callable[..., Any]:
-        """The function runs without the GIL."""
-        function = self._library[name]
-        function.argtypes, function.restype = argument_types, returns
-        return function
-
-    def unload(self) -> None:
-        _ctypes.dlclose(self._library._handle)
-
-
 def load(path: Path, device_index: int) -> CpuModule:
+    from tuner.backends.cpu.module import CpuModule  # it imports torch, which a builder does not need
+
     return CpuModule(path)

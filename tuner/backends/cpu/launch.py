@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tuner.backends.cpu.compiler import CpuModule
+from tuner.backends.cpu.module import CpuModule
 from tuner.definitions import Arguments, Preparation
 from tuner.torch_internals.core import empty_strided_cpu
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from tuner.backends import cache
-from tuner.backends.cpu.compiler import CpuModule
+from tuner.backends.cpu.module import CpuModule
 from tuner.backends.cpu.team import unpinned
 from tuner.backends.device import Device
 from tuner.source import Source

@@ -7,11 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from tuner.errors import TunerError
-
-
-class DriverError(TunerError):
-    """The CUDA driver refused a call."""
+from tuner.errors import DriverError
 
 
 def checked(result: tuple[Any, ...], action: str) -> Any:

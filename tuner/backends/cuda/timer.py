@@ -14,10 +14,10 @@ import torch
 from tuner.backends import Sampler
 from tuner.backends.cuda.context import device_attribute
 from tuner.backends.cuda.hardware import lock_name
-from tuner.backends.cuda.launch import first_launch_waits
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.errors import TunerError
+from tuner.program import first_launch_waits
 from tuner.torch_internals.core import int_mm, scaled_mm, spin_gpu
 
 _SAMPLE_US = 200  # an event resolves about half a microsecond
