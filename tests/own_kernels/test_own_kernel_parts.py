@@ -2,6 +2,8 @@
 
 import importlib.util
 from dataclasses import dataclass, replace
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -249,6 +251,51 @@ def test_a_record_of_separate_tensors_is_not_served_in_place(db):
     assert [function(memory[:8], memory[start : start + 8]) for start in (8, 4, 0, 8)] == [32, 16, 16, 32]
 
 
+class Options:
+    def __init__(self, causal):
+        self.causal, self.owner = causal, self
+
+    def apply(self):
+        return self.causal
+
+
+class Slotted:
+    __slots__ = ("causal",)
+
+    def __init__(self, causal):
+        self.causal = causal
+
+
+@pytest.mark.parametrize("key", [None, lambda x, n: n])
+@pytest.mark.parametrize(
+    "make",
+    [
+        Options,
+        Slotted,
+        Held,
+        lambda value: SimpleNamespace(inner=[Options(value)]),
+        lambda value: Options(value).apply,
+        lambda value: lambda: value,
+        lambda value: partial(max, value),
+        lambda value: {value, 3},
+        lambda value: [[1, 2], [3]] if value == 1 else [[1], [2, 3]],
+        range,
+        bytes,
+    ],
+)
+def test_objects_of_one_class_get_records_by_what_they_hold(db, key, make):
+    function = tuner.tunable({"tile": [16, 32]}, key=key)(tile_of)
+    plant_own(db, function, {"tile": 32}, X, make(1))
+    assert [function(X, make(value)) for value in (1, 2, 1)] == [32, 16, 32]
+
+
+def test_an_object_that_changes_between_calls_loses_its_record(db):
+    function, options = tuner.tunable({"tile": [16, 32]})(tile_of), Options(True)
+    plant_own(db, function, {"tile": 32}, X, options)
+    before, options.causal = function(X, options), False
+    assert (before, function(X, options)) == (32, 16)
+
+
 def test_objects_that_the_user_keys_on_count_by_value(db):
     function = tuner.tunable({"tile": [16, 32]}, key=lambda x, n: n)(tile_of)
     for recorded, other in ((Held(1), Held(2)), (torch.channels_last, torch.contiguous_format), (b"a", b"b")):
@@ -289,8 +336,8 @@ def test_the_first_releases_keys_and_versions_still_hold(db):
     def fill(x, options, *, scale):
         kernel(x, None, 3, 0.5, scale=scale)
 
-    found = fill._call((X.T, Held(1)), {}).resolve(db).workload
+    found = fill._call((X.T, torch.relu), {}).resolve(db).workload
     assert (found.text, found.operator.templates[0].source_hash) == (
-        "fill:x=6x4:float32:strides1x6,options=Held",
+        "fill:x=6x4:float32:strides1x6,options=relu",
         "7a4ea2f380e6c2bd",
     )
