@@ -54,6 +54,7 @@ class Journal(TorchDispatchMode):
         self._written: _Copies = {}
         self._buffers: _Copies = {}  # a run that is not watched may write any of them
         self._modules: set[nn.Module] = set()
+        self._holders: list[Any] = []  # the modules' dictionaries, and the objects that a function refers to
         self._before: containers.Snapshot = {}
         self._start: containers.Snapshot = {}  # of each call
         self._gradients: list[tuple[nn.Parameter, Tensor | None]] = []
@@ -79,16 +80,20 @@ class Journal(TorchDispatchMode):
             if storage_id(storage) not in self._born:
                 _copy_into(self._written, storage)
 
+    def _note(self, holder: Any) -> None:
+        self._holders.append(holder)
+        for key, taken in containers.snapshot([holder]).items():
+            self._before.setdefault(key, taken)
+        for storage in _storages([value for value in containers.within([holder]) if type(value) is Tensor]):
+            if storage_id(storage) not in self._written:
+                _copy_into(self._buffers, storage)
+
     def _note_modules(self, root: nn.Module, _: Any) -> None:
         for module in root.modules() if root not in self._modules else ():
             if isinstance(module, LazyModuleMixin) or module in self._modules:  # a lazy one stays initialised
                 continue
             self._modules.add(module)
-            for key, taken in containers.snapshot([vars(module)]).items():
-                self._before.setdefault(key, taken)
-            for storage in _storages([value for value in containers.within([vars(module)]) if type(value) is Tensor]):
-                if storage_id(storage) not in self._written:
-                    _copy_into(self._buffers, storage)
+            self._note(vars(module))
             self._gradients += [(weight, weight.grad) for weight in module.parameters(recurse=False) if weight.is_leaf]
 
     def watch(self, run: Callable[[], object]) -> None:
@@ -101,9 +106,11 @@ class Journal(TorchDispatchMode):
         """Runs the model to tell what it sets up once, which `rewind` keeps, from the state that each call advances."""
         if isinstance(model, nn.Module):
             self._note_modules(model, None)
+        for holder in containers.objects_used_by(model):
+            self._note(holder)
         self._start = self._before
         self.watch(prepare())
-        self._start = after_one_call = containers.snapshot(map(vars, self._modules))
+        self._start = after_one_call = containers.snapshot(self._holders)
         try:
             self.watch(prepare())
             if containers.changed(after_one_call):
