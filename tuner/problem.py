@@ -121,7 +121,10 @@ class Problem(ABC):
         return iter(())
 
     def ragged(self, workload: Workload) -> Iterator[Workload]:
-        """Nearby workloads that tiles do not divide. Finalists must pass the first that they accept."""
+        """Nearby workloads that tiles do not divide. Finalists must pass the first that they accept.
+
+        With none, no size borrows another's schedule.
+        """
         return iter(())
 
     def notes(self) -> Sequence[str]:

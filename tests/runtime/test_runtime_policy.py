@@ -15,6 +15,7 @@ import tuner
 from search_spaces.matmul.cpu import tiled as cpu_tiled
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
+from tuner.problem import Problem
 from tuner.runtime.policy import Policy
 from tuner.space import Heuristic
 from tuner.workloads.applicability import usable_templates
@@ -94,6 +95,12 @@ def test_a_schedule_from_outside_its_space_is_never_served(db, damage):
         database.sql["races"].update(good.id, dict.fromkeys(("schedule", "winner_schedule"), damage(good.schedule)))
     with pytest.warns(tuner.TunerWarning, match=r"stale|damaged"):
         assert resolve(db, matmul(32)).template is None
+
+
+def test_an_operator_that_checks_no_ragged_size_borrows_nothing(db, monkeypatch):
+    plant(db, matmul(64), matmul(128))
+    monkeypatch.setattr(type(parse_workload(matmul(64)).operator.problem()), "ragged", Problem.ragged)
+    assert [resolve(db, matmul(m)).outcome for m in (64, 96)] == ["hit", "miss"]
 
 
 def test_a_size_between_two_winners_borrows_from_the_nearer(db):

@@ -78,7 +78,8 @@ class Neighbours:
         They are the nearest with no size larger, the nearest with no size smaller, and the nearest in the box that
         those two span: on a grid, that may be another of its corners.
         """
-        if not (family := self._family(workload)):
+        # A schedule is known to be right at other sizes only because finalists are checked at a ragged one.
+        if not (family := self._family(workload)) or not any(self._operator.problem().ragged(workload)):
             return {}
         own = np.array([workload[name] for name in self._size_names], float)
         below, above = family.nearest(own, own / FAR, own), family.nearest(own, own, own * FAR)
