@@ -52,7 +52,8 @@ template <int ARRIVALS>
 INLINE void named_arrive(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(ARRIVALS) : "memory"); }
 
 #if __CUDA_ARCH__ >= 900
-// With dependent launch, what comes before this call overlaps the previous kernel, and must not touch global memory.
+// With dependent launch, what comes before this call overlaps the previous kernel. It must not store to global
+// memory, and may load only what the caller has marked as settled.
 INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 

@@ -31,7 +31,7 @@ INLINE u32 add_words(u32 x, u32 y) {
   return x;
 }
 
-// Starts a copy of 8 or 16 bytes to shared memory. What is not `present` is not read, and arrives as zeros.
+// Starts a copy of 4, 8 or 16 bytes to shared memory. What is not `present` is not read, and arrives as zeros.
 template <int BYTES, bool THROUGH_L1>
 INLINE void copy_async(u32 to, const void* from, bool present) {
   static_assert(BYTES == 16 || THROUGH_L1, "only 16-byte copies can bypass L1");

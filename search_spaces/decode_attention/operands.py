@@ -1,4 +1,4 @@
-"""The arguments of a decoding attention, by name. Every tensor's last stride is 1."""
+"""The arguments of a decoding attention, by name. Templates need every tensor's last stride to be 1."""
 
 from typing import NamedTuple
 
@@ -22,6 +22,11 @@ class Operands(NamedTuple):
     k_gain: Tensor | None
     eps: float
     scale: float
+
+    @property
+    def has_dense_rows(self) -> bool:
+        tensors = (value for value in self if isinstance(value, Tensor) and value.ndim)
+        return all(tensor.shape[-1] == 1 or tensor.stride(-1) == 1 for tensor in tensors)
 
 
 WRITTEN = [Operands._fields.index(name) for name in ("keys", "values", "length")]

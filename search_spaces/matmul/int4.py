@@ -32,12 +32,17 @@ def is_packed(packed: Tensor, n: int, k: int) -> bool:
     return packed.dtype == torch.int32 and n % 8 == 0 and tuple(packed.shape) in shapes
 
 
+def gpu_inner_tiles(k: int) -> int:
+    """The most that fit, which is the only packing that our kernels read."""
+    return next(tiles for tiles in _GPU_INNER_TILES if k % (16 * tiles) == 0)
+
+
 def random_packed(n: int, k: int, generator: torch.Generator) -> Tensor:
     """Any bits are a valid packing."""
     packed = torch.randint(256, (n, k // 2), generator=generator, device=generator.device, dtype=torch.uint8)
     if not packed.is_cuda:
         return packed
-    tiles = next(tiles for tiles in _GPU_INNER_TILES if k % (16 * tiles) == 0)
+    tiles = gpu_inner_tiles(k)
     return packed.view(torch.int32).view(n // 8, k // (16 * tiles), 32, tiles // 2)
 
 

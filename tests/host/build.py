@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -43,6 +44,22 @@ def _model():
             _compile(*_KERNEL_FLAGS, "-x", "c++-header", "prelude.h", folder=folder)
             (folder / "ready").touch()
     return folder
+
+
+@contextmanager
+def chain(written_in_flight=()):
+    """Kernels that are launched in the block may load early what no kernel in flight writes.
+
+    The first of them follows a kernel that writes the storages of these tensors.
+    """
+    model = ctypes.CDLL(str(_model() / "model.so"))
+    model.model_set_chain(True)
+    for storage in (tensor.untyped_storage() for tensor in written_in_flight):
+        model.model_write_in_flight(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()))
+    try:
+        yield
+    finally:
+        model.model_set_chain(False)
 
 
 @cache

@@ -15,7 +15,7 @@ inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 template <class T>
 T __ldg(const T* address) {
-  host::touch_global_memory();
+  host::note_global_load(address, sizeof(T));
   return *address;
 }
 

@@ -34,8 +34,7 @@ void named_sync(int id) { host::named_barrier(id, ARRIVALS, true); }
 template <int ARRIVALS>
 void named_arrive(int id) { host::named_barrier(id, ARRIVALS, false); }
 
-using host::await_previous_kernel;
-inline void allow_next_kernel() {}
+using host::allow_next_kernel, host::await_previous_kernel;
 
 #if __CUDA_ARCH__ >= 900
 using host::cluster_arrive, host::cluster_wait;

@@ -56,9 +56,17 @@ T& state(Scope scope, int rank = block_rank(), int thread = thread_index()) {
   return *static_cast<T*>(slot.get());
 }
 
-// Dependent launch: global memory is out of bounds until the previous kernel has been awaited.
+// ---- overlap.cpp
+
 void await_previous_kernel();
+void allow_next_kernel();
+bool has_awaited_previous_kernel();
+void end_kernel();
+// An access that must come after the wait.
 void touch_global_memory();
+// A load may come before the wait, unless a kernel in flight stores to the same bytes.
+void note_global_load(const void* from, size_t bytes);
+void note_global_store(const void* to, size_t bytes);
 
 // ---- shared_memory.cpp
 

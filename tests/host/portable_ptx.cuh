@@ -7,7 +7,7 @@ namespace host {
 
 // The checker fills guard bands and new tensors with ones, so a read of them shows even if its value goes unused.
 inline void read_global(void* to, const void* from, int bytes) {
-  touch_global_memory();
+  note_global_load(from, bytes);
   require(uintptr_t(from) % bytes == 0, "misaligned global load");
   require(memcmp(from, "\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff", bytes),
           "read outside a tensor, or of memory that nothing wrote");
@@ -16,7 +16,7 @@ inline void read_global(void* to, const void* from, int bytes) {
 
 struct Copies {
   struct Copy { u32 to, bytes, group; char data[16]; };
-  static constexpr u32 CAPACITY = 256;
+  static constexpr u32 CAPACITY = 512;
   Copy queue[CAPACITY];
   u32 started = 0, landed = 0, groups = 0;
 
@@ -43,7 +43,7 @@ T load_global(const void* from) {
 }
 template <class T>
 void store_global(void* to, const T& value) {
-  host::touch_global_memory();
+  host::note_global_store(to, sizeof value);
   host::require(uintptr_t(to) % sizeof value == 0, "misaligned global store");
   memcpy(to, &value, sizeof value);
 }
@@ -87,7 +87,7 @@ void load_matrices(u32 (&words)[4], u32 address) {
   const Row* rows = host::exchange(Row{load_shared<Vector<u16, 8>>(address), address});
   const int lane = host::lane(), group = lane / 4, pair = lane % 4 * 2;
   for (int other = lane / 8 * 8; other < lane; ++other)
-    host::require((rows[other].address ^ address) % 128 != 0, "bank conflict in ldmatrix");
+    host::require(rows[other].address == address || (rows[other].address ^ address) % 128 != 0, "bank conflict in ldmatrix");
   for (u32& word : words) {
     if (TRANSPOSED) word = rows[pair].values.at[group] | u32(rows[pair + 1].values.at[group]) << 16;
     else word = rows[group].values.at[pair] | u32(rows[group].values.at[pair + 1]) << 16;

@@ -39,7 +39,6 @@ struct Thread {
 struct Block {
   dim3 place;
   int live_threads;
-  bool awaited_previous_kernel;
 };
 
 struct Operation {
@@ -75,7 +74,7 @@ void fiber_main() {
     Block& block = blocks[self->rank];
     self->exited = true;
     if (--block.live_threads == 0)
-      require(block.awaited_previous_kernel, "a dependent launch never awaits the previous kernel");
+      require(has_awaited_previous_kernel(), "a dependent launch never awaits the previous kernel");
     yield();
   }
 }
@@ -135,7 +134,7 @@ void start_cluster(dim3 place) {
   for (int rank = 0; rank < cluster_blocks(); ++rank) {
     const dim3 within = unflatten(rank, sizes);
     const dim3 block = {place.x * sizes.x + within.x, place.y * sizes.y + within.y, place.z * sizes.z + within.z};
-    blocks.push_back({block, block_threads(), !launched.dependent});
+    blocks.push_back({block, block_threads()});
     for (int index = 0; index < block_threads(); ++index) {
       if (fibers.size() == threads.size()) fibers.push_back(std::make_unique<Fiber>());
       threads.push_back({fibers[threads.size()].get(), rank, index, unflatten(index, blockDim)});
@@ -180,6 +179,7 @@ const char* launch(const LaunchShape& shape, std::function<void()> body) {
       run_cluster();
     }
   }
+  end_kernel();
   self = nullptr;
   in_flight.clear();
   threads.clear();
@@ -220,11 +220,6 @@ std::shared_ptr<void>& state_slot(Scope scope, int rank, int thread, const void*
   for (auto& [key, slot] : states)
     if (key == type) return slot;
   return states.emplace_back(type, nullptr).second;
-}
-
-void await_previous_kernel() { blocks[self->rank].awaited_previous_kernel = true; }
-void touch_global_memory() {
-  require(blocks[self->rank].awaited_previous_kernel, "global memory is used before the previous kernel is awaited");
 }
 
 }  // namespace host
