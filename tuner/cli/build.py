@@ -67,8 +67,11 @@ def _plan(race: Race, devices: Sequence[Device]) -> _Plan:
     if not allowed:
         return _Plan(race, "failed", "its schedule is not in the template's space")
     groups = [template.implementation().sources(workload, race.schedule, device) for template, device in allowed]
+    from tuner.program import executor  # it imports torch, which `tuner --help` must not
+
+    groups.append([executor.source()])
     if backend(devices[0].kind).USES_HOST_CORES:
-        from tuner.runtime.direct import table_source  # it imports torch, which `tuner --help` must not
+        from tuner.runtime.direct import table_source
 
         groups.append([table_source()])  # compiled graphs call kernels through it
     return _Plan(race, sources=[source for group in groups for source in group])

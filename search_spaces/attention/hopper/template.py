@@ -13,10 +13,10 @@ from torch import Tensor
 from search_spaces.common import ceil_div
 from search_spaces.hopper import BUFFER_BYTES, PANEL, STAGE_BARRIER_BYTES, hopper_source, not_hopper, tma_strides
 from search_spaces.portable import LARGEST_SIZE, Bands, Divisor, fields
-from tuner.backends.cuda.launch import POINTER
 from tuner.backends.cuda.tensor_maps import TensorMap, tiled_map
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Input, Output, Program, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -117,10 +117,10 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
     return [hopper_source("cuda/hopper_attention.cu", w["dtype"], defines, [(s.tile_keys, False), (w["dim"], True)])]
 
 
-def _map(dtype: str, tensor: Tensor, rows: int) -> TensorMap | None:
+def _map(dtype: str, tensor: Tensor, buffer: Input | Output, rows: int) -> TensorMap | None:
     sizes = tensor.shape[::-1]
     strides = tma_strides(sizes, tensor.stride()[::-1])
-    return tiled_map(dtype, sizes, strides, (PANEL, rows)) if strides else None
+    return tiled_map(dtype, sizes, strides, (PANEL, rows)).over(buffer) if strides else None
 
 
 def _mask_layout(mask: Tensor | None) -> _MaskLayout | None:
@@ -143,27 +143,22 @@ def _scaling(w: Workload, scale: float | None) -> tuple[float, float]:
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     w, s, (module,) = workload, SimpleNamespace(**schedule), modules
     q, k, v, mask, _, scale = arguments
     (example,) = w.operator.problem().allocate(*arguments)
-    boxes = (q, 64 * s.warpgroups), (k, s.tile_keys), (v, s.tile_keys), (example, 16)
+    (*inputs, mask_input), output = inputs_of(arguments[:4]), Output.like(example)
+    boxes = zip((q, k, v, example), (*inputs, output), (64 * s.warpgroups, s.tile_keys, s.tile_keys, 16), strict=True)
     maps, mask_layout = [_map(w["dtype"], *box) for box in boxes], _mask_layout(mask)
     if None in maps or mask_layout is None:
         return None
     heads = w["batch"] * w["heads"]
     order = Bands(heads, _tiles(w, s) // heads, s.band or heads)
     sizes = w["queries"], w["keys"], _tiles(w, s), Divisor(w["heads"]), Divisor(w["heads"] // w["kv_heads"])
-    kernel_arguments = [*maps, POINTER, _Attention(*sizes, order, *_scaling(w, scale)), mask_layout]
+    slots = [*maps, mask_input, _Attention(*sizes, order, *_scaling(w, scale)), mask_layout]
     grid, shared_bytes = _tiles(w, s), _shared_bytes(w, s, *_spare_room(w, s, device))
     if s.persistent:
         grid = min(grid, module.resident_blocks(_KERNEL, _threads(s), shared_bytes))
-    launch = module.launcher(_KERNEL, grid, _threads(s), kernel_arguments, shared_bytes=shared_bytes, dependent=True)
-    layout = tuple(example.shape), example.stride()
-
-    def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *fixed: Any) -> Sequence[Tensor]:
-        output = q.new_empty_strided(*layout)
-        launch(q, k, v, output, mask)
-        return [output]
-
-    return call
+    return Program(
+        [module.step(_KERNEL, grid, _threads(s), slots, shared_bytes=shared_bytes, dependent=True)], [output]
+    )

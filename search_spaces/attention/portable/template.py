@@ -11,9 +11,9 @@ from torch import Tensor
 from search_spaces.attention.problem import PROBLEM
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.portable import LARGEST_SIZE, VECTOR_BYTES, Bands, Divisor, fields, nearest_first, too_old
-from tuner.backends.cuda.launch import POINTER
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, Scratch, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -155,7 +155,7 @@ def _sizes(w: Workload, s: Any, device: Device, tensors: Sequence[Tensor | None]
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     w, s = workload, SimpleNamespace(**schedule)
     q, k, v, mask, _, scale = arguments
     scale = w["dim"] ** -0.5 if scale is None else scale
@@ -163,29 +163,11 @@ def bind(
     if not (scale > 0 and all(map(_readable, (q, k, v))) and (mask is None or w["keys"] == 1 or mask.stride(3) == 1)):
         return None
     (example,) = PROBLEM.allocate(*arguments)
-    shape, strides = example.shape, example.stride()
-    sizes = _sizes(w, s, device, (q, k, v, example, mask), scale)
-    blocks = _row_tiles(w, s.tile_rows) * s.splits
-    attend = modules[0].launcher(
-        "attend", blocks, 32 * s.warps, [*[POINTER] * 5, sizes], shared_bytes=_shared_bytes(w, s), dependent=True
-    )
-
-    def whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Sequence[Tensor]:
-        output = q.new_empty_strided(shape, strides)
-        attend(q, k, v, mask, output)
-        return [output]
-
-    if s.splits == 1:
-        return whole
-    all_rows = w["batch"] * w["heads"] * w["queries"]
-    partial_floats = all_rows * s.splits * (w["dim"] + 4)
-    merge = modules[0].launcher("merge_splits", all_rows, 2 * w["dim"], [POINTER, POINTER, sizes], dependent=True)
-
-    def in_splits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Sequence[Tensor]:
-        partials = q.new_empty(partial_floats, dtype=torch.float32)
-        attend(q, k, v, mask, partials)
-        output = q.new_empty_strided(shape, strides)
-        merge(partials, output)
-        return [output]
-
-    return in_splits
+    sizes, output = _sizes(w, s, device, (q, k, v, example, mask), scale), Output.like(example)
+    blocks, all_rows = _row_tiles(w, s.tile_rows) * s.splits, w["batch"] * w["heads"] * w["queries"]
+    result = output if s.splits == 1 else Scratch(all_rows * s.splits * (w["dim"] + 4) * torch.float32.itemsize)
+    slots = [*inputs_of(arguments[:4]), result, sizes]
+    steps = [modules[0].step("attend", blocks, 32 * s.warps, slots, shared_bytes=_shared_bytes(w, s), dependent=True)]
+    if s.splits > 1:
+        steps.append(modules[0].step("merge_splits", all_rows, 2 * w["dim"], [result, output, sizes], dependent=True))
+    return Program(steps, [output])

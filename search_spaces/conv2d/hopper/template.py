@@ -11,12 +11,13 @@ from search_spaces.common import ceil_div
 from search_spaces.conv2d import output_size
 from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_strides
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.hopper.launch import make_plan, matmul_launcher, matmul_source, takes_bias
+from search_spaces.matmul.hopper.launch import make_plan, matmul_program, matmul_source, takes_bias
 from search_spaces.matmul.hopper.space import hopper_space, too_large
 from search_spaces.portable import LARGEST_SIZE, Divisor, fields
 from tuner.backends.cuda.tensor_maps import TensorMap, im2col_map, tiled_map
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -92,7 +93,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     w, plan = workload, make_plan(_shape(workload), schedule, device)
     x, weight, bias = arguments[:3]
     image_map = _image_map(w, x, schedule["tile_m"] // plan.a_multicast_blocks)
@@ -101,13 +102,7 @@ def bind(
         return None
     divisors = map(Divisor, (ceil_div(w["channels"], PANEL), w["window"][1], *output_size(w)))
     window = _Convolution(*divisors, *w["stride"], *w["padding"], *w["dilation"])
-    launch = matmul_launcher(modules[0], _KERNEL, plan, (image_map, weight_map), window)
-    (example,) = w.operator.problem().allocate(*arguments)
-    layout = tuple(example.shape), example.stride()
-
-    def call(x: Tensor, weight: Tensor, bias: Tensor | None, *fixed: Any) -> Sequence[Tensor]:
-        output = x.new_empty_strided(*layout)
-        launch(x, weight, bias, output)
-        return [output]
-
-    return call
+    images, weights, biases = inputs_of(arguments[:3])
+    (output,) = map(Output.like, w.operator.problem().allocate(*arguments))
+    maps = image_map.over(images), weight_map.over(weights)
+    return matmul_program(modules[0], _KERNEL, plan, maps, biases, output, window)

@@ -9,11 +9,12 @@ from torch import Tensor
 from search_spaces.common import ceil_div
 from search_spaces.conv2d import output_size
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.portable.launch import Operand, Window, bind_matmul, matmul_sources
+from search_spaces.matmul.portable.launch import Operand, Window, matmul_program, matmul_sources
 from search_spaces.matmul.portable.space import portable_space, too_large
 from search_spaces.portable import LARGEST_SIZE, Divisor, too_old
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -75,7 +76,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     w, shape, channels = workload, _shape(workload), _channels(workload)
     x, weight, bias = arguments[:3]
     images, filters = _operand(x, channels, channels), _operand(weight, channels, shape.k)
@@ -84,12 +85,6 @@ def bind(
     height, width = output_size(w)
     divisors = map(Divisor, (channels, w["window"][1], width, height))
     window = Window(*divisors, w["height"], w["width"], *w["stride"], *w["padding"], *w["dilation"])
-    matmul = bind_matmul(modules, shape, schedule, (images, filters), window)
     sizes, strides = (w["batch"], shape.n, height, width), (height * width * shape.n, 1, width * shape.n, shape.n)
-
-    def call(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Sequence[Tensor]:
-        output = x.new_empty_strided(sizes, strides)
-        matmul(x, weight, bias, output)
-        return [output]
-
-    return call
+    output = Output(sizes, strides, x.dtype)
+    return matmul_program(modules, shape, schedule, (images, filters), inputs_of(arguments[:3]), output, window)

@@ -1,7 +1,7 @@
 """Compiles and launches the Hopper matmul, which matmul and conv2d share."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,9 +12,9 @@ from search_spaces.hopper import PANEL, hopper_source
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.hopper.space import Plan
 from search_spaces.portable import Bands, Divisor, fields
-from tuner.backends.cuda.launch import POINTER
-from tuner.backends.cuda.tensor_maps import MAP_BYTES, TensorMap, tiled_map
+from tuner.backends.cuda.tensor_maps import UNUSED_MAP, TensorMap, tiled_map
 from tuner.backends.device import Device
+from tuner.program import Input, Output, Program, Slot
 from tuner.source import Source
 from tuner.space import Schedule
 
@@ -57,30 +57,27 @@ def takes_bias(bias: Tensor | None) -> bool:
     return bias is None or bias.shape[0] == 1 or bias.stride(0) == 1
 
 
-def _output_map(plan: Plan) -> TensorMap | None:
+def _output_map(plan: Plan, output: Output) -> Slot:
     shape = plan.shape
     if plan.s.split_k > 1 or not shape.aligned_output:
-        return None
+        return UNUSED_MAP
     box_columns = next(columns for columns in (PANEL, 32, 16) if plan.s.tile_n % columns == 0)
     sizes = shape.n, shape.m, shape.batch
-    return tiled_map(shape.dtype, sizes, (shape.n, shape.m * shape.n), (box_columns, 16))
+    return tiled_map(shape.dtype, sizes, (shape.n, shape.m * shape.n), (box_columns, 16)).over(output)
 
 
-def matmul_launcher(
-    module: Any, kernel: str, plan: Plan, operands: Sequence[TensorMap], *extra: Any
-) -> Callable[[Tensor, Tensor, Tensor | None, Tensor], None]:
-    """The launcher takes A, B, the bias and a dense output. `extra` are the kernel's last arguments."""
+def matmul_program(
+    module: Any, kernel: str, plan: Plan, operands: Sequence[TensorMap], bias: Input | None, output: Output, *extra: Any
+) -> Program:
+    """`operands` are the maps over A and B, and the output is dense. `extra` are the kernel's last parameters."""
     shape, s = plan.shape, plan.s
     grid = plan.blocks
     if s.split_k == 1:
         grid = min(grid, module.resident_blocks(kernel, plan.threads, plan.shared_bytes, plan.cluster))
     order = Divisor(plan.tile_rows * plan.tile_columns), Bands(plan.tile_rows, plan.tile_columns, s.band)
     sizes = _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, *order)
-    output_map = _output_map(plan)
-    arguments = [*operands, output_map or (ctypes.c_char * MAP_BYTES)(), POINTER, POINTER, sizes, *extra]
-    launch = module.launcher(
-        kernel, grid, plan.threads, arguments, shared_bytes=plan.shared_bytes, cluster=plan.cluster, dependent=True
+    slots = [*operands, _output_map(plan, output), output, bias, sizes, *extra]
+    step = module.step(
+        kernel, grid, plan.threads, slots, shared_bytes=plan.shared_bytes, cluster=plan.cluster, dependent=True
     )
-    if output_map:
-        return lambda a, b, bias, output: launch(a, b, output, output, bias)
-    return lambda a, b, bias, output: launch(a, b, output, bias)
+    return Program([step], [output])

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_strides
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.hopper.launch import make_plan, matmul_launcher, matmul_source, takes_bias
+from search_spaces.matmul.hopper.launch import make_plan, matmul_program, matmul_source, takes_bias
 from search_spaces.matmul.hopper.space import hopper_space, too_large
 from tuner.backends.cuda.tensor_maps import TensorMap, tiled_map
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -44,7 +45,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     a, b, bias = arguments[:3]
     shape = MatmulShape.of(workload)
     plan = make_plan(shape, schedule, device)
@@ -54,12 +55,6 @@ def bind(
     b_map = _operand_map(shape.dtype, b, workload["layout"][1], b_rows)
     if not (a_map and b_map and takes_bias(bias)):
         return None
-    launch = matmul_launcher(modules[0], _KERNEL, plan, (a_map, b_map))
-    output_shape = (*a.shape[:-1], shape.n)
-
-    def call(a: Tensor, b: Tensor, bias: Tensor | None, *fixed: Any) -> Sequence[Tensor]:
-        output = a.new_empty(output_shape)
-        launch(a, b, bias, output)
-        return [output]
-
-    return call
+    a_input, b_input, bias_input = inputs_of(arguments[:3])
+    output = Output.dense((*a.shape[:-1], shape.n), a.dtype)
+    return matmul_program(modules[0], _KERNEL, plan, (a_map.over(a_input), b_map.over(b_input)), bias_input, output)

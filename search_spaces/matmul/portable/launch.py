@@ -1,28 +1,25 @@
 """Launches portable_gemm.cu: after repack.cu where an operand needs it, and before the sum of any splits."""
 
 import ctypes
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.portable.space import Plan
 from search_spaces.portable import Bands, Divisor, fields
-from tuner.backends.cuda.launch import POINTER, Launch
 from tuner.backends.device import Device
+from tuner.program import Buffer, Input, Output, Program, Scratch, Step
 from tuner.source import Source
 from tuner.space import Schedule
 
 _HELPER_THREADS = 128  # of the kernels before and after the matmul
 _CHUNKS_PER_THREAD, _CHUNK_BYTES = 4, 8
-Matmul = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]  # takes A, B, the bias and a dense output
+_PARTIAL_BYTES = 4
 
 
 class _Sizes(ctypes.Structure):
@@ -79,72 +76,58 @@ def matmul_sources(shape: MatmulShape, schedule: Schedule, device: Device) -> li
     ]
 
 
-def _matmul(
-    module: Any, shape: MatmulShape, schedule: Schedule, strides: Sequence[tuple[int, int]], window: Window
-) -> Matmul:
+def _matmul_steps(
+    module: Any,
+    shape: MatmulShape,
+    schedule: Schedule,
+    strides: Sequence[tuple[int, int]],
+    window: Window,
+    inputs: Sequence[Buffer | None],
+    output: Output,
+) -> list[Step]:
     s = SimpleNamespace(**schedule)
     batch_strides, row_strides = zip(*strides, strict=True)
     down, across = ceil_div(shape.m, s.tile_m), ceil_div(shape.n, s.tile_n)
     counts = map(Divisor, (down * across, shape.batch, s.split_k))
     sizes = _Sizes(*batch_strides, Bands(down, across, s.band), *counts, *row_strides, shape.m, shape.n, shape.k)
-    multiply: Launch = module.launcher(
-        "gemm",
-        down * across * shape.batch * s.split_k,
-        32 * s.warps,
-        [*[POINTER] * 4, sizes, window],
-        shared_bytes=Plan(shape, s).shared_bytes,
-        dependent=True,
-    )
-    if s.split_k == 1:
-        return multiply
     quads = shape.batch * shape.m * ceil_div(shape.n, 4)
-    add_splits = module.launcher(
-        "add_splits", ceil_div(quads, _HELPER_THREADS), _HELPER_THREADS, [POINTER, POINTER, sizes], dependent=True
-    )
-
-    def split_call(a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> None:
-        partials = a.new_empty(s.split_k * quads * 4, dtype=torch.float32)
-        multiply(a, b, bias, partials)
-        add_splits(partials, output)
-
-    return split_call
+    product = output if s.split_k == 1 else Scratch(s.split_k * quads * 4 * _PARTIAL_BYTES)
+    blocks, shared_bytes = down * across * shape.batch * s.split_k, Plan(shape, s).shared_bytes
+    slots = [*inputs, product, sizes, window]
+    steps = [module.step("gemm", blocks, 32 * s.warps, slots, shared_bytes=shared_bytes, dependent=True)]
+    if s.split_k > 1:
+        blocks = ceil_div(quads, _HELPER_THREADS)
+        steps.append(module.step("add_splits", blocks, _HELPER_THREADS, [product, output, sizes], dependent=True))
+    return steps
 
 
-def _after_repacking(module: Any, shape: MatmulShape, chosen: Sequence[Operand | None], matmul: Matmul) -> Matmul:
-    jobs = [operand.job(shape.element_bytes) if operand else _Job() for operand in chosen]
-    blocks = sum(job.blocks for job in jobs)
-    repack = module.launcher("repack", blocks, _HELPER_THREADS, [*[POINTER] * 4, *jobs], dependent=True)
-    a_elements, b_elements = (operand.repacked_elements if operand else 0 for operand in chosen)
-
-    def repacked(a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> None:
-        a_copy = a.new_empty(a_elements) if a_elements else a
-        b_copy = b.new_empty(b_elements) if b_elements else b
-        repack(a, b, a_copy, b_copy)
-        matmul(a_copy, b_copy, bias, output)
-
-    return repacked
-
-
-def bind_matmul(
+def matmul_program(
     modules: Sequence[Any],
     shape: MatmulShape,
     schedule: Schedule,
     operands: Sequence[Operand],
+    inputs: Sequence[Any],
+    output: Output,
     window: Window | None = None,
-) -> Matmul:
-    """Addresses are known only in each call, so there is a plan for each choice of misaligned operands."""
+) -> Program:
+    """`inputs` are A, B and the bias, and the output is dense."""
+    given: Sequence[Input] = inputs[:2]
 
-    def plan(misaligned: Sequence[bool]) -> Matmul:
-        kept = [None if bad else operand.in_place for operand, bad in zip(operands, misaligned, strict=True)]
-        strides = [given or operand.repacked for operand, given in zip(operands, kept, strict=True)]
-        chosen = [None if given else operand for operand, given in zip(operands, kept, strict=True)]
-        matmul = _matmul(modules[0], shape, schedule, strides, window or Window())
-        return _after_repacking(modules[1], shape, chosen, matmul) if any(chosen) else matmul
+    def program(choices: Sequence[Sequence[int]]) -> Program:
+        """Each choice lists the operands that it reads in place. It takes the calls in which those are aligned."""
+        in_place, *others = choices
+        matrices: list[Buffer] = [*given]
+        strides, jobs, steps = [each.in_place or each.repacked for each in operands], [_Job(), _Job()], []
+        for index, operand in enumerate(operands):
+            if index not in in_place:
+                matrices[index] = Scratch(operand.repacked_elements * shape.element_bytes)
+                strides[index], jobs[index] = operand.repacked, operand.job(shape.element_bytes)
+        if blocks := sum(job.blocks for job in jobs):
+            steps.append(modules[1].step("repack", blocks, _HELPER_THREADS, [*given, *matrices, *jobs], dependent=True))
+        steps += _matmul_steps(
+            modules[0], shape, schedule, strides, window or Window(), [*matrices, *inputs[2:]], output
+        )
+        alignments = {given[index].position: shape.copy_bytes for index in in_place}
+        return Program(steps, [output], alignments=alignments, otherwise=partial(program, others))
 
-    plans = {misaligned: plan(misaligned) for misaligned in itertools.product((False, True), repeat=2)}
-    alignment = shape.copy_bytes
-
-    def matmul(a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> None:
-        plans[a.data_ptr() % alignment > 0, b.data_ptr() % alignment > 0](a, b, bias, output)
-
-    return matmul
+    return program([choice for choice in ((0, 1), (0,), (1,), ()) if all(operands[at].in_place for at in choice)])

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from search_spaces.common import ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.portable.launch import Operand, bind_matmul, matmul_sources
+from search_spaces.matmul.portable.launch import Operand, matmul_program, matmul_sources
 from search_spaces.matmul.portable.space import portable_space, too_large
 from search_spaces.portable import VECTOR_BYTES, too_old
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -52,16 +53,10 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     a, b, bias = arguments[:3]
     if bias is not None and workload["n"] > 1 and bias.stride(0) != 1:
         return None
-    matmul = bind_matmul(modules, MatmulShape.of(workload), schedule, list(map(_operand, (a, b), workload["layout"])))
-    shape = (*a.shape[:-1], workload["n"])
-
-    def call(a: Tensor, b: Tensor, bias: Tensor | None, *fixed: Any) -> Sequence[Tensor]:
-        output = a.new_empty(shape)
-        matmul(a, b, bias, output)
-        return [output]
-
-    return call
+    shape, operands = MatmulShape.of(workload), list(map(_operand, (a, b), workload["layout"]))
+    output = Output.dense((*a.shape[:-1], shape.n), a.dtype)
+    return matmul_program(modules, shape, schedule, operands, inputs_of(arguments[:3]), output)

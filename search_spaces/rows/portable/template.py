@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from search_spaces.common import KERNELS, ceil_div, element_bytes
 from search_spaces.portable import LARGEST_SIZE, VECTOR_BYTES, fields, nearest_first, too_old
-from tuner.backends.cuda.launch import POINTER, Launch
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, Slot, Step, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -141,12 +139,12 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
     return [source(variant) for variant in _variants(workload, schedule)]
 
 
-def _launcher(module: Any, variant: _Variant, sizes: _Sizes) -> Launch:
-    return module.launcher(
+def _step(module: Any, variant: _Variant, buffers: Sequence[Slot], sizes: _Sizes) -> Step:
+    return module.step(
         "rows",
         ceil_div(sizes.rows, variant.block_rows) * variant.cluster,
         variant.lanes * variant.block_rows,
-        [*[POINTER] * 6, sizes],
+        [*buffers, sizes],
         shared_bytes=_SHARED_BYTES,
         cluster=variant.cluster,
         dependent=True,
@@ -155,31 +153,21 @@ def _launcher(module: Any, variant: _Variant, sizes: _Sizes) -> Launch:
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     x, residual, weight, bias, eps = arguments if len(arguments) > 1 else (arguments[0], None, None, None, 0.0)
     shape = rows, columns = workload["rows"], workload["cols"]
     if columns > 1 and any(tensor is not None and tensor.stride(-1) != 1 for tensor in (x, residual, weight, bias)):
         return None
     strides = [0 if matrix is None or rows == 1 else matrix.stride(0) for matrix in (x, residual)]
     sizes = _Sizes(*strides, rows, columns, 1 / columns, eps)
-    launches = [_launcher(*pair, sizes) for pair in zip(modules, _variants(workload, schedule), strict=True)]
-    anywhere = launches[-1]
-    aligned = anywhere if any(stride * x.itemsize % VECTOR_BYTES for stride in strides) else launches[0]
+    inputs, variants = inputs_of((x, residual, weight, bias)), _variants(workload, schedule)
+    outputs = [Output.dense(shape, x.dtype) for _ in range(1 if residual is None else 2)]
+    buffers = [*inputs, *outputs, None][:6]
 
-    def call(
-        x: Tensor,
-        residual: Tensor | None = None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        eps: float = 0,
-    ) -> Sequence[Tensor]:
-        addresses = x.data_ptr()
-        for tensor in (residual, weight, bias):
-            if tensor is not None:
-                addresses |= tensor.data_ptr()
-        output = x.new_empty(shape)
-        total = None if residual is None else x.new_empty(shape)
-        (anywhere if addresses % VECTOR_BYTES else aligned)(x, residual, weight, bias, output, total)
-        return [output] if total is None else [output, total]
+    def anywhere() -> Program:
+        return Program([_step(modules[-1], variants[-1], buffers, sizes)], outputs)
 
-    return call
+    if len(variants) == 1 or any(stride * x.itemsize % VECTOR_BYTES for stride in strides):
+        return anywhere()
+    alignments = {each.position: VECTOR_BYTES for each in inputs if each}
+    return Program([_step(modules[0], variants[0], buffers, sizes)], outputs, alignments=alignments, otherwise=anywhere)

@@ -3,14 +3,16 @@
 Reads outside the tensor give zeros, and writes there are dropped. The executor encodes a map for each address.
 """
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 from tuner.program import TensorMap
 from tuner.program.image import MAP_BYTES, Recipe
 
-__all__ = ["MAP_BYTES", "TensorMap", "im2col_map", "tiled_map"]
+__all__ = ["UNUSED_MAP", "TensorMap", "im2col_map", "tiled_map"]
 
+UNUSED_MAP = (ctypes.c_char * MAP_BYTES)()  # fills a parameter that this build of a kernel never reads
 # The numbers are those of cuda.h. A copy converts nothing, so one type serves all elements of one byte.
 _TYPES_AND_BYTES = {
     "int8": (0, 1),
