@@ -228,7 +228,7 @@ class Block(torch.nn.Module):
 
 
 @torch.no_grad()
-def test_the_largest_winner_takes_the_nodes_and_otherwise_the_smaller_ones_do(db):
+def test_the_cheapest_cover_of_winners_takes_the_nodes(db):
     def swapped():
         torch.compiler.reset()
         fast = torch.compile(model, backend=Interpreted(tuner.InductorPass(db), freezing=True))
@@ -243,5 +243,7 @@ def test_the_largest_winner_takes_the_nodes_and_otherwise_the_smaller_ones_do(db
     assert swapped() == {single.text: 5}
     plant(db, joined.text, gated.text)
     assert swapped() == {joined.text: 1, gated.text: 1}
+    plant(db, joined.text, own_us=350.0, baseline_us=700.0)
+    assert swapped() == {single.text: 3, gated.text: 1}
     plant(db, joined.text, won=False)
     assert swapped() == {single.text: 3, gated.text: 1}

@@ -7,15 +7,15 @@ leaving it to Inductor. A match then saves the cost of its pieces less its own t
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from tuner.backends import backend
 from tuner.backends.discovery import device_at
 from tuner.compiler.matching import value_of
-from tuner.compiler.sites import Subgraph, at_example, wanted_among
+from tuner.compiler.sites import Subgraph, at_example, find_subgraphs, prepared_graphs, wanted_among
 from tuner.database.rows import Race
 from tuner.definitions import Template
 from tuner.workloads.applicability import usable_templates
@@ -122,7 +122,7 @@ class Covering:
         return set(taken), saved_us
 
 
-def rivals_of(wanted: Sequence[Subgraph], subgraphs: Sequence[Subgraph]) -> set[Subgraph]:
+def _rivals_of(wanted: Sequence[Subgraph], subgraphs: Sequence[Subgraph]) -> set[Subgraph]:
     """The matches of other covers that could beat the most fused one, and so are worth tuning too.
 
     Such a cover leaves no more to Inductor, keeps the arithmetic of a match in one call, and lets that call use a
@@ -144,3 +144,13 @@ def rivals_of(wanted: Sequence[Subgraph], subgraphs: Sequence[Subgraph]) -> set[
         if is_whole and any(flops(x) > _MOST_OF * flops(fused) and templates(x) - templates(fused) for x in added):
             rivals |= added
     return rivals
+
+
+def worth_tuning(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Subgraph], list[Subgraph]]:
+    """The most fused cover of a graph that `compile_through` hands over, and of those nested in it; and its rivals."""
+    wanted, rivals = list[Subgraph](), list[Subgraph]()
+    for subgraphs in map(find_subgraphs, prepared_graphs(module, inputs)):
+        wanted += (cover := wanted_among(subgraphs))
+        rivals += sorted(_rivals_of(cover, subgraphs), key=lambda subgraph: subgraph.anchor)
+    module.recompile()
+    return wanted, rivals

@@ -203,7 +203,7 @@ class Planner:
     choices: Choices | None = None  # in place of those that are stored for the graph
 
     def plan(self, graph: Graph) -> Plan:
-        """Picks the cheapest cover by subgraphs that have a winning record. The rest are listed for `explain_compile`."""
+        """Picks the cheapest cover by winning records. The other subgraphs are listed for `explain_compile`."""
         key, policy = graph_key(graph), Policy.open(self.db, borrow=self.borrow)
         if not (subgraphs := find_subgraphs(graph)):
             return Plan(key, policy)

@@ -53,11 +53,11 @@ def _samples(site: SymbolicWorkload, graph: TracedGraph) -> set[Workload]:
     return {workload for sizes in values if (workload := site.at(dict(zip(grids, sizes, strict=True))))}
 
 
-def requests_of(trace: Trace, only: Device | None = None) -> list[Request]:
+def requests_of(trace: Trace, only: Device | None = None, with_rivals: bool = False) -> list[Request]:
     """Each workload with its calls, in the order of first use. A site whose sizes vary gives a cover of them."""
     groups: defaultdict[Any, defaultdict[Workload, float]] = defaultdict(lambda: defaultdict(float))
     for graph in trace.graphs:
-        for site, count in graph.sites.items():
+        for site, count in (graph.sites | graph.rivals if with_rivals else graph.sites).items():
             if only and site.device != only:
                 continue
             samples = _samples(site, graph)

@@ -44,8 +44,8 @@ class GraphSearch:
     def choose_finalists(self, finalists: Mapping[str, Sequence[Candidate]], has_time: Callable[[], bool]) -> None:
         """`finalists` are those of each race, in the graph's order. The first of each is the one that runs now.
 
-        One group of like sites changes at a time until none gains. Two neighbours may gain only if both change, so pairs
-        come next, and any gain there starts the search again.
+        One group of like sites changes at a time until none gains. Two neighbours may gain only if both change, so
+        pairs come next, and any gain there starts the search again.
         """
         groups = {race: options for race, options in finalists.items() if len(options) > 1}
 

@@ -13,8 +13,8 @@ from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
 from tuner.compiler.backend import compile_through
+from tuner.compiler.covering import worth_tuning
 from tuner.compiler.matching import value_of
-from tuner.compiler.sites import wanted_subgraphs
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError
 from tuner.models.example import NEEDS_VALUES, Example, Model
@@ -45,6 +45,7 @@ class TracedGraph:
     unmatched: Counter[HeavyOperator]
     spans: Mapping[int, Span]  # of the inputs that it was traced with
     runs: list[Values] = field(default_factory=list)  # its dynamic sizes, each time that it ran
+    rivals: Counter[SymbolicWorkload] = field(default_factory=Counter)  # the sites of other covers that could win
 
 
 class _Run(NamedTuple):
@@ -135,7 +136,7 @@ class Trace:
 
     def _list_sites(self, module: GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
         with patch.object(self._outside, "is_inside", True):
-            subgraphs = wanted_subgraphs(module, inputs)
+            subgraphs, rivals = worth_tuning(module, inputs)
         self.torch_devices.update(subgraph.torch_device for subgraph in subgraphs)
         for subgraph in subgraphs:
             if not any(is_heavy(node.target) for node in subgraph.nodes):
@@ -145,6 +146,7 @@ class Trace:
         left = (node for node in nodes if is_heavy(node.target) and node not in matched)
         heavy = (heavy_operator(node.target, value_of(node.args), value_of(node)) for node in left)
         graph = TracedGraph(Counter(map(SymbolicWorkload.of, subgraphs)), Counter(filter(None, heavy)), self._spans)
+        graph.rivals.update(map(SymbolicWorkload.of, rivals))
         symbols, model = size_arguments(module), self.example.model
         module.recompile()
 

@@ -80,7 +80,8 @@ def _tunable(trace: Trace) -> list[Request]:
     if not trace.torch_devices:
         return []
     device = _main_device(trace)
-    return [request for request in requests_of(trace, device) if usable_templates(request.workload, device)]
+    requests = requests_of(trace, device, with_rivals=True)
+    return [request for request in requests if usable_templates(request.workload, device)]
 
 
 def _tune(requests: Sequence[Request], device: Device, settings: Settings) -> list[Record]:
