@@ -23,6 +23,7 @@ from search_spaces.matmul import int4
 from search_spaces.matmul.operands import WEIGHTS, Operands
 from tuner.backends import cache
 from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.cpu.timer import as_in_a_graph
 from tuner.checking.check import Check
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import parse_workload
@@ -274,6 +275,6 @@ def test_a_call_as_in_a_graph_gives_each_set_of_arguments_its_own_result():
     implementation, schedule = implementation_of(workload, "cpu_tiled"), default_schedule(workload, "cpu_tiled", device)
     modules = [cache.load(cache.build(source)) for source in implementation.sources(workload, schedule, device)]
     call = implementation.bind(modules, workload, schedule, device, arguments_of(workload))
-    timed = call.as_in_a_graph([arguments_of(workload, seed) for seed in range(2)])
+    timed = [as_in_a_graph(call, arguments_of(workload, seed)) for seed in range(2)]
     results = [run()[0] for run in timed * 2]
     assert all(torch.equal(got, call(*arguments_of(workload, turn % 2))[0]) for turn, got in enumerate(results))

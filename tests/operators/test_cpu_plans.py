@@ -2,7 +2,8 @@
 
 import ctypes
 import subprocess
-from types import SimpleNamespace
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from cpu_kernels import arguments_of, default_schedule, for_this_processor, imag
 from search_spaces.common import KERNELS
 from tuner.backends import cache
 from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.cpu.module import CpuModule
 from tuner.source import Source, with_headers
 from tuner.workloads import registry
 from tuner.workloads.applicability import usable_templates
@@ -54,12 +56,12 @@ def test_a_plan_and_its_addresses_lie_as_the_kernel_reads_them(case):
     (template, workload), device = CASES[case], cpu_device()
     implementation, schedule = template.implementation(), default_schedule(workload, template.name, device)
     [source] = implementation.sources(workload, schedule, device)
-    call = implementation.bind(
-        [SimpleNamespace(function=lambda *_, **__: lambda plan: 0)], workload, schedule, device, arguments_of(workload)
-    )
-    checks = "".join(f'_Static_assert({text}, "{text}");\n' for text in assertions(type(call.plan)))
+    module = mock.Mock(device_kind="cpu", function=lambda *_, **__: lambda plan: 0)
+    module.step = partial(CpuModule.step, module)
+    plan = implementation.bind([module], workload, schedule, device, arguments_of(workload)).steps[0].slots[0]
+    checks = "".join(f'_Static_assert({text}, "{text}");\n' for text in assertions(type(plan)))
     # This compiles only if `run` takes a plan of the same name.
-    checks += f"void call(const {type(call.plan).__name__}* plan) {{ run(plan, 0); }}"
+    checks += f"void call(const {type(plan).__name__}* plan) {{ run(plan, 0); }}"
     command = ["cc", "-fsyntax-only", "-Werror=incompatible-pointer-types", f"-I{KERNELS / 'cpu'}", "-xc", "-"]
     command += [f"-D{name}={value}" for name, value in source.defines]
     done = subprocess.run(command, input=f'#include "{source.files[0][0]}"\n{checks}', text=True, capture_output=True)

@@ -233,7 +233,8 @@ def test_the_unused_ends_of_a_static_cache_are_not_read(name, queries, boolean):
 @pytest.mark.parametrize("text", ["layer_norm:rows=24,cols=384", "rms_norm:rows=1,cols=4096", "softmax:rows=8,cols=99"])
 def test_tiny_work_wakes_no_threads(text):
     workload = parse_workload(text)
-    assert bind("cpu_rows", workload, make_arguments(workload), pretend("avx2", cores=64)).plan.threads == 1
+    (step,) = bind("cpu_rows", workload, make_arguments(workload), pretend("avx2", cores=64)).steps
+    assert step.slots[0].threads == 1
 
 
 @pytest.mark.parametrize(("name", "queries"), [("cpu_tiled", 20), ("cpu_decode", 3)])

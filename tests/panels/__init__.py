@@ -7,8 +7,9 @@ import pytest
 import torch
 from support import plant
 
-from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
+from tuner.backends.cpu.launch import Plan, cpu_program, longs
 from tuner.definitions import Preparation, Template
+from tuner.program import Output, inputs_of
 from tuner.source import Source
 from tuner.space import Space
 from tuner.workloads import registry
@@ -49,7 +50,8 @@ def bind(modules, workload, schedule, device, arguments):
     preparations = [Preparation(1, f"padded by {padding}", pack)] if workload["frozen"] else []
     k_stride, column_stride = (n + padding, 1) if preparations else b.stride()
     plan = PanelPlan(m=m, n=n, k=k, a_row_stride=a.stride(0), b_k_stride=k_stride, b_column_stride=column_stride)
-    return NativeCall(modules[0], plan, (0, 1, 2, 4), [Layout((m, n), (n, 1), a.dtype)], 4 * k, preparations)
+    inputs = [inputs_of(arguments)[position] for position in (0, 1, 2, 4)]
+    return cpu_program(modules[0], plan, inputs, [Output.dense((m, n), a.dtype)], 4 * k, preparations)
 
 
 TEMPLATE = Template(

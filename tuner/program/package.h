@@ -2,6 +2,7 @@
 #ifndef TUNER_PACKAGE_H
 #define TUNER_PACKAGE_H
 #include <errno.h>
+#include <limits.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -22,17 +23,25 @@ typedef struct {
   TunerProgram* opened[TUNER_MOST_DEVICES];
 } TunerPackaged;
 
-// The file stays open, because the loader would take a later one of the same number for the same library.
+// The loader knows a library by its path, and a later file may get the same number. So slashes make the path new.
+static inline void* tuner_load_library(int file) {
+  char path[PATH_MAX];
+  char* start = path + sizeof path - 32;
+  snprintf(start, 32, "/proc/self/fd/%d", file);
+  for (void* other; start > path && (other = dlopen(start, RTLD_NOW | RTLD_NOLOAD)); *--start = '/') dlclose(other);
+  return start > path ? dlopen(start, RTLD_NOW) : NULL;
+}
+
 static inline int tuner_load_function(TunerBinary* binary, const char* name, void** function) {
   if (!binary->loaded[0]) {
     const int file = memfd_create("tuner-kernel", MFD_CLOEXEC);
-    if (file < 0 || write(file, binary->data, binary->bytes) != binary->bytes)
-      return tuner_fail("load", name, strerror(errno));
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    binary->loaded[0] = dlopen(path, RTLD_NOW);
+    const int written = file >= 0 && write(file, binary->data, binary->bytes) == binary->bytes;
+    if (written) binary->loaded[0] = tuner_load_library(file);
+    const char* cause = written ? dlerror() : strerror(errno);
+    if (file >= 0) close(file);
+    if (!binary->loaded[0]) return tuner_fail("load", name, cause ? cause : "too many libraries are loaded");
   }
-  return binary->loaded[0] && (*function = dlsym(binary->loaded[0], name)) ? 0 : tuner_fail("load", name, dlerror());
+  return (*function = dlsym(binary->loaded[0], name)) ? 0 : tuner_fail("load", name, "its library lacks it");
 }
 
 static inline int tuner_load_kernel(const TunerDriver* driver, int device_index, TunerBinary* binary, const char* name,

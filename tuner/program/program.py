@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.definitions import Preparation
+from tuner.definitions import Arguments, Preparation
 from tuner.errors import BadInputError
 from tuner.program import executor
 from tuner.program.image import encode
@@ -58,6 +58,9 @@ class Program:
         self._other = other = self._other or self._bind_other()
         return other
 
+    def addresses_of(self, arguments: Arguments) -> list[int]:
+        return [0 if (tensor := arguments[position]) is None else tensor.data_ptr() for position in self.inputs]
+
     def at(self, addresses: Sequence[int]) -> Program:
         """The program that takes inputs at these addresses, or at these offsets from aligned memory."""
         pairs = zip(self.inputs, addresses, strict=False)
@@ -88,7 +91,7 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         """Runs on the device of the first input, and allocates with it, so that a check can poison the memory."""
-        addresses = [0 if (tensor := arguments[position]) is None else tensor.data_ptr() for position in self.inputs]
+        addresses = self.addresses_of(arguments)
         first, program = arguments[self.inputs[0]], self.at(addresses) if self.alignments else self
         outputs = [first.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in self.outputs]
         addresses += map(Tensor.data_ptr, outputs)

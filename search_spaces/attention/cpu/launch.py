@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from search_spaces.attention.problem import output_strides
-from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
+from tuner.backends.cpu.launch import Plan, cpu_program, longs
 from tuner.backends.cpu.module import CpuModule
 from tuner.definitions import Arguments
+from tuner.program import Output, Program, inputs_of
 from tuner.workloads.workload import Workload
 
 
@@ -41,9 +42,9 @@ def _broadcast_strides(mask: Tensor | None) -> list[int]:
 
 def attention_call(
     module: CpuModule, w: Workload, arguments: Arguments, *, threads: int, key_block: int, parts: int
-) -> NativeCall:
+) -> Program:
     q, k, v, mask, causal, scale = arguments
-    out = Layout(tuple(q.shape), output_strides(q), q.dtype)
+    out = Output(tuple(q.shape), tuple(output_strides(q)), q.dtype)
     plan = AttentionPlan(
         **{name: w[name] for name in ("batch", "kv_heads", "queries", "keys", "dim")},
         group=w["heads"] // w["kv_heads"],
@@ -60,4 +61,4 @@ def attention_call(
         scale=w["dim"] ** -0.5 if scale is None else scale,
     )
     scratch_bytes = module.function("scratch_bytes", ctypes.c_void_p, returns=ctypes.c_long)
-    return NativeCall(module, plan, range(4), [out], scratch_bytes(ctypes.addressof(plan)))
+    return cpu_program(module, plan, inputs_of(arguments[:4]), [out], scratch_bytes(ctypes.addressof(plan)))

@@ -10,11 +10,10 @@ from search_spaces.conv2d import output_size
 from search_spaces.conv2d.operands import Operands
 from search_spaces.cpu.arithmetic import EpiloguePlan
 from search_spaces.cpu.common import is_dense
-from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
-from tuner.definitions import Arguments, Call, Preparation
+from tuner.backends.cpu.launch import Plan, cpu_program, longs
+from tuner.definitions import Arguments, Preparation
+from tuner.program import Output, Program, inputs_of
 from tuner.workloads.workload import Workload
-
-_TENSORS = [Operands._fields.index(name) for name in ("x", "weight", "bias", "residual")]
 
 
 class Image(Plan):
@@ -53,12 +52,13 @@ def conv2d_call(
     workload: Workload,
     arguments: Arguments,
     preparations: Sequence[Preparation] = (),
-) -> Call | None:
+) -> Program | None:
     c = Operands(*arguments)
     readable = (c.x.stride(1) == 1 or c.x.shape[1] == 1) and (preparations or _is_channels_last(c.weight))
     if not (readable and is_dense(c.bias) and _is_channels_last(c.residual)):
         return None
     filters, (height, width) = workload["filters"], output_size(workload)
     strides = (height * width * filters, 1, width * filters, filters)
-    output = Layout((workload["batch"], filters, height, width), strides, c.x.dtype)
-    return NativeCall(module, plan, _TENSORS, [output], scratch_bytes, preparations)
+    output = Output((workload["batch"], filters, height, width), strides, c.x.dtype)
+    x = Operands(*inputs_of(arguments))
+    return cpu_program(module, plan, (x.x, x.weight, x.bias, x.residual), [output], scratch_bytes, preparations)

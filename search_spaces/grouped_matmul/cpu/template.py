@@ -10,9 +10,10 @@ from search_spaces.cpu.common import is_dense
 from search_spaces.matmul.cpu import dots as cpu_dots
 from search_spaces.matmul.cpu import tiled as cpu_tiled
 from search_spaces.matmul.cpu.operands import STREAM_PARAMETERS, Geometry, matrix_strides
-from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
+from tuner.backends.cpu.launch import Plan, cpu_program, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
+from tuner.program import Output, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -74,4 +75,4 @@ def bind(
         block_rows=blocking.block_columns if transposed else blocking.sums_floats // blocking.block_columns,
     )
     scratch_bytes = max(blocking.scratch_bytes, dots.scratch_bytes)
-    return NativeCall(modules[0], plan, range(3), [Layout((m, n), (n, 1), a.dtype)], scratch_bytes)
+    return cpu_program(modules[0], plan, inputs_of(arguments), [Output.dense((m, n), a.dtype)], scratch_bytes)

@@ -1,6 +1,5 @@
 """The strides of a CPU matmul's operands, and its call."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +12,13 @@ from search_spaces.cpu.blocking import MatrixStrides
 from search_spaces.cpu.common import even_cuts, is_dense, round_up, useful_threads
 from search_spaces.matmul.operands import Operands
 from tuner import fields
-from tuner.backends.cpu.launch import Layout, NativeCall, Plan
+from tuner.backends.cpu.launch import Plan, cpu_program
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Preparation
 from tuner.problem import torch_dtype
+from tuner.program import Output, Program, inputs_of
 from tuner.space import Schedule, Value
 from tuner.workloads.workload import Workload
-
-_TENSORS = [
-    Operands._fields.index(name) for name in ("a", "b", "bias", "residual", "b_scale", "a_scale", "b2", "b2_scale")
-]
 
 # For the templates that stream the weights. Parts are long streams, and yet many enough that a fast thread can help.
 STREAM_PARAMETERS: dict[str, Sequence[Value]] = {
@@ -88,8 +84,8 @@ def matmul_call(
     workload: Workload,
     arguments: Arguments,
     preparations: Sequence[Preparation] = (),
-) -> NativeCall:
+) -> Program:
     shape = (workload["batch"], workload["m"], workload["n"])[-arguments[0].ndim :]
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    output = Layout(shape, strides, torch_dtype(workload["dtype"]))
-    return NativeCall(module, plan, _TENSORS, [output], scratch_bytes, preparations)
+    x, output = Operands(*inputs_of(arguments)), Output.dense(shape, torch_dtype(workload["dtype"]))
+    inputs = x.a, x.b, x.bias, x.residual, x.b_scale, x.a_scale, x.b2, x.b2_scale
+    return cpu_program(module, plan, inputs, [output], scratch_bytes, preparations)

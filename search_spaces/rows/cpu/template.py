@@ -8,9 +8,10 @@ from torch import Tensor
 
 from search_spaces.common import KERNELS
 from search_spaces.cpu.common import element_define, useful_threads
-from tuner.backends.cpu.launch import Layout, NativeCall, Plan, longs
+from tuner.backends.cpu.launch import Plan, cpu_program, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
+from tuner.program import Output, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space, Value
 from tuner.workloads.workload import Workload
@@ -67,10 +68,6 @@ def _is_dense_in_last_dimension(tensor: Tensor | None) -> bool:
     return tensor is None or tensor.stride(-1) == 1 or tensor.shape[-1] == 1
 
 
-def _contiguous_like(x: Tensor) -> Layout:
-    return Layout(tuple(x.shape), (x.shape[1], 1), x.dtype)
-
-
 class _Softmax:
     def declines(self, workload: Workload, device: Device) -> str | None:
         return None
@@ -97,7 +94,8 @@ class _Softmax:
             return None
         plan = _plan(workload, schedule, device, x)
         scratch_bytes = modules[0].function("scratch_bytes", ctypes.c_void_p, returns=ctypes.c_long)
-        return NativeCall(modules[0], plan, [0], [_contiguous_like(x)], scratch_bytes(ctypes.addressof(plan)))
+        output = Output.dense(x.shape, x.dtype)
+        return cpu_program(modules[0], plan, inputs_of(arguments), [output], scratch_bytes(ctypes.addressof(plan)))
 
 
 class _Norm:
@@ -120,8 +118,9 @@ class _Norm:
         x, residual, weight, bias, eps = arguments
         if not all(map(_is_dense_in_last_dimension, (x, residual, weight, bias))):
             return None
-        outputs = [_contiguous_like(x)] * (1 if residual is None else 2)
-        return NativeCall(modules[0], _plan(workload, schedule, device, x, residual, eps), range(4), outputs)
+        outputs = [Output.dense(x.shape, x.dtype) for _ in range(1 if residual is None else 2)]
+        plan = _plan(workload, schedule, device, x, residual, eps)
+        return cpu_program(modules[0], plan, inputs_of(arguments[:4]), outputs)
 
 
 SOFTMAX, LAYER_NORM, RMS_NORM = _Softmax(), _Norm(centred=True), _Norm(centred=False)

@@ -1,13 +1,12 @@
 """The one calling convention of the built-in C kernels: `void run(const Plan* plan, const Tensors* tensors)`.
 
 A plan holds sizes and strides, and is filled in once for each shape. `Tensors` is a list of addresses: the inputs,
-then the outputs, and last the scratch memory. Since a call is only this data, compiled code can make it without Python.
+then the outputs, and last the scratch memory.
 """
 
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from tuner.backends.cpu.module import CpuModule
 from tuner.definitions import Arguments, Preparation
-from tuner.torch_internals.core import empty_strided_cpu
+from tuner.program import Input, Output, Program, Scratch
 
 
 class Plan(ctypes.Structure):
@@ -32,6 +31,17 @@ class Plan(ctypes.Structure):
 
 def longs(names: str) -> list[tuple[str, type]]:
     return [(name, ctypes.c_long) for name in names.split()]
+
+
+def cpu_program(
+    module: CpuModule,
+    plan: Plan,
+    inputs: Sequence[Input | None],
+    outputs: Sequence[Output],
+    scratch_bytes: int = 0,
+    preparations: Sequence[Preparation] = (),
+) -> Program:
+    return Program([module.step(plan, [*inputs, *outputs, Scratch(scratch_bytes)])], outputs, preparations)
 
 
 class Layout(NamedTuple):
@@ -78,21 +88,3 @@ class NativeCall:
             addresses.append(scratch.data_ptr())
         run(plan, address_list(*addresses))
         return outputs
-
-    def as_in_a_graph(self, sets: Sequence[Arguments]) -> list[Callable[[], Sequence[Tensor]]]:
-        """A call for each set of arguments that does only what a compiled graph does: allocate outputs, and run."""
-        run, plan, address_list = self._entry
-        scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8)
-        layouts = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in self.outputs]
-
-        def call(addresses: Any, _kept_alive: object) -> Sequence[Tensor]:
-            outputs = [empty_strided_cpu(*layout) for layout in layouts]
-            for position, output in enumerate(outputs, len(self.inputs)):
-                addresses[position] = output.data_ptr()
-            run(plan, addresses)
-            return outputs
-
-        after_inputs = [*[None] * len(self.outputs), scratch.data_ptr()]
-        return [
-            partial(call, address_list(*self._input_addresses(each), *after_inputs), (each, scratch)) for each in sets
-        ]

@@ -1,10 +1,11 @@
 """Timing on a CPU. A call's time includes allocating its outputs, for us as for torch."""
 
+import ctypes
 import itertools
 import math
 import time
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -13,12 +14,31 @@ import torch
 
 from tuner.backends import Sampler
 from tuner.backends.cpu import team
-from tuner.backends.cpu.launch import NativeCall
 from tuner.backends.cpu.peaks import Peaks
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
+from tuner.program import Program, executor
+from tuner.torch_internals.core import empty_strided_cpu
 
 _SAMPLE_S = 500e-6  # long enough to make the clock's own cost vanish
+
+
+def as_in_a_graph(program: Program, arguments: Arguments) -> Callable[[], Sequence[torch.Tensor]]:
+    """A call that does only what a compiled graph does: allocate the outputs, and run."""
+    inputs = program.addresses_of(arguments)
+    addresses = (ctypes.c_void_p * (len(inputs) + len(program.outputs)))(*inputs)
+    run = partial(executor.library().tuner_run, program.at(inputs).handle(-1), addresses, None, None, 0, 0)
+    layouts = [(output.shape, output.strides, output.dtype) for output in program.outputs]
+
+    def call(_kept_alive: object = (program, arguments)) -> Sequence[torch.Tensor]:
+        outputs = [empty_strided_cpu(*layout) for layout in layouts]
+        for position, output in enumerate(outputs, len(inputs)):
+            addresses[position] = output.data_ptr()
+        if status := run():
+            executor.check(status)
+        return outputs
+
+    return call
 
 
 class CpuTimer:
@@ -59,7 +79,7 @@ class CpuTimer:
     ) -> Sampler:
         """The count of calls follows the fastest sample so far, so that one stall cannot leave it too low."""
         fastest_s = math.inf
-        calls = call.as_in_a_graph(sets) if isinstance(call, NativeCall) else [partial(call, *each) for each in sets]
+        calls = [as_in_a_graph(call, each) if isinstance(call, Program) else partial(call, *each) for each in sets]
 
         def sample() -> float:
             nonlocal fastest_s
@@ -76,10 +96,10 @@ class CpuTimer:
         return sample
 
     def launch_us(self, call: Call, arguments: Arguments) -> float:
-        """What a call from Python takes beyond its sample. Only a native call's sample leaves anything out."""
-        if not isinstance(call, NativeCall):
+        """What a call from Python takes beyond its sample. Only a program's sample leaves anything out."""
+        if not isinstance(call, Program):
             return 0.0
-        return 1e6 * min(timeit.repeat(lambda: call.as_in_a_graph([arguments]), number=1, repeat=20))
+        return 1e6 * min(timeit.repeat(lambda: as_in_a_graph(call, arguments), number=1, repeat=20))
 
     def eager_us(self, device_us: float, host_us: float) -> float:
         return device_us + host_us
