@@ -25,7 +25,16 @@ BASELINE_US = 150.0
 
 
 def invented_us(candidate):
-    return 100.0 + sum((value - 3) ** 2 for value in candidate.schedule.values())
+    return 100.0 + sum((value - 3) ** 2 for value in candidate.schedule.values() if isinstance(value, int)) % 1000
+
+
+def invented_result(request):
+    if isinstance(request, TrialRequest):
+        return TrialResult(invented_us(request.entry.candidate), ReferenceTimes(BASELINE_US, 1.0, 0.0))
+    ranking = sorted(((one.candidate, invented_us(one.candidate)) for one in request.entries), key=lambda pair: pair[1])
+    speedup = BASELINE_US / ranking[0][1]
+    comparison = Comparison(ranking[0][1], BASELINE_US, speedup, speedup)
+    return RaceResult(RaceFigures(ranking, "eager", comparison, chained_us={c: us - 1 for c, us in ranking}))
 
 
 class SimulatedRunner:
@@ -43,13 +52,7 @@ class SimulatedRunner:
     def perform(self, request, workload):
         time.sleep(self._trial_s)
         self.seconds["time"] += self._trial_s
-        if isinstance(request, TrialRequest):
-            return TrialResult(invented_us(request.entry.candidate), ReferenceTimes(BASELINE_US, 1.0, 0.0))
-        ranking = sorted(
-            ((one.candidate, invented_us(one.candidate)) for one in request.entries), key=lambda pair: pair[1]
-        )
-        speedup = BASELINE_US / ranking[0][1]
-        return RaceResult(RaceFigures(ranking, "eager", Comparison(ranking[0][1], BASELINE_US, speedup, speedup)))
+        return invented_result(request)
 
 
 class Simulated:
@@ -63,6 +66,9 @@ class Simulated:
     def gains_from_inductor(self, workload):
         return False
 
+    def ragged(self, workload):
+        return iter(())
+
     def declines(self, workload, device):
         return None
 
@@ -73,10 +79,10 @@ class Simulated:
         return []
 
 
-def run_simulated_job(db, models, workloads, trials, trial_s):
+def run_simulated_job(db, models, workloads, trials, trial_s, kind=Simulated, runner=SimulatedRunner, **settings):
     """Ray must be running, with a GPU for each of `models`."""
-    template = Template("simulated", "simulated", "cuda", (), Simulated, ())
-    operator = Operator("simulated", (fields.size("size"),), Simulated, lambda w: 1, lambda w: 1, (template,))
+    template = Template("simulated", "simulated", "cuda", (), kind, ())
+    operator = Operator("simulated", (fields.size("size"),), kind, lambda w: 1, lambda w: 1, (template,))
     job = Job([Request(make_workload(operator, {"size": size + 1})) for size in range(workloads)])
-    with Session(read_settings(db=db, trials=trials)) as session:
-        return search(session, job, time.monotonic(), False, partial(SimulatedRunner, trial_s=trial_s, models=models))
+    with Session(read_settings(db=db, trials=trials, **settings)) as session:
+        return search(session, job, time.monotonic(), False, partial(runner, trial_s=trial_s, models=models))

@@ -112,6 +112,10 @@ class Problem(ABC):
         """Whether a compiled `compute` joins the baselines in the final race."""
         return False
 
+    def inductor_options(self, workload: Workload) -> Mapping[str, Any]:
+        """Settings under which Inductor compiles that baseline at its best, such as those of max-autotune."""
+        return {}
+
     def torch_settings(self, workload: Workload) -> AbstractContextManager[Any]:
         """Global switches under which torch runs this workload at its best."""
         return nullcontext()

@@ -1,6 +1,7 @@
 """The scheduler's choices, on tasks whose trials are answered at once with invented times."""
 
 import time
+from collections import deque
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -12,14 +13,17 @@ import pytest
 import torch
 from database_samples import make_database
 from doubling import Implementation, doubling
+from simulation import invented_result
 from support import made_up_race, plant
 
 import tuner
+from tuner.backends.cache import Binary
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.clock import Clock
 from tuner.job.driver import Driver, Plan
+from tuner.job.finalists import diverse_leaders
 from tuner.job.pin import PinTask
 from tuner.job.pipeline import DevicePipeline
 from tuner.job.recheck_tasks import BenchTask, RevalidationTask
@@ -29,7 +33,7 @@ from tuner.job.session import Summary
 from tuner.job.settings import read_settings
 from tuner.job.task import Provenance, Task
 from tuner.measuring.race import Comparison
-from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
+from tuner.measuring.requests import Fault, RaceFigures, RaceRequest, ReferenceTimes
 from tuner.space import Candidate, Space
 from tuner.workers.actor import WorkerInfo
 from tuner.workers.builders import Lost
@@ -63,8 +67,11 @@ def opened(db, workload=None):
 
 def turn(scheduler, floor_us=1.0, time_us=100.0):
     """Gives four trials to whoever is next, and returns that task's position."""
-    for finished in scheduler.due_for_race():
-        scheduler.finish(finished)
+    for due in scheduler.due_for_race():
+        if scheduler.is_preliminary(due):
+            due.take_race(made_up_race(due.workload.text))
+        else:
+            scheduler.finish(due)
     if not (task := scheduler.next_for_trials(4)):
         return None
     task.reference_times = ReferenceTimes(200, floor_us, 0.01)
@@ -82,6 +89,33 @@ def test_without_a_time_limit_workloads_go_in_order_for_exactly_their_trials(sch
 def test_with_a_time_limit_all_get_a_result_and_then_the_most_called_gets_the_time(schedule):
     scheduler, _ = schedule([1, 10_000, 2], limit_s=3600, sampler="random", trials=40)
     assert [turn(scheduler) for _ in range(6)] == [1, 2, 0, 1, 1, 1]
+
+
+def test_with_a_time_limit_a_cpu_gives_no_more_trials_until_every_workload_has_a_record(schedule, monkeypatch):
+    monkeypatch.setattr("tuner.job.scheduler._MOST_OPEN", 2)
+    scheduler, _ = schedule([3, 2, 1], limit_s=3600, sampler="random", trials=40)
+    builders = SimpleNamespace(request=lambda *_: None, result=lambda source: Binary("cpu", "", b"", {}))
+    pipeline, requests = DevicePipeline(cpu_device(), scheduler, builders, "run", 1), []
+    worker = Mock(info=WorkerInfo(cpu_device(), "", None, None), set_aside=None, send=lambda r, _: requests.append(r))
+    pipeline.queues[worker] = deque()
+    while sum(isinstance(each, RaceRequest) for each in requests) < 3:
+        pipeline.refill()
+        pipeline.dispatch()
+        if pipeline.queues[worker]:
+            pipeline.accept(worker, invented_result(requests[-1]))
+    assert [len(task.times_us) for task in scheduler.tasks] == [1, 4, 4]
+    assert all(task.race and not task.is_finished for task in scheduler.tasks)
+
+
+def test_finalists_are_the_leaders_each_close_templates_best_and_a_few_unlike_them():
+    def candidate(template, *values):
+        return Candidate(template, dict(zip("abc", values, strict=True)))
+
+    copies = {candidate("ours", 0, 0, c): 100.0 + c for c in range(6)}
+    unlike = {candidate("ours", a, a, 0): 110.0 + a for a in (1, 2, 3)}
+    others = {candidate("close", 0, 0, 0): 120.0, candidate("far", 0, 0, 0): 130.0, candidate("failed", 0, 0, 0): None}
+    chosen = diverse_leaders(copies | unlike | others, 100.0)
+    assert chosen == [*list(copies)[:3], *list(unlike)[:2], candidate("close", 0, 0, 0)]
 
 
 def test_a_search_ends_when_it_converges_or_reaches_the_hardware_limit(schedule):

@@ -1,5 +1,8 @@
 """What a worker does with a request, run in this process."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import pytest
 import torch
 from doubling import Doubling, doubling
@@ -9,9 +12,10 @@ from tuner.backends.cpu.timer import CpuTimer
 from tuner.definitions import Preparation
 from tuner.measuring.buffers import WorkloadBuffers
 from tuner.measuring.device_runner import DeviceRunner
+from tuner.measuring.inductor import build_baseline
 from tuner.measuring.journal import Journal
 from tuner.measuring.race import Comparison
-from tuner.measuring.requests import Entry, RaceRequest, TrialRequest
+from tuner.measuring.requests import Entry, RaceRequest, RaggedCheck, TrialRequest
 from tuner.space import Candidate
 
 
@@ -86,3 +90,29 @@ def test_a_damaged_binary_does_not_fail_a_sound_schedule(runner):
     path = cache.store(whole.binaries[0])
     path.write_bytes(path.read_bytes()[:5000])
     assert runner.perform(TrialRequest(workload.text, whole, None), workload).outcome > 0
+
+
+@pytest.mark.slow
+def test_a_race_compiles_nothing_that_builders_have_supplied(runner, monkeypatch, tmp_path):
+    monkeypatch.setattr(Doubling, "gains_from_inductor", lambda *_: True, raising=False)
+    workload = doubling("fast", baseline_s=0)
+    own = entry(runner, workload, "fast")
+    finalist = replace(own, ragged=RaggedCheck(0, own.binaries))
+    built = build_baseline(workload, "cpu", nullcontext)
+    monkeypatch.setattr("tuner.backends.cpu.compile_source", None)
+    monkeypatch.setattr("torch._inductor.graph.GraphLowering.run", None)
+    request = RaceRequest(workload.text, [finalist], 0.01, True, inductor_build=built, is_last=False)
+    assert runner.perform(request, workload).figures.notes == []
+    (doubled,) = runner._resident.pop(workload.text).baselines["inductor"](torch.arange(64.0))
+    assert doubled.tolist() == list(range(0, 128, 2))
+
+
+@pytest.mark.parametrize("built", ["its builder died", b"damaged"])
+def test_a_baseline_that_fails_costs_a_race_only_that_rival(runner, monkeypatch, built):
+    monkeypatch.setattr(Doubling, "gains_from_inductor", lambda *_: True, raising=False)
+    offered = {"broken": lambda x: x.no_such_kernel(), "eager": lambda x: [2 * x]}
+    monkeypatch.setattr(Doubling, "baselines", lambda *_: offered, raising=False)
+    workload = doubling("fast", baseline_s=0)
+    request = RaceRequest(workload.text, [entry(runner, workload, "fast")], 0, True, inductor_build=built)
+    figures = runner.perform(request, workload).figures
+    assert (figures.baseline, figures.notes[0].startswith("Inductor could not compile")) == ("eager", True)

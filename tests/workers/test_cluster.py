@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import tuner_command
 
-from tuner.database.rows import RunEnding, Trial
+from tuner.database.rows import Race, RunEnding, Trial
 from tuner.database.store import Database
 
 HERE = Path(__file__).parents[1]
@@ -45,6 +45,21 @@ def test_every_gpu_gets_a_worker_each_model_its_records_and_a_broken_card_is_set
         trials, races, (ending,) = database.rows(Trial), database.newest_races(), database.rows(RunEnding)
     assert [race.device for race in races] == ["Simulated A (132 SMs)", "Simulated B (132 SMs)"]
     assert (len(trials), {trial.status for trial in trials}, ending.outcome) == (2 * 40, {"ok"}, "finished")
+
+
+@pytest.mark.slow
+def test_builders_supply_all_that_a_gpus_worker_runs_and_every_workload_has_an_early_record(db):
+    assert run_script("simulated_builds.py", db, "10m")["problems"] == []
+    with Database.read(db) as database:
+        trials, races, records = database.rows(Trial), database.rows(Race), database.newest_races()
+    first_races = {race.workload: race for race in reversed(races)}
+    assert {race.trials for race in first_races.values()} == {2}
+    all_recorded_at = max(race.created_at for race in first_races.values())
+    assert sum(trial.created_at < all_recorded_at for trial in trials) < len(trials) / 2
+    assert [record.trials for record in records] == [8] * 50
+    assert all(each["chained_us"] == each["time_us"] - 1 and each["source_hash"] for each in records[0].finalists)
+    # This problem has nothing for Inductor to compile, which costs it no more than a note.
+    assert [record.workload for record in records if record.notes[0]] == ["simulated:size=1"]
 
 
 def test_an_address_where_nothing_listens_is_bad_input(db):

@@ -18,6 +18,7 @@ from tuner.job.task import Task
 from tuner.workers import cluster
 from tuner.workers.actor import Reply, WorkerInfo
 from tuner.workers.builders import Builders
+from tuner.workers.inductor_builders import InductorBuilders
 from tuner.workers.worker import OpenRunner, Worker
 
 _POLL_S = 0.25
@@ -71,6 +72,8 @@ class Driver:
         finally:
             self._builders.cancel()
             self._withdraw_demand()
+            for pipeline in self._pipelines.values():
+                pipeline.inductor_builders.stop()
             for worker in self._workers.values():
                 worker.stop("the job has ended")
         self._end()
@@ -166,11 +169,17 @@ class Driver:
 
     def _wait(self) -> None:
         awaited = {worker.awaited: worker for worker in self._workers.values() if worker.awaited}
-        references = [*awaited, *self._builders.pending]
+        pools: list[Builders | InductorBuilders] = [
+            self._builders,
+            *(pipeline.inductor_builders for pipeline in self._pipelines.values()),
+        ]
+        builds = {reference: pool for pool in pools for reference in pool.pending}
+        references = [*awaited, *builds]
         phase = self._waiting_phase()
         if references:
             # The first answer ends the wait, and all that have come by then are taken together.
-            answered = ray.wait(references, timeout=_POLL_S)[0]
+            has_work = any(pipeline.has_more_to_ask for pipeline in self._pipelines.values())
+            answered = ray.wait(references, timeout=0 if has_work else _POLL_S)[0]
             if answered and len(references) > 1:
                 answered = ray.wait(references, num_returns=len(references), timeout=0)[0]
         else:
@@ -179,9 +188,11 @@ class Driver:
         self._clock.book({phase: 1})
         for reference in answered:
             if reference in awaited:
-                self._hear(awaited[reference])
+                self._hear(worker := awaited[reference])
+                while worker.awaited and ray.wait([worker.awaited], timeout=0)[0]:
+                    self._hear(worker)
             else:
-                self._builders.collect(reference)
+                builds[reference].collect(reference)
 
     def _is_stalled(self) -> bool:
         """Whether only another job or another node can bring progress."""
@@ -196,9 +207,9 @@ class Driver:
 
     def _activity(self) -> str:
         for pipeline in self._pipelines.values():
-            for task in (queue[0].task for queue in pipeline.queues.values() if queue and queue[0].is_race):
-                has_inductor = task.gains_from_inductor and pipeline.scheduler.is_inductors_turn(task)
-                return "compiling Inductor's kernel to race it" if has_inductor else "racing the finalists"
+            for race in (queue[0] for queue in pipeline.queues.values() if queue and queue[0].is_race):
+                compiles = race.with_inductor and race.task.gains_from_inductor and not pipeline.overlaps
+                return "compiling Inductor's kernel to race it" if compiles else "racing the finalists"
             if pipeline.scheduler.awaits_another_job:
                 return "waiting for another job, which has the same workloads"
         return _ACTIVITIES[self._waiting_phase()]

@@ -19,7 +19,9 @@ _CALLS_IN_A_RACE = 60  # checks, warm-ups and the fewest rounds, over all conten
 _CHECKS_IN_A_RACE = 3  # two harder checks, and perhaps the buffers again
 _FULL_FIRST_BATCH_S = 3  # what a workload's first four trials and its race may take
 _CLOSING_S = 1.5  # for the trials in flight, and for stopping Ray
-_FIRST_INDUCTOR_S, _LATER_INDUCTOR_S = 15.0, 4.0
+_RAGGED_BUILDS_S, _RAGGED_BUILDS_SHARE = 4, 0.1  # on a GPU, until the first races have their binaries; and of the job
+# What Inductor's first baseline and each later one cost a worker, which compiles them on a CPU and loads them on a GPU.
+_COMPILING_INDUCTOR_S, _LOADING_INDUCTOR_S = (15.0, 4.0), (4.0, 0.15)
 
 
 def _urgency(task: Task) -> tuple[bool, int, float]:
@@ -30,7 +32,8 @@ def _urgency(task: Task) -> tuple[bool, int, float]:
 class Scheduler:
     """Without a time limit, workloads go one after another, and each can learn from those before it.
 
-    With one, every workload first gets a result, and then time goes where it is likely to gain most.
+    With one, every workload first gets a record, from a few trials and a short race. Then time goes where it is likely
+    to gain most.
     """
 
     def __init__(
@@ -51,7 +54,8 @@ class Scheduler:
         self._still_claimed: list[str] = []
         self._owed_inductor: list[Task] = []
         self._database, self._claims, self._clock = database, claims, clock
-        self._inductor_s = _FIRST_INDUCTOR_S
+        self._is_for_a_gpu = any(task.is_on_a_gpu for task in self.tasks)
+        self._inductor_s, self._later_inductor_s = _LOADING_INDUCTOR_S if self._is_for_a_gpu else _COMPILING_INDUCTOR_S
         self._is_closing = False
 
     @property
@@ -70,15 +74,32 @@ class Scheduler:
     def is_closing(self) -> bool:
         """Whether the time that is left belongs to the races."""
         if not self._is_closing and self._clock.left_s < math.inf:
-            needed_s = self._races_s() + self._inductor_reserve_s()
+            builds_s = min(_RAGGED_BUILDS_S, _RAGGED_BUILDS_SHARE * (self._clock.limit_s or 0)) * self._is_for_a_gpu
+            needed_s = self._races_s() + self._inductor_reserve_s() + builds_s * self._have_all_a_result()
             # Until there is a result, there is nothing to save time for.
             has_result = any(task.reference_times for task in self.tasks)
             self._is_closing = self.is_interrupted or self._clock.left_s < (needed_s + _CLOSING_S) * has_result
         return self._is_closing
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the races have no time to spare, so that they must do without whatever is not built yet."""
+        return self.is_closing and (self.is_interrupted or self._clock.left_s < self._races_s() + _CLOSING_S)
+
+    def _have_all_a_result(self) -> bool:
+        return not self._waiting and all(task.times_us for task in self.open)
+
+    def owes_record(self, task: Task) -> bool:
+        """Whether the workload must have a first record before other workloads get more trials."""
+        return bool(self._clock.limit_s) and len(self.tasks) > 1 and not (task.race or task.has_new_race)
+
+    def is_preliminary(self, task: Task) -> bool:
+        """Whether a race now would only secure a record, for the search to go on afterwards."""
+        return self.owes_record(task) and task.wants_trials and not self._is_closing
+
     def race_budget_s(self, task: Task) -> float:
         usual_s = backend(task.device.kind).RACE_S
-        if self.is_interrupted:
+        if self.is_interrupted or self.is_preliminary(task):
             return _SHORTEST_RACE_S
         share_s = 0.2 * (self._clock.limit_s or math.inf) * self.workers / len(self.tasks)
         if self._is_closing:  # if earlier races overran, the later ones make up for it
@@ -88,29 +109,46 @@ class Scheduler:
     def _races_s(self) -> float:
         total_s = 0.0
         for task in self.open:
-            if (times := task.reference_times) and not task.has_new_race:
+            if (times := task.reference_times) and (task.has_unraced_trials or not task.has_new_race):
                 call_s = ((task.best_us or 0) * 3 + (times.baseline_us or 0)) / 4e6
-                total_s += self.race_budget_s(task) + _CHECKS_IN_A_RACE * times.preparation_s
+                total_s += self.race_budget_s(task) + (task.checks_s or _CHECKS_IN_A_RACE * times.preparation_s)
                 total_s += _CALLS_IN_A_RACE * call_s
         return total_s / self.workers
 
     def _inductor_reserve_s(self) -> float:
         """Compiling Inductor's baselines may take a third of the job, but not a workload's first result."""
         most_s, count = (self._clock.limit_s or 0) / 3, sum(task.gains_from_inductor for task in self.open)
-        owes_first_results = self._waiting or not all(task.times_us for task in self.open)
-        if not count or self._inductor_s > most_s or owes_first_results:
+        if not count or self._inductor_s > most_s or not self._have_all_a_result():
             return 0.0
-        return min(most_s, self._inductor_s + _LATER_INDUCTOR_S * (count - 1) / self.workers)
+        if self._is_for_a_gpu and (count := count - sum(task.awaits_inductor for task in self.open)) == 0:
+            return 0.0
+        return min(most_s, self._inductor_s + self._later_inductor_s * (count - 1) / self.workers)
 
     def is_inductors_turn(self, task: Task) -> bool:
-        """Under a time limit Inductor joins a second race, since a compile that overruns must cost no one a record."""
-        return not self.is_interrupted and (not self._clock.limit_s or task.has_new_race)
+        """Under a time limit, Inductor must cost no workload its record.
 
-    def after_race(self, task: Task, race: Race) -> None:
+        So a CPU's worker compiles it only for a second race, and a GPU's loads it only once every workload has one.
+        """
+        if self.is_interrupted or not self._clock.limit_s or task in self._owed_inductor:
+            return not self.is_interrupted
+        if not self._is_for_a_gpu or any(map(self.owes_record, (*self.open, *self._waiting))):
+            return False
+        return not self.is_closing or self._clock.left_s > self._races_s() + self._inductor_s
+
+    def after_preliminary_race(self, task: Task) -> None:
+        """If no more tasks can be open, this one makes way for one that has no record yet."""
+        task.is_racing = False
+        if len(self.open) >= _MOST_OPEN and self._waiting and self.owes_record(self._waiting[0]):
+            task.close()
+            self.open.remove(task)
+            self._waiting.append(task)
+
+    def after_race(self, task: Task, race: Race, met_inductor: bool = False) -> None:
+        if met_inductor:
+            self._inductor_s = self._later_inductor_s
         if race.without_inductor and task not in self._owed_inductor and not self.is_interrupted:
             self._owed_inductor.append(task)
         else:
-            self._inductor_s = _LATER_INDUCTOR_S if task in self._owed_inductor else self._inductor_s
             self.finish(task)
 
     def _second_races(self) -> Iterator[Task]:
@@ -119,7 +157,8 @@ class Scheduler:
             return
         idle = [task for task in owed if not task.in_flight]
         if self._clock.left_s > self._inductor_s and not self.is_interrupted:
-            yield from idle[: max(0, self.workers - (len(owed) - len(idle)))]
+            ready = [task for task in idle if not task.awaits_inductor]
+            yield from ready[: max(0, self.workers - (len(owed) - len(idle)))]
         else:
             for task in idle:
                 self.finish(task)
@@ -153,22 +192,40 @@ class Scheduler:
         """Whether the waiting workloads will all get a record in time only if each gets the fewest trials."""
         return len(self._waiting) * _FULL_FIRST_BATCH_S / self.workers > self._clock.left_s - self._races_s()
 
+    def next_for_a_record(self) -> Task | None:
+        """Under a time limit, a task that has yet to find a schedule that works, and has no trial under way."""
+        if self.is_closing or not self._clock.limit_s:
+            return None
+        idle = [t for t in self.open if not (t.best_us or t.in_flight or t.is_racing) and t.wants_trials]
+        return next((t for t in idle if not t.times_us), None) or self._open_next() or next(iter(idle), None)
+
     def next_for_trials(self, most_in_flight: int) -> Task | None:
         if self.is_closing:
             return None
         wanting = (t for t in self.open if not t.is_racing and t.in_flight < most_in_flight and t.wants_trials)
         if not self._clock.limit_s:
-            task = next(wanting, None) or (self._open_next() if len(self.open) <= self.workers else None)
-        else:
-            candidates = list(wanting)
-            untouched = (t for t in candidates if not (t.times_us or t.in_flight))
-            task = next(untouched, None) or self._open_next() or max(candidates, key=lambda t: t.priority, default=None)
+            may_open = self._is_for_a_gpu or len(self.open) <= self.workers
+            task = next(wanting, None) or (self._open_next() if may_open else None)
+        elif not (task := self.next_for_a_record()):
+            # A GPU may fill the time in which it waits for the builds of first records. A CPU has no such time.
+            if not self._is_for_a_gpu and any(map(self.owes_record, self.open)):
+                return None
+            task = max((t for t in wanting if not self.owes_record(t)), key=lambda t: t.priority, default=None)
         return task if task and task.wants_trials else None
 
     def due_for_race(self) -> Iterator[Task]:
+        is_closing = self.is_closing
         for task in list(self.open):
-            if not task.is_racing and not task.in_flight and (self.is_closing or not task.wants_trials):
+            if task.is_racing or task.in_flight:
+                continue
+            if task.best_us and self.owes_record(task):
                 yield task
+            elif is_closing or not task.wants_trials:
+                if task.has_new_race and task.race and not task.has_unraced_trials:
+                    task.is_racing = True  # its preliminary race has turned out to be its last
+                    self.after_race(task, task.race)
+                else:
+                    yield task
         yield from self._second_races()
 
     def finish(self, task: Task, failure: str | None = None) -> None:

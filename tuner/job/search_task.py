@@ -126,6 +126,6 @@ class SearchTask(Task):
             self._knowledge.trials += 1
             self._search.tell(trial.candidate, trial.time_us, trial.disturbed)
 
-    def finish(self, failure: str | None = None) -> None:
-        super().finish(failure)
+    def close(self) -> None:
+        super().close()
         self._search = None

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.database.evidence import standing_trials
-from tuner.database.rows import TIMING_METHOD, Race, Row, Trial, new_id, now
+from tuner.database.rows import TIMING_METHOD, Finalist, Race, Row, Trial, new_id, now
 from tuner.database.store import Database
 from tuner.errors import TunerError
+from tuner.job.finalists import diverse_leaders
 from tuner.job.preflight import why_untunable
 from tuner.measuring.inductor import races_inductor
 from tuner.measuring.regression import RegressionBaseline
@@ -16,11 +18,9 @@ from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
 from tuner.source import Source
 from tuner.space import Candidate, Space
 from tuner.workers.actor import pack
-from tuner.workloads.applicability import usable_templates
+from tuner.workloads.applicability import template_allowing, usable_templates
 from tuner.workloads.workload import Request
 
-_FINALISTS = 5
-_FINALIST_MARGIN = 1.25  # a noisy moment can make a trial read this much too slow
 _BASELINE_MARK = "; baseline "  # in a race's toolchain, before the version of an own kernel's baseline
 _COPIED_TIMES = ("own_us", "own_best_us", "baseline_us", "baseline_best_us", "speedup_low", "speedup_high", "disturbed")
 _COPIED_FIGURES = ("host_us", "baseline_host_us", "arithmetic", "peak_flops_per_s", "peak_bytes_per_s")
@@ -59,7 +59,10 @@ class Task:
         self.failure: str | None = None
         self.is_racing = self.is_finished = self.has_new_race = self.is_provisional = False
         self.best_us: float | None = None
-        self._has_new_trials = False
+        self.has_unraced_trials = False
+        self.verified: set[Candidate] = set()  # those that have passed the finalists' checks in this job
+        self.checks_s: float | None = None  # what those checks took
+        self.inductor_build: bytes | str | None = None  # what a builder made of Inductor's baseline, or why it failed
         self._repeated: set[Candidate] = set()
 
     @property
@@ -148,7 +151,7 @@ class Task:
             self._repeated.add(trial.candidate)
             self.queued.append(trial.candidate)
             return []
-        self._has_new_trials = True
+        self.has_unraced_trials = True
         self.note(trial)
         return [trial, *self._withdrawal(trial)]
 
@@ -156,6 +159,25 @@ class Task:
         return (
             self.templates[candidate.template].implementation().sources(self.workload, candidate.schedule, self.device)
         )
+
+    def ragged_sources(self, candidate: Candidate) -> tuple[int, Sequence[Source]] | None:
+        """The position of the first ragged size that takes the schedule, and the sources there.
+
+        A schedule may be borrowed for nearby sizes, so it must be right where its tiles do not divide.
+        """
+        for position, nearby in enumerate(self.workload.operator.problem().ragged(self.workload)):
+            if template := template_allowing(nearby, candidate, self.device, heuristics=False):
+                return position, template.implementation().sources(nearby, candidate.schedule, self.device)
+        return None
+
+    @property
+    def is_on_a_gpu(self) -> bool:
+        """Whether builds go on while the device measures."""
+        return not backend(self.device.kind).USES_HOST_CORES
+
+    @property
+    def awaits_inductor(self) -> bool:
+        return self.gains_from_inductor and self.is_on_a_gpu and self.inductor_build is None
 
     @property
     def wants_trials(self) -> bool:
@@ -170,14 +192,17 @@ class Task:
         return asked
 
     def finish(self, failure: str | None = None) -> None:
-        """Keeps only what the summary needs: a job may have thousands of tasks."""
-        self.is_finished, self.failure = True, failure
+        self.is_finished, self.failure, self.inductor_build = True, failure, None
+        self.close()
+
+    def close(self) -> None:
+        """Keeps only what the summary needs, and what `open` cannot read again: a job may have thousands of tasks."""
         self.spaces, self.stored_trials, self.disturbed_before, self.packed_workload = {}, [], [], b""
 
     def is_up_to_date(self, toolchain: str | None) -> bool:
         """Whether the stored race has seen all that is known. With no toolchain given, any will do."""
         race = self.race
-        if not race or self._has_new_trials or self.times_us.get(race.candidate, 0) is None:
+        if not race or self.has_unraced_trials or self.times_us.get(race.candidate, 0) is None:
             return False
         is_complete = race.trials >= len(self.times_us) and not (race.without_inductor or race.provisional)
         raced_with, _, baseline_version = race.toolchain.partition(_BASELINE_MARK)
@@ -187,12 +212,14 @@ class Task:
     def finalists(self) -> list[Candidate]:
         """The leaders of the search, the last winner, and the default schedule where that is the baseline.
 
-        A schedule that is pinned, or that has just won and must now meet Inductor, races alone.
+        A pinned schedule races alone. With no trial since this job's last race, the same finalists now meet Inductor.
         """
-        if alone := self.pin or (self._last_raced and self._last_raced.candidate):
-            return [alone] if self.times_us.get(alone, 0) is not None else []
-        close = {c: t for c, t in self.times_us.items() if t and self.best_us and t <= _FINALIST_MARGIN * self.best_us}
-        invited = sorted(close, key=close.__getitem__)[:_FINALISTS]
+        if self.pin:
+            return [self.pin] if self.times_us.get(self.pin, 0) is not None else []
+        if (last := self._last_raced) and not self.has_unraced_trials:
+            others = (Candidate(each["template"], each["schedule"]) for each in last.finalists)
+            return list(dict.fromkeys([last.candidate, *others]))
+        invited = diverse_leaders(self.times_us, self.best_us or 0)
         if self.race:
             invited.append(self.race.candidate)
         if self.default_baseline and self.default_baseline in self.times_us:
@@ -225,7 +252,7 @@ class Task:
     def take_race(self, race: Race) -> list[Race]:
         """Returns the rows to store. A provisional race does not take a soundly measured winner out of service."""
         self.has_new_race, self.is_provisional, earlier = True, race.provisional, self.race
-        self._last_raced = race
+        self._last_raced, self.has_unraced_trials = race, False
         is_sound = earlier and earlier.served and not earlier.provisional and earlier.toolchain == race.toolchain
         if (race.provisional and not race.served and is_sound) or self.keeps_loss_to_inductor:
             return []
@@ -249,6 +276,13 @@ class Task:
         self.race = replace(race, id=new_id(), run=trial.run, created_at=now(), withdrawn=trial.status, **changes)
         return [self.race]
 
+    def _finalist(self, candidate: Candidate, time_us: float, chained_us: float | None) -> Finalist:
+        finalist = Finalist(template=candidate.template, schedule=dict(candidate.schedule), time_us=time_us)
+        finalist["source_hash"] = self.templates[candidate.template].source_hash
+        if chained_us:
+            finalist["chained_us"] = chained_us
+        return finalist
+
     def race_row(self, figures: RaceFigures, provenance: Provenance, resources: dict[str, int]) -> Race:
         best, operator = figures.ranking[0][0], self.workload.operator
         notes = list(figures.notes)
@@ -269,9 +303,7 @@ class Task:
             wins_eagerly=bool(self.pin) or figures.wins_eagerly,
             without_inductor=figures.without_inductor and is_won,  # one more rival cannot turn a loss into a win
             trials=len(self.times_us) or (self.race.trials if self.race else 0),
-            finalists=[
-                {"template": c.template, "schedule": dict(c.schedule), "time_us": t} for c, t in figures.ranking
-            ],
+            finalists=[self._finalist(c, time_us, figures.chained_us.get(c)) for c, time_us in figures.ranking],
             count=self.request.count,
             label=self.request.label,
             flops=operator.flops(self.workload),

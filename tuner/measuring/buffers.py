@@ -19,6 +19,7 @@ from tuner.workloads.workload import Workload
 
 Limits = Mapping[tuple[str, str], tuple[float, float]]  # FLOP/s and bytes/s, by device key and arithmetic
 _COPIES_IN_A_CHECK = 3
+_FEW_SETS = 8
 
 
 def _multiplied_dtype(arguments: Arguments) -> torch.dtype:
@@ -45,13 +46,14 @@ class WorkloadBuffers:
         self._set_bytes = max(1, tensor_bytes, int(workload.operator.bytes_moved(workload)))
         self.sets = [copy_arguments(arguments) for _ in range(self._count_sets(memory_bytes))]
         self.sets_for = PreparedSets(self.sets)
-        self.baselines = self._right_baselines()
+        self.baselines: dict[str, Call] = {}
+        baseline_us = self._time_baselines()
 
         dtype = _multiplied_dtype(arguments)
         self.arithmetic = "tf32" if workload.values.get("tf32") else dtype_name(dtype)
         stored = limits.get((timer.device.key, self.arithmetic), (0.0, 0.0))
         self.flops_per_s, self.bytes_per_s = map(max, timer.peaks(dtype), stored)
-        self.reference_times = ReferenceTimes(self._baseline_us(), self._floor_us(), preparation_s)
+        self.reference_times = ReferenceTimes(baseline_us, self._floor_us(), preparation_s)
 
     @property
     def held_bytes(self) -> int:
@@ -60,36 +62,31 @@ class WorkloadBuffers:
     def _count_sets(self, memory_bytes: int) -> int:
         """Enough copies of the arguments that they cannot stay in the last cache."""
         wanted = math.ceil(2 * self._timer.device.last_cache_bytes / self._set_bytes)
-        wanted = min(wanted, self._timer.most_argument_sets)
+        most = self._timer.most_argument_sets
+        wanted = min(wanted, most if wanted <= 2 * most else _FEW_SETS)  # tiny ones stay cached, however many there are
         forms = 1 + KEPT_LAYOUTS * bool(self.workload.values.get("frozen"))  # in which each set may be held
         afforded = max(1, (memory_bytes // self._set_bytes - _COPIES_IN_A_CHECK) // forms)
         if afforded < wanted:
             self.notes.append(f"the memory limit left {afforded} of {wanted} rotating buffers, so caches were warmer")
         return min(wanted, afforded)
 
-    def _right_baselines(self) -> dict[str, Call]:
-        """A back end of torch may refuse a workload, and a user's baseline may be wrong."""
-        offered, right, fault = self.problem.baselines(self.workload), {}, None
+    def _time_baselines(self) -> float | None:
+        """Keeps those that are right and can be timed: torch may refuse a workload, and a user's may be wrong."""
+        offered, fault, best_us = self.problem.baselines(self.workload), None, None
         for name, call in offered.items():
             try:
-                fault = self.check.fault(preparing(call))
-            except RuntimeError as error:
+                if not (fault := self.check.fault(preparing(call))):
+                    best_us = min(self.time(call, best_us).median_us, best_us or math.inf)
+                    self.baselines[name] = call
+            except Exception as error:
                 fault = str(error)
-            if not fault:
-                right[name] = call
-        if offered and not right:
+        if offered and not self.baselines:
             raise RuntimeError(f"the baseline is not right: {fault}")
-        return right
+        return best_us
 
     def time(self, call: Call, leader_us: float | None) -> Series:
         series = Series(self._timer.sampler(call, self.sets_for(call)), self._timer.stalled_s)
         return sample_until_stable(series, self._timer.trial_budget_s, leader_us)
-
-    def _baseline_us(self) -> float | None:
-        times_us: list[float] = []
-        for call in self.baselines.values():
-            times_us.append(self.time(call, min(times_us, default=None)).median_us)
-        return min(times_us, default=None)
 
     def _floor_us(self) -> float:
         """The least time that the device's limits allow. A limit that is unknown sets no bound."""
@@ -98,8 +95,10 @@ class WorkloadBuffers:
         memory_s = operator.bytes_moved(workload) / (self.bytes_per_s or math.inf) if from_memory else 0
         return 1e6 * max(operator.flops(workload) / (self.flops_per_s or math.inf), memory_s)
 
-    def fresh_check(self, workload: Workload) -> Check:
-        return Check(self.problem, self.problem.make_arguments(workload, self._generator))
+    def check_at(self, workload: Workload) -> Check:
+        """A check on fresh inputs. It does without cuDNN, which would first tune itself for each new size."""
+        with torch.backends.cudnn.flags(enabled=False):
+            return Check(self.problem, self.problem.make_arguments(workload, self._generator))
 
     def harder_checks(self) -> Iterator[tuple[str, Check]]:
         """Checks on other inputs than the trials saw. They are made one at a time, since each is large."""
@@ -108,4 +107,4 @@ class WorkloadBuffers:
             has_probes = True
             yield "on inputs that expose a dropped tile", Check(self.problem, arguments)
         if not has_probes:
-            yield "on fresh inputs", self.fresh_check(self.workload)
+            yield "on fresh inputs", self.check_at(self.workload)

@@ -14,7 +14,6 @@ from tuner.errors import BuildError
 from tuner.measuring.journal import Journal
 from tuner.measuring.preparing import DamagedOperandError, preparing
 from tuner.measuring.requests import Fault
-from tuner.source import Source
 from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload
@@ -70,14 +69,6 @@ class CandidateRunner(ExitStack):
         self._suspect = suspect
         self._journal.name(suspect)
         return work()
-
-    def build(self, candidate: Candidate, sources: Sequence[Source]) -> list[Binary]:
-        """Only the compiler's own verdict is held against the candidate, not a full disk or a lack of memory."""
-        try:
-            with self._timer.unpinned():
-                return self.watched(None, SETUP_TIMEOUT_S, lambda: list(map(cache.build, sources)))
-        except BuildError as error:
-            raise CandidateError(candidate, "build_error", str(error)) from None
 
     def _load(self, binary: Binary) -> Any:
         module = cache.load(binary)

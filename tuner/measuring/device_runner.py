@@ -117,28 +117,31 @@ class DeviceRunner:
         raced: list[RaceFigures] = []
         while True:
             result = self._race_once(request, self._buffers_of(workload))
-            del self._resident[workload.text]
             if result.figures is None:
                 return result
+            if request.is_last:
+                del self._resident[workload.text]
             raced.append(result.figures)
             quietest = min(raced, key=_noise)
             best_us = min(filter(None, (each.comparison.own_best_us for each in raced)), default=0.0)
             goal = request.regression_baseline
             if len(raced) == request.races or (goal and goal.is_met(best_us, quietest.comparison.speedup_high)):
-                return RaceResult(replace(quietest, comparison=replace(quietest.comparison, own_best_us=best_us)))
-            request = replace(request, is_verified=True)
+                comparison = replace(quietest.comparison, own_best_us=best_us)
+                return replace(result, figures=replace(quietest, comparison=comparison))
+            request = replace(request, entries=[replace(entry, is_verified=True) for entry in request.entries])
 
     def _race_once(self, request: RaceRequest, buffers: WorkloadBuffers) -> RaceResult:
         with self._runner(buffers) as runner:
-            final_race = FinalRace(request, buffers, self._timer, runner)
+            final_race, start = FinalRace(request, buffers, self._timer, runner), time.perf_counter()
             with self._phase("check"):
                 final_race.check()
+            checks_s = time.perf_counter() - start
             if final_race.rejected:
                 return RaceResult(None, final_race.rejected)
             with self._phase("build"):
                 baselines = final_race.baselines()
             try:
                 with self._phase("time"):
-                    return RaceResult(final_race.race(baselines))
+                    return RaceResult(final_race.race(baselines), checks_s=checks_s)
             except CandidateError as error:
                 return RaceResult(None, {error.candidate: error.fault})

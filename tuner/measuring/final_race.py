@@ -1,22 +1,22 @@
 """The end of a search: finalists are checked harder, then race each other and the baselines."""
 
+import itertools
 import timeit
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from tuner.backends import Sampler, Timer
+from tuner.backends import Sampler, Timer, backend
 from tuner.checking.check import Check
 from tuner.definitions import Call
 from tuner.measuring.buffers import WorkloadBuffers
 from tuner.measuring.candidate_runner import SETUP_TIMEOUT_S, CandidateError, CandidateRunner
-from tuner.measuring.inductor import compile_with_inductor, races_inductor
+from tuner.measuring.inductor import compile_baseline, load_baseline, races_inductor
 from tuner.measuring.race import Comparison, compare, find_fastest
 from tuner.measuring.requests import Entry, Fault, RaceFigures, RaceRequest
 from tuner.runtime.dispatch import find
 from tuner.space import Candidate
-from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -39,18 +39,19 @@ class FinalRace:
 
     def check(self) -> None:
         self._for_each(self._bind)
-        if self._request.is_verified:  # each still runs once, since the timeouts depend on how long a call takes
-            self._for_each(partial(self._verify, "", self._buffers.check))
+        # A verified entry still runs once, since the timeouts depend on how long a call takes.
+        self._for_each(partial(self._verify, "", self._buffers.check), verified=True)
+        if all(entry.is_verified for entry in self._request.entries):
             return
         checks = self._buffers.harder_checks()
         while harder := self._runner.watched(None, SETUP_TIMEOUT_S, lambda: next(checks, None)):
-            self._for_each(partial(self._verify, *harder))
-        self._for_each(self._verify_indivisible_shape)
+            self._for_each(partial(self._verify, *harder), verified=False)
+        self._for_each(self._verify_ragged, verified=False)
 
-    def _for_each(self, step: Callable[[Entry], None]) -> None:
+    def _for_each(self, step: Callable[[Entry], None], verified: bool | None = None) -> None:
         for entry in self._request.entries:
             try:
-                if entry.candidate not in self.rejected:
+                if entry.candidate not in self.rejected and verified in (None, entry.is_verified):
                     step(entry)
             except CandidateError as error:
                 self.rejected[error.candidate] = error.fault
@@ -64,24 +65,15 @@ class FinalRace:
     def _verify(self, where: str, check: Check, entry: Entry) -> None:
         self._runner.verify(entry.candidate, self._calls[entry.candidate], check, where)
 
-    def _verify_indivisible_shape(self, entry: Entry) -> None:
-        """A schedule may be borrowed for nearby sizes, so it must be right where its tiles do not divide."""
-        buffers, candidate, device = self._buffers, entry.candidate, self._timer.device
-        shapes = (
-            (size, template_allowing(size, candidate, device, heuristics=False))
-            for size in buffers.problem.ragged(buffers.workload)
-        )
-        nearby, template = next((pair for pair in shapes if pair[1]), (buffers.workload, None))
-        if template is None:
+    def _verify_ragged(self, entry: Entry) -> None:
+        if not entry.ragged:
             return
+        buffers, runner, candidate = self._buffers, self._runner, entry.candidate
+        nearby = next(itertools.islice(buffers.problem.ragged(buffers.workload), entry.ragged.position, None))
         if nearby not in self._ragged_checks:
-            self._ragged_checks[nearby] = buffers.fresh_check(nearby)
-        check, sources = (
-            self._ragged_checks[nearby],
-            template.implementation().sources(nearby, candidate.schedule, device),
-        )
-        binaries = self._runner.build(candidate, sources)
-        self._runner.verify(candidate, self._runner.bind(nearby, candidate, binaries, check), check, f"at {nearby}")
+            self._ragged_checks[nearby] = runner.watched(None, SETUP_TIMEOUT_S, partial(buffers.check_at, nearby))
+        check = self._ragged_checks[nearby]
+        runner.verify(candidate, runner.bind(nearby, candidate, entry.ragged.binaries, check), check, f"at {nearby}")
 
     def baselines(self) -> dict[str, Call]:
         buffers = self._buffers
@@ -92,12 +84,20 @@ class FinalRace:
                 self._without_inductor = True
                 return buffers.baselines
             try:
-                compile_baseline = partial(compile_with_inductor, buffers.problem.compute, buffers.sets[0])
                 with self._timer.unpinned():
-                    buffers.baselines["inductor"] = self._runner.watched(None, SETUP_TIMEOUT_S, compile_baseline)
-            except RuntimeError as error:
-                self._notes.append(f"Inductor could not compile the baseline: {str(error).splitlines()[0]}")
+                    buffers.baselines["inductor"] = self._runner.watched(None, SETUP_TIMEOUT_S, self._inductors_call)
+            except Exception as error:  # the race goes on without this rival, whatever went wrong
+                cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+                self._notes.append(f"Inductor could not compile the baseline: {cause}")
         return buffers.baselines
+
+    def _inductors_call(self) -> Call:
+        buffers, built = self._buffers, self._request.inductor_build
+        if isinstance(built, str):
+            raise RuntimeError(built)
+        call = load_baseline(built, buffers.sets[0]) if built else compile_baseline(buffers.workload, buffers.sets[0])
+        self._timer.sampler(call, buffers.sets[:1], launches=1)  # proves that it runs, and can be timed
+        return call
 
     def _samplers(self, calls: Mapping[Contender, Call], contender_timeout_s: float) -> dict[Contender, Sampler]:
         """All contenders make the same number of calls in a sample, so that the overhead of a sample favours none."""
@@ -151,7 +151,18 @@ class FinalRace:
             peak_bytes_per_s=buffers.bytes_per_s,
             notes=[*self._notes, *result.notes],
             resources=runner.launch_resources.get(best, {}),
+            chained_us=self._chained_us(contender_timeout_s),
         )
+
+    def _chained_us(self, timeout_s: float) -> dict[Candidate, float]:
+        """Each finalist after itself, as a trial times it. On a CPU that is the time that the race took."""
+        buffers, timer, runner = self._buffers, self._timer, self._runner
+        if backend(timer.device.kind).USES_HOST_CORES:
+            return {}
+        return {
+            candidate: runner.watched(candidate, timeout_s, partial(buffers.time, call, None)).median_us
+            for candidate, call in self._calls.items()
+        }
 
     def _host_overheads(self, call: Call, result: Comparison, eager_us: float | None) -> tuple[float, float, bool]:
         """Our host time, torch's, and whether we still win with them. Ours includes looking the kernel up."""

@@ -1,8 +1,16 @@
-"""A problem's eager computation, compiled by Inductor, as a baseline."""
+"""A problem's eager computation, compiled by Inductor, as a baseline.
 
+On a GPU a builder compiles it and the worker loads it, so that the device goes on measuring meanwhile. On a CPU the two
+could not overlap, so the worker compiles it. Torch is imported late, so that the driver can start Ray first.
+"""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
-from tuner.backends import backend
+from tuner.backends import backend, hardware
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.workloads.workload import Workload
@@ -18,20 +26,72 @@ def races_inductor(workload: Workload, device: Device) -> bool:
     return workload.operator.problem().gains_from_inductor(workload)
 
 
-def compile_with_inductor(compute: Call, arguments: Arguments) -> Call:
-    """Compiles without Dynamo, whose guards a model pays once for a whole graph, not once for each operator."""
-    import torch  # here, so that the driver can start Ray first
+def _tensor_positions(arguments: Arguments) -> list[int]:
+    import torch
+
+    return [position for position, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+
+
+def _as_call(compiled: Call, arguments: Arguments) -> Call:
+    positions = _tensor_positions(arguments)
+    return lambda *given: compiled(*[given[position] for position in positions])
+
+
+def _traced(workload: Workload, arguments: Arguments) -> tuple[Any, list[Any]]:
+    """The graph and its inputs. It is traced without Dynamo, whose guards a model pays once for a whole graph."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    positions = [position for position, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+    positions, compute = _tensor_positions(arguments), workload.operator.problem().compute
 
     def flat(*tensors: Any) -> list[Any]:
         given = dict(zip(positions, tensors, strict=True))
         return list(compute(*(given.get(position, x) for position, x in enumerate(arguments))))
 
-    examples = [arguments[position].clone() for position in positions]
-    graph = make_fx(flat, tracing_mode="fake")(*examples)
-    from tuner.torch_internals.inductor import compile_graph  # slow to import, and most races do without it
+    tensors = (arguments[position] for position in positions)
+    examples = [x.new_empty_strided(x.shape, x.stride()) for x in tensors]  # the same layouts, but no views
+    return make_fx(flat, tracing_mode="fake")(*examples), examples
 
-    compiled = compile_graph(graph, list(examples), {"compile_threads": 1})
-    return lambda *given: compiled(*[given[position] for position in positions])
+
+def compile_baseline(workload: Workload, arguments: Arguments) -> Call:
+    from tuner.torch_internals.inductor import compile_graph
+
+    options = {"compile_threads": 1, **workload.operator.problem().inductor_options(workload)}
+    return _as_call(compile_graph(*_traced(workload, arguments), options), arguments)
+
+
+def build_baseline(
+    workload: Workload, device_kind: str, device_lock: Callable[[], AbstractContextManager[Any]]
+) -> bytes:
+    """Compiles the baseline for `load_baseline`. Whatever runs on the device meanwhile holds its lock."""
+    import torch
+
+    from tuner.torch_internals.inductor import standalone_compile
+
+    devices, problem = hardware(device_kind), workload.operator.problem()
+    torch_device = devices.torch_devices()[0]
+    devices.synchronize(torch_device)  # the first call opens the device, which takes too long to do under the lock
+    with torch.no_grad(), problem.torch_settings(workload), tempfile.TemporaryDirectory() as folder:
+        with device_lock():
+            arguments = problem.make_arguments(workload, torch.Generator(torch_device).manual_seed(0))
+            devices.synchronize(torch_device)
+        graph, examples = _traced(workload, arguments)
+        # Inductor is to choose among a kernel's compiled forms at the first call, when the worker has the device.
+        options = {"compile_threads": 1, "triton.autotune_at_compile_time": False, "fx_graph_cache": True}
+        own_options = dict(problem.inductor_options(workload))
+        compiled = standalone_compile(
+            graph, examples, dynamic_shapes="from_example_inputs", options={"config_patches": options | own_options}
+        )
+        compiled.save(path=str(path := Path(folder, "baseline")))
+        if own_options:  # such as max-autotune, under which the first call compiles further forms, and caches the best
+            with device_lock():
+                _as_call(compiled, arguments)(*arguments)
+                devices.synchronize(torch_device)
+        return path.read_bytes()
+
+
+def load_baseline(built: bytes, arguments: Arguments) -> Call:
+    from tuner.torch_internals.inductor import CompiledArtifact, inductor_config
+
+    with tempfile.NamedTemporaryFile() as file, inductor_config.patch(compile_threads=1):
+        Path(file.name).write_bytes(built)
+        return _as_call(CompiledArtifact.load(path=file.name), arguments)

@@ -10,9 +10,19 @@ from tuner.space import Candidate
 
 
 @dataclass(frozen=True)
+class RaggedCheck:
+    """The nearby size at which a finalist must also be right, and its binaries there."""
+
+    position: int  # among the problem's ragged workloads
+    binaries: Sequence[Binary]
+
+
+@dataclass(frozen=True)
 class Entry:
     candidate: Candidate
     binaries: Sequence[Binary]
+    ragged: RaggedCheck | None = None
+    is_verified: bool = False  # it passed the finalists' checks earlier in this job
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,8 @@ class RaceRequest:
     default: Candidate | None = None  # the entry that is the baseline, where the problem has none
     races: int = 1  # on new buffers each time
     regression_baseline: RegressionBaseline | None = None  # ends the races as soon as it is met
-    is_verified: bool = False  # the entries passed the finalists' checks earlier in this job
+    inductor_build: bytes | str | None = None  # or why it failed; with None, the worker compiles the baseline
+    is_last: bool = True  # otherwise the buffers are kept for more trials
 
 
 @dataclass(frozen=True)
@@ -70,12 +81,14 @@ class RaceFigures:
     peak_bytes_per_s: float = 0.0
     notes: Sequence[str] = ()
     resources: Mapping[str, int] = field(default_factory=dict)  # those that only a launch decides
+    chained_us: Mapping[Candidate, float] = field(default_factory=dict)  # after itself, where launches can overlap
 
 
 @dataclass(frozen=True)
 class RaceResult:
     figures: RaceFigures | None  # None if a finalist was rejected
     rejected: Mapping[Candidate, Fault] = field(default_factory=dict)
+    checks_s: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ class Search:
         self._milestone_us = math.inf  # the best time, as of the last real gain
         self._stalled, self._trials = 0, trials
         self._likely_gain: float | None = None
+        self._is_converged: bool | None = None
 
         def schedule_is_built(name: str, schedule: Schedule) -> bool:
             return is_built(Candidate(name, schedule))
@@ -94,10 +95,15 @@ class Search:
                 (each, math.log(each.best_us(name) / each.best_us())) for each in given if each.best_us() < math.inf
             ]
             if useful := [each for each, gap in gaps if gap < math.inf]:
-                self._prior_gaps[name], self._likely_gain = min(gap for _, gap in gaps), None
+                self._prior_gaps[name] = min(gap for _, gap in gaps)
+                self._forget_outlook()
                 self._borrowed_trials = max(self._borrowed_trials, sum(map(_trials_worth, useful)))
                 with _one_thread():
                     template.learn_from(name, useful)
+
+    def _forget_outlook(self) -> None:
+        """A job asks for it after every trial of any workload, so it is kept until this search has news."""
+        self._likely_gain = self._is_converged = None
 
     def _open_templates(self) -> dict[str, TemplateSearch]:
         return {name: template for name, template in self._templates.items() if template.pool.free.any()}
@@ -127,7 +133,7 @@ class Search:
             while len(candidates) < count and (names := list(self._open_templates())):
                 name = self._next_template(names)
                 candidates.append(Candidate(name, self._templates[name].ask(self._trials_left())))
-                self._likely_gain = None
+                self._forget_outlook()
         return candidates
 
     def _trials_left(self) -> int | None:
@@ -141,7 +147,7 @@ class Search:
         """The caller runs this candidate unasked."""
         if (index := self._index_of(candidate)) is not None:
             self._templates[candidate.template].pool.take(index)
-            self._likely_gain = None
+            self._forget_outlook()
 
     def tell(self, candidate: Candidate, time_us: float | None, disturbed: bool = False) -> None:
         """None is a failure, and a disturbed time may be too long. A candidate that is not legal here is ignored."""
@@ -153,7 +159,7 @@ class Search:
         if cost_us < self._milestone_us * (1 - _REAL_GAIN):
             self._milestone_us, self._stalled = cost_us, 0
         template.tell(index, cost_us, disturbed)
-        self._likely_gain = None
+        self._forget_outlook()
 
     @property
     def exhausted(self) -> bool:
@@ -183,6 +189,11 @@ class Search:
 
     @property
     def converged(self) -> bool:
+        if self._is_converged is None:
+            self._is_converged = self._has_converged()
+        return self._is_converged
+
+    def _has_converged(self) -> bool:
         if self.exhausted:
             return True
         size = sum(len(template.pool) for template in self._templates.values())

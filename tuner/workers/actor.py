@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray import cloudpickle
 
 from tuner.backends import backend
@@ -29,6 +30,8 @@ class WorkerInfo:
     toolchain: str
     caution: str | None
     predecessor: CrashReport
+    device_id: str | None = None  # Ray's name for the device
+    lock_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def pack(workload: Workload) -> bytes:
         raise TunerError(f"it cannot be sent to a worker: {error}") from None
 
 
-def _unpack(packed: bytes) -> Workload:
+def unpack(packed: bytes) -> Workload:
     """Launch code comes from the node's own installation, so that must be the driver's."""
     workload, expected = cloudpickle.loads(packed)
     installed = registry.operators().get(workload.operator.name)
@@ -64,14 +67,18 @@ class DeviceActor:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         gc.set_threshold(50_000)  # a quicker import of torch, and fewer pauses in a timing
         backend(device_kind).prepare_worker(device_id)
+        given = ray.get_runtime_context().get_accelerator_ids().get(backend(device_kind).RAY_RESOURCE)
+        self._device_id = str(given[0]) if given else device_id
 
     def open(self, open_runner: Callable[[Journal], Any], token: str) -> WorkerInfo:
         journal = Journal(token)
         predecessor = journal.crash_report()
-        self._runner = open_runner(journal)
+        self._runner = runner = open_runner(journal)
         self._packed: dict[str, bytes] = {}
         self._workloads: dict[str, Workload] = {}
-        return WorkerInfo(self._runner.device, self._runner.toolchain, self._runner.caution, predecessor)
+        return WorkerInfo(
+            runner.device, runner.toolchain, runner.caution, predecessor, self._device_id, runner.lock_name
+        )
 
     def perform(self, message: bytes) -> bytes:
         """Ray passes bytes on as they are, at a fraction of what its own serialiser costs the driver."""
@@ -85,7 +92,7 @@ class DeviceActor:
             self._packed[request.workload] = packed_workload
         if request.workload not in self._workloads:
             try:
-                self._workloads[request.workload] = _unpack(self._packed[request.workload])
+                self._workloads[request.workload] = unpack(self._packed[request.workload])
             except Exception as error:
                 return Reply(WorkloadFailure(f"a worker cannot load it: {type(error).__name__}: {error}"), {})
         start, seconds = time.perf_counter(), self._runner.seconds
