@@ -9,12 +9,19 @@ from search_spaces.portable import too_old
 from tuner.backends.cuda import triton_version
 from tuner.backends.cuda.triton_source import ALIGNMENT_BYTES, Runtime
 from tuner.backends.device import Device
+from tuner.program import Output, Program, Step
 
 INT32 = Runtime("i32")
 
 
 def no_triton(device: Device) -> str | None:
     return too_old(device) or (None if triton_version() else "it needs Triton: run `pip install triton`")
+
+
+def triton_program(steps: Sequence[Step | None], output: Output) -> Program | None:
+    """None if a kernel could not take its scalars."""
+    taken = [step for step in steps if step]
+    return Program(taken, [output]) if len(taken) == len(steps) else None
 
 
 def size_like(size: int) -> Runtime:

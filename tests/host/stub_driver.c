@@ -9,6 +9,9 @@ typedef struct { unsigned sizes[6], shared_bytes; void* stream; Attribute* attri
 enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
 static __thread void* contexts[8];
 static __thread int depth;
+// A test that sets these says what a kernel's parameters are, and is handed each launch.
+size_t (*on_parameter)(size_t position);
+int (*on_launch)(const unsigned* sizes, void* stream, void* arguments);
 
 #define LIST(values, count) \
   for (unsigned i = 0; i < (count); ++i) printf("%s%lld", i ? "," : " ", (long long)(values)[i])
@@ -46,6 +49,7 @@ static int set_attribute(void* function, int attribute, int value) {
 
 // Two tensor maps, a pointer and an int.
 static int parameter(void* function, size_t position, size_t* offset, size_t* size) {
+  if (on_parameter) return (*size = on_parameter(position)) ? 0 : INVALID_VALUE;
   if (position > 3) return INVALID_VALUE;
   return *size = (size_t[]){128, 128, 8, 4}[position], 0;
 }
@@ -58,6 +62,7 @@ static int encode_tiled(void** map, int type, unsigned rank, void* address, uint
   LIST(box, rank);
   LIST(steps, rank);
   printf(" %d %d %d %d\n", interleave, swizzle, promotion, fill);
+  memcpy(map + 12, (uint64_t[]){sizes[0], sizes[1], strides[0]}, 3 * sizeof *sizes);
   return map[15] = address, (intptr_t)map % 128 ? INVALID_VALUE : IN_CONTEXT;
 }
 
@@ -74,6 +79,7 @@ static int encode_im2col(void** map, int type, unsigned rank, void* address, uin
 }
 
 static int launch(Config* config, void* function, intptr_t** arguments, void** extra) {
+  if (on_launch) return IN_CONTEXT ?: on_launch(config->sizes, config->stream, arguments);
   printf("launch");
   LIST(config->sizes, 6);
   printf(" shared %u stream %ld context %ld", config->shared_bytes, (long)config->stream, (long)contexts[depth]);

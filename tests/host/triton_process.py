@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -18,7 +17,7 @@ from tuner.workloads import registry
 from tuner.workloads.workload import parse_workload
 
 STREAM = 2**40
-_PARAMETERS = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "b8": ctypes.c_int64 * 4}
+_PARAMETERS = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "b8": ctypes.c_int64 * 16}
 
 
 def leave_the_interpreter(cache_folder):
@@ -27,18 +26,17 @@ def leave_the_interpreter(cache_folder):
 
 
 def _stub_driver(folder):
-    import triton
-    from triton.backends.nvidia.driver import CudaDriver
-
     library = Path(folder, "libcuda.so.1")
     options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run(["cc", *options, HERE / "triton_driver.c", "-o", library], check=True)
-    stub = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
-    os.environ["TRITON_LIBCUDA_PATH"] = folder
-    mock.patch.multiple(torch.cuda, current_device=lambda: 0, get_device_capability=lambda index: (9, 0)).start()
+    subprocess.run(["cc", *options, HERE / "stub_driver.c", "-o", library], check=True)
     torch._C._cuda_getCurrentRawStream = lambda index: STREAM
-    triton.runtime.driver.set_active(CudaDriver())
-    return stub
+    return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+def _read(kind, address):
+    """Of a tensor map, the stub's last four words: two sizes, a stride and the address."""
+    value = _PARAMETERS[kind].from_address(address)
+    return value[-4:] if isinstance(value, ctypes.Array) else [value.value]
 
 
 def what_reaches_the_driver(folder, cases):
@@ -52,12 +50,17 @@ def what_reaches_the_driver(folder, cases):
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(sizes, stream, arguments):
-        values = [_PARAMETERS[kind].from_address(arguments[position]) for position, kind in enumerate(kinds)]
-        flat = [each for value in values for each in (value if isinstance(value, ctypes.Array) else [value.value])]
+        flat = [each for position, kind in enumerate(kinds) for each in _read(kind, arguments[position])]
         seen.append({"grid": sizes[:3], "threads": sizes[3], "stream": stream, "arguments": flat})
         return 0
 
-    ctypes.c_void_p.in_dll(_stub_driver(folder), "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+    @ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
+    def on_parameter(position):
+        return ctypes.sizeof(_PARAMETERS[kinds[position]]) if position < len(kinds) else 0
+
+    stub = _stub_driver(folder)
+    for name, hook in {"on_launch": on_launch, "on_parameter": on_parameter}.items():
+        ctypes.c_void_p.in_dll(stub, name).value = ctypes.cast(hook, ctypes.c_void_p).value
     for template, text in cases:
         workload = parse_workload(text, "cuda")
         implementation = registry.templates(workload.operator)[template].implementation()

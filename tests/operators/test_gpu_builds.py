@@ -113,7 +113,7 @@ def test_too_much_shared_memory_fails_the_build(compiler):
 
 
 @pytest.mark.skipif(bool(torch.version.cuda), reason="torch may have loaded the real driver")
-def test_tritons_own_launcher_delivers_what_the_kernel_declares(compiler, tmp_path):
+def test_a_triton_kernel_gets_what_it_declares(compiler, tmp_path):
     text = "matmul:m=100,n=72,k=40,bias=true"
     cases = [("triton_matmul", text), ("triton_persistent_matmul", text)]
     tiled, persistent = compiler(triton_process.what_reaches_the_driver, str(tmp_path), cases)
@@ -127,7 +127,7 @@ def test_tritons_own_launcher_delivers_what_the_kernel_declares(compiler, tmp_pa
 
     def matrix(name, rows, columns):
         """A tensor map, and then its sizes and strides again."""
-        return [name, columns, rows, 2 * columns, rows, columns, columns, 1]
+        return [columns, rows, 2 * columns, name, rows, columns, columns, 1]
 
     matrices = [*matrix("#0", 100, 40), *matrix("#1", 72, 40), *matrix("output", 100, 72)]
     assert persistent["arguments"] == [*matrices, "#2", *sizes_and_band, *[unused] * 5]

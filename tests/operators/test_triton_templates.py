@@ -17,7 +17,9 @@ from tuner.workloads.workload import parse_workload
 
 pytest.importorskip("triton")
 ON_GPU = torch.cuda.is_available()
-pytestmark = [pytest.mark.slow, *([pytest.mark.gpu] if ON_GPU else [])]
+# The executor calls the interpreter back from C, where an exception cannot be raised.
+_CALLBACKS_MUST_NOT_FAIL = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [pytest.mark.slow, _CALLBACKS_MUST_NOT_FAIL, *([pytest.mark.gpu] if ON_GPU else [])]
 SEEDS = range(4 if ON_GPU else 1)
 
 

@@ -1,5 +1,6 @@
 """The space and launch of triton/attention.py."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,15 +19,19 @@ from search_spaces.triton_kernels import (
     size_like,
     stride_like,
     strides_of,
+    triton_program,
 )
 from tuner.backends.cuda.triton_source import Runtime, pointer, triton_source
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Input, Output, Program, Scratch, Step, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
 
 _KERNEL_FILE = KERNELS / "triton/attention.py"
+_MASK_FILE = KERNELS / "triton/masks.py"
+_MASK_COLUMNS = 1024  # that one block makes additive
 _HEAD_SIZES = range(16, 257, 8)
 _BARRIER_BYTES = 1024
 
@@ -145,46 +150,47 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
         **{"BODY": body, "TAIL": tail, "CAUSAL": w["causal"]},
     }
     merging = {"heads": INT32, "splits": INT32, "COLUMNS": next_power_of_two(w["dim"])}
-    return [
-        triton_source(_KERNEL_FILE, "attend", device, shared | attending, schedule["warps"], schedule["stages"]),
-        triton_source(_KERNEL_FILE, "merge_splits", device, shared | merging | {"MOST_SPLITS": schedule["splits"]}),
-    ][: 1 + split]
+    found = [triton_source(_KERNEL_FILE, "attend", device, shared | attending, schedule["warps"], schedule["stages"])]
+    if split:
+        merging["MOST_SPLITS"] = schedule["splits"]
+        found.append(triton_source(_KERNEL_FILE, "merge_splits", device, shared | merging))
+    if w["mask"] != "none":  # only a call tells whether its mask is boolean
+        converting = {"boolean": Runtime("*i8"), "additive": element, "COLUMNS": _MASK_COLUMNS}
+        converting |= dict.fromkeys(_stride_names("boolean"), Runtime("i64"))
+        converting |= dict.fromkeys(("heads", "rows", "columns"), INT32)
+        found.append(triton_source(_MASK_FILE, "make_additive", device, converting))
+    return found
 
 
-def _unbroadcast(mask: Tensor) -> list[int]:
-    return [size if stride else 1 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+def _additive(module: Any, mask: Tensor, given: Input, dtype: torch.dtype) -> tuple[Step | None, Scratch, Tensor]:
+    """The step that makes a boolean mask additive, with its result's memory and layout. What is broadcast stays so."""
+    shape = [size if stride else 1 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    additive = Scratch(math.prod(shape) * dtype.itemsize)
+    values = dict(zip(("heads", "rows", "columns"), shape[1:], strict=True), boolean=given, additive=additive)
+    values.update(zip(_stride_names("boolean"), strides_of(mask, 4), strict=False))
+    blocks = math.prod(shape[:-1]) * ceil_div(shape[-1], _MASK_COLUMNS)
+    return module.step((blocks,), values), additive, torch.empty(shape, device="meta")
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     w, splits, (q, k, v, mask, _, scale) = workload, schedule["splits"], arguments
     if not all(map(has_dense_rows, (q, k, v, mask))):
         return None
-    shape, strides = q.shape, output_strides(q)
-    # A boolean mask is made additive first, as torch does, so that one binary serves both kinds.
-    boolean_view = (_unbroadcast(mask), mask.stride()) if mask is not None and mask.dtype == torch.bool else None
-    if boolean_view:
-        mask = torch.empty(boolean_view[0], device="meta")
-    scalars = {name: w[name] for name in ("heads", "kv_heads", "queries", "keys")}
-    scalars |= {"splits": splits, "scale": float(w["dim"] ** -0.5 if scale is None else scale)}
-    scalars.update(zip(_stride_names("output"), strides, strict=False))
+    steps, output = [], Output(tuple(q.shape), tuple(output_strides(q)), q.dtype)
+    values = dict(zip(("q", "k", "v", "mask"), inputs_of(arguments), strict=False), output=output)
+    if mask is not None and mask.dtype == torch.bool:
+        step, values["mask"], mask = _additive(modules[-1], mask, values["mask"], q.dtype)
+        steps.append(step)
+    values |= {name: w[name] for name in ("heads", "kv_heads", "queries", "keys")}
+    values |= {"splits": splits, "scale": float(w["dim"] ** -0.5 if scale is None else scale)}
+    values.update(zip(_stride_names("output"), output.strides, strict=False))
     for name, tensor in {"q": q, "k": k, "v": v, "mask": mask}.items():
-        scalars.update(zip(_stride_names(name), strides_of(tensor, 4), strict=False))
+        values.update(zip(_stride_names(name), strides_of(tensor, 4), strict=False))
     all_rows = w["batch"] * w["heads"] * w["queries"]
-    grids = (_row_tiles(w, schedule["tile_rows"]), splits), (all_rows,)
-    launches = [module.launcher(grid, scalars) for module, grid in zip(modules, grids, strict=False)]
-    if None in launches:
-        return None
-    partial_count = all_rows * splits * (w["dim"] + 4)
-
-    def call(q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: Any) -> Sequence[Tensor]:
-        if boolean_view:  # the logarithms of True and False are 0 and minus infinity
-            mask = torch.log(mask.as_strided(*boolean_view), out=q.new_empty(boolean_view[0]))
-        output = q.new_empty_strided(shape, strides)
-        partials = q.new_empty(partial_count, dtype=torch.float32) if splits > 1 else None
-        for run in launches:
-            run(q.get_device(), q=q, k=k, v=v, mask=mask, output=output, partials=partials)
-        return [output]
-
-    return call
+    values["partials"] = Scratch(all_rows * splits * (w["dim"] + 4) * torch.float32.itemsize)
+    steps.append(modules[0].step((_row_tiles(w, schedule["tile_rows"]), splits), values))
+    if splits > 1:
+        steps.append(modules[1].step((all_rows,), values))
+    return triton_program(steps, output)

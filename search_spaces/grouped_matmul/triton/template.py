@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from search_spaces.common import ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.operands import Operands
 from search_spaces.matmul.triton import launch
 from search_spaces.matmul.triton.space import TritonMatmul, grouped_space
-from search_spaces.triton_kernels import INT32, has_dense_rows, next_power_of_two
+from search_spaces.triton_kernels import INT32, has_dense_rows, next_power_of_two, triton_program
 from tuner.backends.cuda.triton_source import pointer
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -50,7 +49,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     (a, b, offsets), shape, groups = arguments, _matmul(workload).shape, workload["groups"]
     scalars = launch.scalars_of(shape, schedule, Operands(a, b, None, "none"))
     if not (scalars and has_dense_rows(offsets)):
@@ -58,12 +57,6 @@ def bind(
     # Each boundary between groups can start one more tile, and no tile is empty.
     most_row_tiles = min(ceil_div(shape.m, schedule["tile_m"]) + groups, shape.m)
     blocks = most_row_tiles * ceil_div(shape.n, schedule["tile_n"])
-    if not (run := modules[0].launcher((blocks,), scalars | {"groups": groups})):
-        return None
-
-    def call(a: Tensor, b: Tensor, offsets: Tensor) -> Sequence[Tensor]:
-        output = a.new_empty((shape.m, shape.n))
-        run(a.get_device(), a=a, b=b, offsets=offsets, output=output)
-        return [output]
-
-    return call
+    output = Output.dense((shape.m, shape.n), a.dtype)
+    values = dict(zip(("a", "b", "offsets"), inputs_of(arguments), strict=True), groups=groups, output=output)
+    return triton_program([modules[0].step((blocks,), scalars | values)], output)

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from search_spaces.matmul.operands import Operands
 from search_spaces.matmul.triton import launch
 from search_spaces.matmul.triton.space import persistent_space
-from search_spaces.triton_kernels import has_asynchronous_mma, strides_of
+from search_spaces.triton_kernels import has_asynchronous_mma, strides_of, triton_program
+from tuner.backends.cuda.triton_module import Descriptor
 from tuner.backends.cuda.triton_source import ALIGNMENT_BYTES, descriptor
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -69,32 +69,18 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
+) -> Program | None:
     w, x, matmul = workload, Operands(*arguments), launch.matmul_of(workload)
-    boxes, scalars = _boxes(w, schedule), launch.scalars_of(matmul.shape, schedule, x)
-    views = {"output": ([w["m"], w["n"]], [w["n"], 1], boxes["output"])}
-    for name, matrix, layout in zip("ab", (x.a, x.b), w["layout"], strict=True):
+    if not (scalars := launch.scalars_of(matmul.shape, schedule, x)):
+        return None
+    output = Output.dense(x.output_shape, x.dtype or x.a.dtype)
+    values = Operands(*inputs_of(arguments))._asdict() | scalars
+    values["output"] = Descriptor(output, (w["m"], w["n"]), (w["n"], 1))
+    for name, matrix, layout in zip(("a", "b", "b2"), (x.a, x.b, x.b), w["layout"] + w["layout"][1], strict=True):
         sizes = _in_memory_order(matrix.shape[-2:], layout)
         pitch = _in_memory_order(strides_of(matrix, 2), layout)[0] or sizes[1]
         if pitch * matrix.itemsize % ALIGNMENT_BYTES or pitch * matrix.itemsize >= 2**40:
             return None
-        views[name] = sizes, [pitch, 1], boxes[name]
+        values[name] = Descriptor(values[name], sizes, (pitch, 1))
     blocks = min(device.cores, matmul.shape.tiles(schedule["tile_m"], schedule["tile_n"]))
-    if not (run := scalars and modules[0].launcher((blocks,), scalars)):
-        return None
-    output_shape = x.output_shape
-    if matmul.gated:
-        views["b2"] = views["b"]
-
-    def call(*arguments: Any) -> Sequence[Tensor]:
-        x = Operands(*arguments)
-        output = x.a.new_empty(output_shape, dtype=x.dtype)
-        tensors = x._asdict() | {"output": output}
-        run(
-            x.a.get_device(), **tensors | {name: TensorDescriptor(tensors[name], *view) for name, view in views.items()}
-        )
-        return [output]
-
-    return call
+    return triton_program([modules[0].step((blocks,), values)], output)

@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from search_spaces.common import ceil_div
 from search_spaces.matmul.operands import Operands
 from search_spaces.matmul.triton import launch
 from search_spaces.matmul.triton.space import tiled_space
-from search_spaces.triton_kernels import INT32, size_like
+from search_spaces.triton_kernels import INT32, size_like, triton_program
 from tuner.backends.cuda.triton_source import pointer, triton_source
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments
+from tuner.program import Output, Program, Scratch, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
 
+_PARTIAL_BYTES = 4
 _ADDED_COLUMNS = 512  # by one block of `add_splits`
 
 
@@ -52,7 +51,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
+) -> Program | None:
     matmul, x, split_k = launch.matmul_of(workload), Operands(*arguments), schedule["split_k"]
     shape, scalars = matmul.shape, launch.scalars_of(matmul.shape, schedule, x)
     if scalars is None:
@@ -64,19 +63,8 @@ def bind(
         (shape.tiles(schedule["tile_m"], schedule["tile_n"]), split_k),
         (shape.batch * shape.m * ceil_div(shape.n, _ADDED_COLUMNS),),
     )
-    launches = [module.launcher(grid, scalars) for module, grid in zip(modules, grids, strict=False)]
-    if None in launches:
-        return None
-    output_shape, partial_type = x.output_shape, getattr(torch, _partial_type(workload))
-    partial_count = split_k * shape.batch * (1 + matmul.gated) * shape.m * shape.n
-
-    def call(*arguments: Any) -> Sequence[Tensor]:
-        x = Operands(*arguments)
-        output = x.a.new_empty(output_shape, dtype=x.dtype)
-        partials = x.a.new_empty(partial_count, dtype=partial_type) if split_k > 1 else None
-        tensors = {"output": output, "partials": partials, "int4_scales": x.b_scale, "int4_scales2": x.b2_scale}
-        for run in launches:
-            run(x.a.get_device(), **x._asdict(), **tensors)
-        return [output]
-
-    return call
+    inputs, output = Operands(*inputs_of(arguments)), Output.dense(x.output_shape, x.dtype or x.a.dtype)
+    partials = Scratch(split_k * shape.batch * (1 + matmul.gated) * shape.m * shape.n * _PARTIAL_BYTES)
+    values = inputs._asdict() | scalars | {"output": output, "partials": partials}
+    values |= {"int4_scales": inputs.b_scale, "int4_scales2": inputs.b2_scale}
+    return triton_program([module.step(grid, values) for module, grid in zip(modules, grids, strict=False)], output)

@@ -22,7 +22,7 @@ except ImportError:
 _TENSOR_MEMORY_COLUMNS = 512
 
 
-def signature_of(parameters: Mapping[str, Any]) -> dict[str, str]:
+def _signature(parameters: Mapping[str, Any]) -> dict[str, str]:
     return {name: value.type if isinstance(value, Runtime) else "constexpr" for name, value in parameters.items()}
 
 
@@ -34,10 +34,11 @@ def _compile(source: Source, kernel: Any, parameters: Mapping[str, Any]) -> Any:
         if isinstance(value, Runtime) and value.multiple_of > 1
     }
     options = {name: parameter(dict(source.defines), name) for name in ("num_warps", "num_stages")}
+    options["launch_pdl"] = bool(parameter(dict(source.defines), "launch_pdl"))
     target = GPUTarget("cuda", int(source.target.removeprefix("sm_")), 32)
     try:
         return triton.compile(
-            triton.compiler.ASTSource(kernel, signature_of(parameters), constants, hints), target, options
+            triton.compiler.ASTSource(kernel, _signature(parameters), constants, hints), target, options
         )
     except (triton.TritonError, RuntimeError) as error:
         cause: BaseException = error

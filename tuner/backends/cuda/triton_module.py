@@ -1,104 +1,100 @@
-"""A compiled Triton kernel on the GPU. It is loaded and launched by Triton's own launcher."""
+"""A compiled Triton kernel on the GPU. Its cubin is launched like any other, so running it needs no Triton."""
 
+import ctypes
 import json
-import tempfile
-import threading
+import math
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import torch
-from cuda.bindings import driver
-from triton import __version__ as triton_version
-from triton.compiler import CompiledKernel
-
-from tuner.backends.cuda.context import DriverError, checked, on_device
-from tuner.backends.cuda.triton_compiler import signature_of
+from tuner.backends.cuda.module import CudaModule
 from tuner.backends.cuda.triton_source import Runtime, parameter
-from tuner.errors import TunerError
-from tuner.torch_internals.core import current_stream
+from tuner.program import Buffer, Scratch, Slot, Step, TensorMap
+from tuner.program.image import Recipe
 
-TritonLaunch = Callable[..., None]
+_SCALARS = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
+# These follow Triton's own launcher. Its compiler numbers three types of elements differently from cuda.h.
+_DRIVER_TYPES = {8: 10, 9: 8, 10: 9}
+_L2_128_BYTES = 2
+_SMALL_TENSOR_BYTES = 128 << 10
+_DEFAULT_SHARED_BYTES = 48 << 10
 
 
-class TritonKernel:
-    """Arranges the arguments of a launch. A subclass runs it."""
+@dataclass(frozen=True)
+class Descriptor:
+    """The value of a parameter that `descriptor` declared. Shape and strides are in elements, outermost first."""
 
-    def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self.parameters = parameters
+    buffer: Buffer
+    shape: Sequence[int]
+    strides: Sequence[int]
 
-    def launcher(self, grid: Sequence[int], scalars: Mapping[str, float]) -> TritonLaunch | None:
-        """Returns None if a scalar is not what the kernel was compiled to rely on, such as a multiple of 8.
 
-        The launcher takes a device index, and the tensors and descriptors by name. Other names are ignored.
-        """
-        fixed, tensor_positions = [], {}
-        for position, (name, declared) in enumerate(self.parameters.items()):
-            if not isinstance(declared, Runtime):
-                fixed.append(declared)
-            elif declared.type.startswith(("*", "tensordesc")):
-                fixed.append(None)
-                tensor_positions[name] = position
-            elif declared.multiple_of == 1 or scalars[name] % declared.multiple_of == 0:
-                fixed.append(scalars[name])
-            else:
+def _descriptor_slots(value: Descriptor, described: Mapping[str, Any]) -> list[Slot]:
+    """A tensor map, and then its sizes and strides again."""
+    element_bytes, rank = described["elem_size"], len(value.shape)
+    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True))
+    recipe = Recipe(
+        sizes=tuple(value.shape[::-1]),
+        strides=tuple(stride * element_bytes for stride in value.strides[-2::-1]),
+        box=tuple(described["block_size"][::-1]),
+        steps=(1,) * rank,
+        type=_DRIVER_TYPES.get(described["elem_type"], described["elem_type"]),
+        rank=rank,
+        swizzle=described["swizzle"],
+        promotion=_L2_128_BYTES,
+        small=last * element_bytes + 1 < _SMALL_TENSOR_BYTES,
+    )
+    tensor_map = TensorMap(bytes(recipe), value.buffer)
+    return [tensor_map, *map(ctypes.c_int32, value.shape), *map(ctypes.c_int64, value.strides)]
+
+
+def runtime_values(parameters: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The values of the parameters that were not compiled in, in order, with scalars as ctypes values.
+
+    None if a scalar is not what the kernel was compiled to rely on, such as a multiple of 8.
+    """
+    taken = {}
+    for name, declared in parameters.items():
+        if isinstance(declared, Runtime):
+            scalar = _SCALARS.get(declared.type)
+            if scalar and declared.multiple_of > 1 and values[name] % declared.multiple_of:
                 return None
-        blocks = (*grid, 1, 1)[:3]
-
-        def launch(device_index: int, **tensors: Any) -> None:
-            arguments = fixed.copy()
-            for name, position in tensor_positions.items():
-                arguments[position] = tensors[name]
-            self.run(device_index, blocks, arguments)
-
-        return launch
-
-    def run(self, device_index: int, grid: Sequence[int], arguments: Sequence[Any]) -> None:
-        raise NotImplementedError
+            taken[name] = scalar(values[name]) if scalar else values[name]
+    return taken
 
 
-class TritonModule(TritonKernel):
-    """The kernel is loaded at once on `device_index`, and on another device when a launch first has tensors there."""
-
+class TritonModule:
     def __init__(self, path: Path, device_index: int) -> None:
         with zipfile.ZipFile(path) as archive:
-            written, metadata = (json.loads(archive.read(name)) for name in ("parameters", "kernel.json"))
-        if metadata["triton_version"] != triton_version:
-            raise TunerError(f"{path} was built by Triton {metadata['triton_version']}, not {triton_version}")
-        super().__init__({name: parameter(written, name) for name in written})
-        self.dynamic_shared_bytes = metadata["shared"]
-        self._path, self._lock = path, threading.Lock()
-        self._kernels: dict[int, CompiledKernel] = {}
-        self._load(device_index)
+            written, self._metadata = (json.loads(archive.read(name)) for name in ("parameters", "kernel.json"))
+            self._cubin = CudaModule(archive.read("kernel.cubin"), device_index)
+        self._parameters = {name: parameter(written, name) for name in written}
+        self.dynamic_shared_bytes = self._metadata["shared"]
 
-    def _load(self, device_index: int) -> CompiledKernel:
-        """Of a kernel's source, the launcher reads only the signature."""
-        source = SimpleNamespace(signature=signature_of(self.parameters), constants={})
-        with self._lock, torch.cuda.device(device_index), on_device(device_index):
-            if device_index not in self._kernels:
-                with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(self._path) as archive:
-                    files = {name: archive.extract(name, folder) for name in ("kernel.json", "kernel.cubin")}
-                    kernel = CompiledKernel(source, files, self._path.parent.name)
-                kernel[1, 1, 1]  # indexing loads the cubin, which must not be left to a call that a graph captures
-                self._kernels[device_index] = kernel
-            return self._kernels[device_index]
+    def step(self, grid: Sequence[int], values: Mapping[str, Any]) -> Step | None:
+        """`values` has a scalar, a buffer or a `Descriptor` for each parameter, by name. Other names are ignored.
 
-    def run(self, device_index: int, grid: Sequence[int], arguments: Sequence[Any]) -> None:
-        """Launches on torch's current stream. It neither waits nor allocates, so a graph can capture it."""
-        if not self._kernels:
-            raise DriverError("the Triton kernel has been unloaded")
-        kernel = self._kernels.get(device_index) or self._load(device_index)
-        with on_device(device_index):
-            kernel[grid](*arguments, stream=current_stream(device_index))
+        Returns None if the kernel cannot take one of the scalars.
+        """
+        if (taken := runtime_values(self._parameters, values)) is None:
+            return None
+        metadata, slots = self._metadata, []
+        descriptors = iter(metadata.get("tensordesc_meta") or ())
+        for value in taken.values():
+            slots += _descriptor_slots(value, next(descriptors)) if isinstance(value, Descriptor) else [value]
+        # Triton adds two parameters to every kernel: memory for its own use, and memory for its profiler.
+        scratch_bytes = metadata["global_scratch_size"] * math.prod(grid)
+        return self._cubin.step(
+            metadata["name"],
+            grid,
+            32 * metadata["num_warps"],
+            [*slots, Scratch(scratch_bytes) if scratch_bytes else None, None],
+            shared_bytes=metadata["shared"],
+            dependent=bool(metadata["launch_pdl"]),
+            carveout=100 if metadata["shared"] > _DEFAULT_SHARED_BYTES else None,
+        )
 
     def unload(self) -> None:
-        """Waits for launches in flight. Before 3.8, Triton itself never unloads a kernel."""
-        with self._lock:
-            while self._kernels:
-                device_index, kernel = self._kernels.popitem()
-                handle, kernel.module = kernel.module, None
-                with on_device(device_index):
-                    checked(driver.cuCtxSynchronize(), "finish a kernel")
-                    checked(driver.cuModuleUnload(handle), "unload a kernel")
+        self._cubin.unload()

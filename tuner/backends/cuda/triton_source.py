@@ -25,7 +25,7 @@ _ELEMENTS = {
     "int8": "i8",
     "int32": "i32",
 }
-_SETTINGS = ("kernel", "num_warps", "num_stages", "most_shared_bytes")
+_SETTINGS = ("kernel", "num_warps", "num_stages", "most_shared_bytes", "launch_pdl")
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,16 @@ def descriptor(dtype: str, box: Sequence[int]) -> Runtime:
 
 
 def triton_source(
-    path: Path, kernel: str, device: Device, parameters: Mapping[str, object], warps: int = 4, stages: int = 1
+    path: Path,
+    kernel: str,
+    device: Device,
+    parameters: Mapping[str, object],
+    warps: int = 4,
+    stages: int = 1,
+    dependent: bool = False,
 ) -> Source:
-    settings = dict(zip(_SETTINGS, (kernel, warps, stages, device.shared_bytes), strict=True))
+    """A `dependent` kernel may start early, so it must call `gdc_wait` before it touches global memory."""
+    settings = dict(zip(_SETTINGS, (kernel, warps, stages, device.shared_bytes, dependent or None), strict=True))
     defines = {name: repr(value) for name, value in {**parameters, **settings}.items() if value is not None}
     return Source.from_file(path, device.target, defines)
 
