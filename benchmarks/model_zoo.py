@@ -13,18 +13,17 @@ TITLES = {
     "vit-base": "ViT-base, 1×224²",
     "resnet-50": "ResNet-50, 1×224²",
     "mobilenet-v2": "MobileNetV2, 1×224², random weights",
-    # The rest need no download, for GPU machines that have no network.
-    "bert": f"BERT-base, 1×{TOKENS}, random weights",
+    "distilbert": "DistilBERT, 4×50",
     "gpt2": f"GPT-2, 1×{TOKENS}, random weights",
     "gpt2-decode": f"GPT-2, one token after {TOKENS}, random weights",
-    "resnet": "ResNet-50, 1×224², random weights",
     "llama": f"Llama-3-8B layer, 1×{TOKENS}, random weights",
     "llama-decode": f"Llama-3-8B layer, one token after {TOKENS}, random weights",
 }
 DEFAULT_MODELS = list(TITLES)[:5]
 _ENCODERS = {
-    "bert-base": ("google-bert/bert-base-uncased", TOKENS),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 24),
+    "bert-base": ("google-bert/bert-base-uncased", (1, TOKENS)),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (1, 24)),
+    "distilbert": ("distilbert/distilbert-base-uncased", (4, 50)),
 }
 _CLASSIFIERS = {"vit-base": "google/vit-base-patch16-224", "resnet-50": "microsoft/resnet-50"}
 _LLAMA_LAYER = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": 1}
@@ -54,22 +53,17 @@ def _mobilenet() -> nn.Module:
     return model
 
 
-def _on_a_cpu(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+def _bare(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
     image = torch.randn(1, 3, 224, 224)
     if name in _ENCODERS:
-        repository, length = _ENCODERS[name]
-        tokens = torch.randint(1000, 20000, (1, length))
+        repository, shape = _ENCODERS[name]
+        tokens = torch.randint(1000, 20000, shape)
         return transformers.AutoModel.from_pretrained(repository), (tokens, torch.ones_like(tokens))
     if name in _CLASSIFIERS:
         return transformers.AutoModelForImageClassification.from_pretrained(_CLASSIFIERS[name]), (image,)
     if name == "mobilenet-v2":
         return _mobilenet(), (image,)
-    if name == "resnet":
-        model = transformers.ResNetModel(transformers.ResNetConfig())
-        return model.to(memory_format=torch.channels_last), (image.contiguous(memory_format=torch.channels_last),)
     tokens = torch.randint(1000, (1, TOKENS))
-    if name == "bert":
-        return transformers.BertModel(transformers.BertConfig()), (tokens,)
     if name.startswith("gpt2"):
         return transformers.GPT2LMHeadModel(transformers.GPT2Config()), (tokens,)
     return transformers.LlamaModel(transformers.LlamaConfig(**_LLAMA_LAYER, vocab_size=1000)), (tokens,)
@@ -79,11 +73,10 @@ def is_decoding(name: str) -> bool:
     return name.endswith("decode")
 
 
-def build(name: str, device: torch.device, dtype: torch.dtype) -> tuple[FirstOutput, tuple[Any, ...]]:
+def build(name: str) -> tuple[FirstOutput, tuple[Any, ...]]:
     torch.manual_seed(0)
-    bare, tensors = _on_a_cpu(name)
-    model = FirstOutput(bare).to(device, dtype).eval()
-    inputs = tuple(x.to(device, dtype if x.is_floating_point() else x.dtype) for x in tensors)
+    bare, inputs = _bare(name)
+    model = FirstOutput(bare).float().eval()
     if not is_decoding(name):
         return model, inputs
     # The cache goes by position, because transformers has renamed this argument.

@@ -1,11 +1,11 @@
-"""Whole models under our backend, beside the runtimes that a user would otherwise pick. They take turns.
+"""Whole models on a CPU under our backend, beside the runtimes that a user would otherwise pick. They take turns.
 
 python benchmarks/models.py --prepare                    downloads, exports and compiles the others; times nothing
 python benchmarks/models.py                              tunes and times five models, a few minutes each
 python benchmarks/models.py --models minilm --no-tune    times one model with the records that it has
 
-On a CPU, models run in float32 with frozen weights, and every runtime gets torch's number of threads. That needs
-onnx, onnxscript, onnxruntime and openvino. On a GPU, models run in bfloat16, and all but eager use CUDA graphs.
+Models run in float32 with frozen weights, and every runtime gets torch's number of threads. That needs onnx,
+onnxscript, onnxruntime and openvino. gpu_models.py is for a GPU.
 """
 
 import argparse
@@ -24,8 +24,7 @@ from model_zoo import DEFAULT_MODELS, TITLES, FirstOutput, build, is_decoding
 from torch import Tensor
 
 import tuner
-from tuner.backends import backend
-from tuner.backends.discovery import device_at, resolve_kind
+from tuner.backends.cpu.hardware import cpu_device
 
 Runner = Callable[..., Any]  # takes the model's inputs, and gives its output as a tensor or an array
 CONTENDERS = {
@@ -39,12 +38,9 @@ CONTENDERS = {
     "package": "Ours, as a package",
     "ours": "Ours",
 }
-DEFAULT_CONTENDERS = {
-    "cpu": ["frozen", "frozen-max-autotune", "onnxruntime", "openvino", "ours"],
-    "cuda": ["eager", "inductor", "max-autotune", "ours"],
-}
+DEFAULT_CONTENDERS = ["frozen", "frozen-max-autotune", "onnxruntime", "openvino", "ours"]
 EXPORTED = {"onnxruntime", "openvino", "package"}
-LARGEST_ERROR = {"cpu": 1e-4, "cuda": 5e-2}  # relative to the norm of eager's output
+LARGEST_ERROR = 1e-4  # relative to the norm of eager's output
 
 
 def onnx_file(name: str, model: FirstOutput, inputs: Sequence[Tensor], work: Path) -> Path:
@@ -87,12 +83,12 @@ def openvino_runner(path: Path) -> Runner:
     return lambda *inputs: request.infer([x.numpy() for x in inputs], share_inputs=True, share_outputs=True)[0]
 
 
-def our_runner(model: FirstOutput, inputs: Sequence[Any], mode: str | None, options: argparse.Namespace) -> Runner:
-    compiling = {"freezing": inputs[0].is_cpu, **options.options}
+def our_runner(model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace) -> Runner:
+    compiling = {"freezing": True, **options.options}
     if not options.no_tune:
         budget = {"time": options.time, "verify": not options.no_verify}
-        tuner.tune_model(model, inputs, options=compiling, mode=mode, db=options.db, **budget)
-    return torch.compile(model, backend="tuner", options={**compiling, "db": options.db, "mode": mode})
+        tuner.tune_model(model, inputs, options=compiling, db=options.db, **budget)
+    return torch.compile(model, backend="tuner", options={**compiling, "db": options.db})
 
 
 def package_runner(name: str, model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace) -> Runner:
@@ -106,18 +102,16 @@ def package_runner(name: str, model: FirstOutput, inputs: Sequence[Any], options
 def make_runner(
     contender: str, name: str, model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace
 ) -> Runner:
-    graphs = inputs[0].is_cuda and not options.no_graphs
-    mode = "reduce-overhead" if graphs else None
     makers: dict[str, Callable[[], Runner]] = {
         "eager": lambda: model,
-        "inductor": lambda: torch.compile(model, mode=mode),
-        "max-autotune": lambda: torch.compile(model, mode="max-autotune" if graphs else "max-autotune-no-cudagraphs"),
+        "inductor": lambda: torch.compile(model),
+        "max-autotune": lambda: torch.compile(model, mode="max-autotune"),
         "frozen": lambda: torch.compile(model, options={"freezing": True}),
         "frozen-max-autotune": lambda: torch.compile(model, options={"freezing": True, "max_autotune": True}),
         "onnxruntime": lambda: onnxruntime_runner(onnx_file(name, model, inputs, options.work)),
         "openvino": lambda: openvino_runner(onnx_file(name, model, inputs, options.work)),
         "package": lambda: package_runner(name, model, inputs, options),
-        "ours": lambda: our_runner(model, inputs, mode, options),
+        "ours": lambda: our_runner(model, inputs, options),
     }
     return makers[contender]()
 
@@ -128,13 +122,9 @@ def fresh(inputs: Sequence[Any]) -> list[Any]:
 
 
 def timed_call(runner: Runner, inputs: Sequence[Any]) -> dict[str, float]:
-    finish = torch.get_device_module(inputs[0].device).synchronize
     inputs = fresh(inputs)
-    torch.compiler.cudagraph_mark_step_begin()
-    finish()
     start = time.perf_counter()
     runner(*inputs)
-    finish()
     return {"call": time.perf_counter() - start}
 
 
@@ -143,10 +133,10 @@ def contenders_for(name: str, contenders: Sequence[str]) -> list[str]:
     return [one for one in contenders if not (is_decoding(name) and one in EXPORTED)]
 
 
-def measure(name: str, device: torch.device, options: argparse.Namespace) -> tuple[dict[str, float], dict[str, float]]:
+def measure(name: str, options: argparse.Namespace) -> tuple[dict[str, float], dict[str, float]]:
     """Each contender's milliseconds, and how far its output is from eager's."""
     torch.compiler.reset()
-    model, inputs = build(name, device, getattr(torch, backend(device.type).DEFAULT_DTYPE))
+    model, inputs = build(name)
     expected = model(*fresh(inputs)).float()
     # Ours is made first, because tuning resets the model's compiled code.
     order = sorted(contenders_for(name, options.contenders), key=lambda contender: contender != "ours")
@@ -154,7 +144,6 @@ def measure(name: str, device: torch.device, options: argparse.Namespace) -> tup
     for contender in order:
         runner = make_runner(contender, name, model, inputs, options)
         turns[contender] = partial(timed_call, runner, inputs)
-        turns[contender](), turns[contender]()  # CUDA graphs are recorded on the second call
         difference = torch.as_tensor(runner(*fresh(inputs))).float() - expected
         errors[contender] = (difference.norm() / expected.norm()).item()
     times = {} if options.prepare else median_seconds(turns, options.rounds)
@@ -163,11 +152,9 @@ def measure(name: str, device: torch.device, options: argparse.Namespace) -> tup
 
 @torch.no_grad()
 def main() -> None:
-    device = torch.empty(0, device=resolve_kind()).device
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=TITLES, default=DEFAULT_MODELS)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=DEFAULT_CONTENDERS[device.type])
-    parser.add_argument("--no-graphs", action="store_true", help="on a GPU, use no CUDA graphs")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=DEFAULT_CONTENDERS)
     parser.add_argument("--no-verify", action="store_true", help="tune without timing records in the whole model")
     options = parse_options(parser, rounds=10)
     others = [contender for contender in options.contenders if contender != "ours"]
@@ -177,13 +164,12 @@ def main() -> None:
             parser.error(f"name a contender other than ours that can run {name}")
     options.contenders = others if options.prepare else [*others, "ours"]
     if not options.prepare:
-        title = f"Milliseconds on {device_at(device).key}, in {backend(device.type).DEFAULT_DTYPE}"
+        title = f"Milliseconds on {cpu_device().key}, in float32"
         print_header(title, ["Model", *map(CONTENDERS.get, options.contenders), "Ours against the best", "Our error"])
     speedups, wrong = [], []
     for name in options.models:
-        times, errors = measure(name, device, options)
-        limit = LARGEST_ERROR[device.type]
-        wrong += [f"{one} on {name}, by {error:.1e}" for one, error in errors.items() if not error < limit]
+        times, errors = measure(name, options)
+        wrong += [f"{one} on {name}, by {error:.1e}" for one, error in errors.items() if not error < LARGEST_ERROR]
         if options.prepare:
             print(f"prepared {name}; errors: {', '.join(f'{one} {error:.0e}' for one, error in errors.items())}")
             continue
