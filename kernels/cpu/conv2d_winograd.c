@@ -8,7 +8,7 @@
 #include "tile.h"
 #include "winograd.h"
 
-enum { CHUNK_CHANNELS = 32 };
+enum { CHUNK_CHANNELS = 32, WIDEST_RANGE = 16 };  // the latter of a square's mean output over its smallest
 
 // cpu_winograd.py fills this in. The channels are a multiple of LANES.
 typedef struct {
@@ -151,7 +151,21 @@ INLINE void load_taps(const Job* job, long filter, long channel, Vector taps[TER
           lane < filters ? load_element(weights + (lane * TAPS + tap) * channels) : 0;
 }
 
-// The transforms subtract infinities from each other, so a square that is not finite is summed again the plain way.
+// The transforms subtract infinities from each other. The larger square also adds and subtracts pixels that lie outside
+// an output's window, so a huge one would leave its rounding error there. It shows in the outputs that do see it.
+OUTLINED int is_trustworthy(const float* outputs, long stride, long filters, long high, long wide) {
+  float least = __builtin_inff(), total = 0;
+  for (long y = 0; y < high; ++y)
+    for (long x = 0; x < wide; ++x) {
+      Vector sizes = splat(0);
+      for (long filter = 0; filter < filters; filter += LANES)
+        sizes += absolute(load(outputs + (y * SQUARE + x) * stride + filter));
+      const float size = sum_lanes(sizes);
+      least = MIN(least, size), total += size;
+    }
+  return __builtin_isfinite(total) && (SQUARE == 2 || total <= WIDEST_RANGE * high * wide * least);
+}
+
 OUTLINED void sum_directly(const Job* job, Position square, Range filters, const Element* zeros, float* outputs) {
   const Element* pixels[TERMS];
   find_patch(job, square, zeros, pixels);
@@ -177,7 +191,6 @@ OUTLINED void finish_squares(const Job* job, const Block* block, const float* su
   const long height = plan->image.output_height, width = plan->image.output_width;
   Position square = position_at(block->squares.first, plan->squares_high, plan->squares_wide);
   for (long done = 0; done < length_of(block->squares); ++done) {
-    Vector total = splat(0);
     for (long filter = 0; filter < filters; filter += LANES) {
       Vector terms[TERMS];
       const float* from = sums + done * stride + filter;
@@ -189,14 +202,14 @@ OUTLINED void finish_squares(const Job* job, const Block* block, const float* su
       UNROLL for (int x = 0; x < SQUARE; ++x) {
         transform_output(terms + x, PATCH);
         UNROLL for (int y = 0; y < SQUARE; ++y) store(to + (y * SQUARE + x) * stride, terms[y * PATCH + x]);
-        total += terms[x] + terms[(SQUARE - 1) * PATCH + x];  // between them, these two depend on every term
       }
     }
-    if (!__builtin_isfinite(sum_lanes(total))) sum_directly(job, square, block->filters, zeros, outputs);
+    const long high = MIN(SQUARE, height - SQUARE * square.y), wide = MIN(SQUARE, width - SQUARE * square.x);
+    if (!is_trustworthy(outputs, stride, filters, high, wide)) sum_directly(job, square, block->filters, zeros, outputs);
 
-    for (long y = SQUARE * square.y; y < MIN(SQUARE * (square.y + 1), height); ++y) {
+    for (long y = SQUARE * square.y; y < SQUARE * square.y + high; ++y) {
       const long pixel = (square.batch * height + y) * width + SQUARE * square.x;
-      const Range pixels = {pixel, pixel + MIN(SQUARE, width - SQUARE * square.x)};
+      const Range pixels = {pixel, pixel + wide};
       write_output(&epilogue, pixels, block->filters, (Sums){outputs + y % SQUARE * SQUARE * stride, stride});
     }
     advance(&square, plan->squares_high, plan->squares_wide);

@@ -20,7 +20,7 @@ from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import parse_workload
 
 pytestmark = pytest.mark.slow
-TEMPLATES = ("cpu_direct", "cpu_winograd")
+TEMPLATES = {"cpu_direct": {}, "cpu_winograd": {"frozen": True, "dtype": "float16"}}  # both read weights in place
 SMALL = parse_workload("conv2d:batch=1,channels=16,height=9,width=8,filters=21,window=3,padding=1", "cpu")
 
 
@@ -29,7 +29,7 @@ def draw_workload(generator, template):
         return generator.randint(least, most), generator.randint(least, most)
 
     if template == "cpu_winograd":
-        geometry, least = {"channels": 16 * generator.randint(1, 9)}, 3
+        geometry, least = {"channels": 16 * generator.randint(1, 9), "frozen": True}, 3
     elif generator.random() < 0.3:
         geometry, least = {"channels": generator.randint(1, 600), "window": (1, 1), "stride": pair(1, 2)}, 1
     else:
@@ -77,7 +77,6 @@ def check_drawn_cases(template, target, compiled, draw, features=()):
         ("cpu_direct", "avx512", {"dtype": "float16"}, {"tile_rows": 4}),
         ("cpu_direct", "avx512", {"dtype": "bfloat16", "channels": 34}, {"instruction": "vdpbf16ps"}),
         ("cpu_direct", "neon", {"dtype": "bfloat16"}, {"tile_rows": 8, "tile_vectors": 3}),
-        ("cpu_winograd", "avx2", {}, {}),
         ("cpu_winograd", "avx2", {"frozen": True}, {"square": 4}),
         ("cpu_winograd", "avx512", {"frozen": True}, {"square": 2, "tile_rows": 4}),
         ("cpu_winograd", "avx512", {"dtype": "bfloat16"}, {"tile_rows": 4}),
@@ -144,44 +143,61 @@ def test_winograd_does_not_suit_masked_or_infinite_filters():
         arguments[1][index] = value
         return implementation_of(SMALL, "cpu_winograd").suits_constants(SMALL, arguments)
 
-    assert suits((3,), 0) and suits((3, 2, 1, 1), 0)  # a dead filter, and one pruned weight
-    assert not suits((..., 2, slice(None)), 0) and not suits((3, 2, 1, 1), torch.inf)
+    assert suits((3,), 0) and suits((3, 2), 0)  # a dead filter, and a channel that one filter ignores
+    masks = (..., 2, slice(None)), (slice(None), slice(4), 2), (3, 2, 1, 1)
+    assert not any(suits(mask, 0) for mask in masks) and not suits((3, 2, 1, 1), torch.inf)
+
+
+@pytest.mark.parametrize("square", [2, 4])
+@pytest.mark.parametrize("pixel", [(0, 0), (3, 3), (4, 5), (8, 7)])
+def test_a_huge_pixel_moves_no_output_that_cannot_see_it(square, pixel):
+    workload, device = SMALL.replace(frozen=True), cpu_device(1)
+    x, *_ = arguments = arguments_of(workload)
+    schedule = default_schedule(workload, "cpu_winograd", device) | {"square": square}
+    call = bound(workload, "cpu_winograd", schedule, device, arguments)
+    [before] = call(*arguments)
+    x[0, 3, *pixel] = 1e6
+    [after] = call(*arguments)
+    window = (..., *(slice(max(at - 1, 0), at + 2) for at in pixel))
+    after[window] = before[window]
+    torch.testing.assert_close(after, before)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("activation", ["none", "relu"])
 def test_nan_and_infinities_spread_as_in_float64(template, activation):
-    workload = SMALL.replace(activation=activation)
+    workload = SMALL.replace(activation=activation, **TEMPLATES[template])
     x, weight, *_ = arguments = arguments_of(workload)
     x[0, 3, 2, 2], x[0, 15, 8, 7], x[0, 0, 6, 0] = torch.inf, -torch.inf, torch.nan
     weight[20, 1, 1, 1] = torch.inf
     [ours] = default_call(workload, template, arguments)(*arguments)
     [expected] = workload.operator.problem().reference(*arguments)
     assert expected.isinf().any()
-    torch.testing.assert_close(ours, expected.float(), equal_nan=True)
+    torch.testing.assert_close(ours, expected.to(ours.dtype), equal_nan=True)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_sums_of_small_integers_are_exact(template):
-    problem = SMALL.operator.problem()
-    [arguments] = problem.probes(SMALL, torch.Generator().manual_seed(0))
-    [ours] = default_call(SMALL, template, arguments)(*arguments)
-    assert torch.equal(ours, problem.reference(*arguments)[0].float())
+    problem, workload = SMALL.operator.problem(), SMALL.replace(**TEMPLATES[template])
+    [arguments] = problem.probes(workload, torch.Generator().manual_seed(0))
+    [ours] = default_call(workload, template, arguments)(*arguments)
+    assert torch.equal(ours, problem.reference(*arguments)[0].to(ours.dtype))
     assert ours.stride() == problem.allocate(*arguments)[0].stride()
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_tensors_that_are_not_channels_last_are_refused(template):
-    x, weight, *others = arguments_of(SMALL)
-    assert default_call(SMALL, template, (x.contiguous(), weight, *others)) is None
-    assert default_call(SMALL, template, (x, weight.contiguous(), *others)) is None
+    x, weight, *others = arguments_of(workload := SMALL.replace(**TEMPLATES[template]))
+    assert default_call(workload, template, (x.contiguous(), weight, *others)) is None
+    assert default_call(workload, template, (x, weight.contiguous(), *others)) is None
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, {"cpu_direct", "cpu_winograd"}),
-        ({"stride": (2, 2)}, {"cpu_direct"}),
+        ({}, {"cpu_direct"}),
+        ({"frozen": True}, {"cpu_direct", "cpu_winograd"}),
+        ({"frozen": True, "stride": (2, 2)}, {"cpu_direct"}),
         ({"channels": 3}, {"cpu_direct"}),
         ({"groups": 2, "filters": 4}, set()),
         ({"groups": 16, "filters": 16}, {"cpu_depthwise"}),

@@ -1,4 +1,4 @@
-"""A 3×3 convolution of stride 1, by Winograd's F(2×2, 3×3), or for frozen weights also F(4×4, 3×3)."""
+"""A 3×3 convolution of stride 1 and frozen weights, by Winograd's F(2×2, 3×3), or in float32 also F(4×4, 3×3)."""
 
 import math
 from collections.abc import Sequence
@@ -47,17 +47,19 @@ def _squares(workload: Workload, side: int) -> int:
 def declines(workload: Workload, device: Device) -> str | None:
     if [workload[name] for name in ("window", "stride", "dilation", "groups")] != [(3, 3), (1, 1), (1, 1), 1]:
         return "Winograd's method needs a plain 3x3 window of stride 1"
+    if not workload["frozen"]:
+        return "Winograd's method would leak through a mask, so it needs frozen weights that show there is none"
     return f"the channels are not a multiple of {LINE_FLOATS}" if workload["channels"] % LINE_FLOATS else None
 
 
 def suits_constants(workload: Workload, arguments: Arguments) -> bool:
     """The transforms mix a whole patch, so rounding errors would reach outputs through taps that a mask has zeroed.
 
-    Nor can weights that are not finite be transformed.
+    Only a channel that a filter ignores altogether is safe. Nor can weights that are not finite be transformed.
     """
     weight = arguments[WEIGHT]
-    used_taps = weight.ne(0).any(1).flatten(1)
-    return bool(weight.isfinite().all() and (used_taps.all(1) | ~used_taps.any(1)).all())
+    used_taps = weight.ne(0).flatten(2)
+    return bool(weight.isfinite().all() and (used_taps.all(2) | ~used_taps.any(2)).all())
 
 
 def space(workload: Workload, device: Device) -> Space:
