@@ -135,5 +135,10 @@ INLINE Vector load_strided(const Element* from, long stride, long available) {
 // Scores stay in natural units until here, because a mask of -FLT_MAX would overflow in units of log 2.
 INLINE Vector weight_of(Vector score, Vector largest) { return exp2_of((score - largest) * LOG2_E); }
 
+// In 16 bits, torch gives zeros for a row with a score of plus infinity. In float32 it gives NaN, as the sums do.
+INLINE Vector unless_overflowed(Vector result, Vector largest) {
+  return ELEMENT == FLOAT32 ? result : choose(largest == __builtin_inff(), splat(0), result);
+}
+
 // A fully masked row gives zeros, as in torch.
 INLINE Vector reciprocal_or_zero(Vector sum) { return choose(sum == 0, splat(0), 1 / sum); }

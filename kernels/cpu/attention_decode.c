@@ -184,8 +184,10 @@ OUTLINED void merge(const Job* job, long kv_head) {
     for (int row = 0; row < MIN(ROWS, rows_of(plan) - index * ROWS); ++row) {
       const float sum = sum_lanes(choose(lane_numbers() % ROWS == row, tile->sum, splat(0)));
       const Vector scale = reciprocal_or_zero(splat(sum));
-      for (long d = 0; d < plan->dim; d += LANES)
-        store_elements_up_to(tile->rows[row].out + d, out[d / LANES * ROWS + row] * scale, plan->dim - d);
+      for (long d = 0; d < plan->dim; d += LANES) {
+        const Vector result = unless_overflowed(out[d / LANES * ROWS + row] * scale, splat(tile->largest[row]));
+        store_elements_up_to(tile->rows[row].out + d, result, plan->dim - d);
+      }
     }
   }
 }

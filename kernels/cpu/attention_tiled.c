@@ -214,7 +214,8 @@ OUTLINED void finish_tile(Tile* tile, long dim) {
     const Vector scale = reciprocal_or_zero(tile->sum[v]);
     for (long d = 0; d < dim; d += LANES) {
       Vector square[LANES];
-      UNROLL for (int i = 0; i < LANES; ++i) square[i] = output_of(tile, dim)[d + i][v] * scale;
+      UNROLL for (int i = 0; i < LANES; ++i)
+        square[i] = unless_overflowed(output_of(tile, dim)[d + i][v] * scale, tile->largest[v]);
       transpose(square);
       const Row* rows = tile->rows + v * LANES;  // those that pad the tile store the last row again
       if (d + LANES <= dim) UNROLL for (int i = 0; i < LANES; ++i) store_elements(rows[i].out + d, square[i]);

@@ -1,7 +1,9 @@
 """The CPU templates of softmax, the norms and attention, against float64, at every vector width."""
 
+import itertools
 import random
 
+import infinities
 import pytest
 import torch
 from cpu_kernels import for_this_processor
@@ -197,6 +199,16 @@ def test_decoding_of_any_shape_stride_mask_and_type(target, rows, queries, dtype
         workload, arguments = draw_attention(generator, queries, False, dtype)
         device = pretend(target, cores=5)
         assert fault("cpu_decode", workload, arguments, device, generator, rows=rows, prefetch=2) is None, workload
+
+
+@pytest.mark.parametrize(("name", "queries"), [("cpu_tiled", 40), ("cpu_decode", 6), ("cpu_decode", 1)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_infinities_in_attention_give_eagers_result_where_that_is_finite(name, queries, dtype):
+    for case, keys in itertools.product(infinities.CASES, (7, 64, 900)):
+        workload = parse_workload(infinities.workload_text(case, queries, keys, dtype))
+        infinities.plant(case, arguments := make_arguments(workload))
+        (out,) = bind(name, workload, arguments, pretend("avx2"))(*arguments)
+        infinities.assert_as_expected_where_finite(out, *workload.operator.problem().compute(*arguments))
 
 
 @pytest.mark.parametrize(("name", "queries"), [("cpu_tiled", 40), ("cpu_decode", 6)])
