@@ -18,6 +18,7 @@ from tuner.backends.cpu.timer import CpuTimer
 from tuner.database.rows import Race
 from tuner.database.store import Database
 from tuner.measuring.race import screen
+from tuner.search.history import History
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import parse_workload
 
@@ -61,7 +62,7 @@ def main() -> None:
     print(f"| Workload | Long search, trials | {SHORT_TRIALS} trials after five shapes | {SHORT_TRIALS} trials alone |")
     print("|---|---:|---:|---:|")
     # Without the shipped records, which every search would otherwise know.
-    with tempfile.TemporaryDirectory() as name, mock.patch("tuner.search.transfer._shipped_finalists", dict):
+    with tempfile.TemporaryDirectory() as name, mock.patch("tuner.search.transfer.shipped", lambda _: History()):
         known = Path(name, "known.db")
         tuner.tune(KNOWN, trials=KNOWN_TRIALS, device="cpu", db=known)
         for number, text in enumerate(workloads):

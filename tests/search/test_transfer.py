@@ -9,7 +9,7 @@ from tuner.database.exporting import export
 from tuner.database.rows import DeviceModel
 from tuner.database.store import Database
 from tuner.definitions import Operator, Template
-from tuner.search import transfer
+from tuner.search import history
 from tuner.search.transfer import Transfer
 from tuner.space import Candidate
 from tuner.workloads.workload import make_workload
@@ -79,8 +79,8 @@ def test_races_without_trials_lend_their_finalists_as_do_shipped_results(databas
     database.add([race(32, workload="own:m=32", finalists=finalists)])
     assert tiles(Transfer(database), 64) == [[4, 8]]
     export(stored_rows(database, records_only=True), tmp_path / "results.jsonl", database.path)
-    monkeypatch.setattr(transfer, "files", lambda package: tmp_path)
-    transfer._shipped_rows.cache_clear()
-    request.addfinalizer(transfer._shipped_rows.cache_clear)
+    monkeypatch.setattr(history, "files", lambda package: tmp_path)
+    history.shipped.cache_clear()
+    request.addfinalizer(history.shipped.cache_clear)
     with Database.read(tmp_path / "none.db", missing_ok=True) as empty:
         assert tiles(Transfer(empty), 64) == [[4, 8]]

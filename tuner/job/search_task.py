@@ -112,7 +112,7 @@ class SearchTask(Task):
         if self._search is None:
             return super().ask(count)
         others = self._knowledge.trials - self._own_trials
-        if others - self._others_at_last_reading >= max(_LEAST_NEWS, others / 4):
+        if others - self._others_at_last_reading >= max(_LEAST_NEWS, others / 2):
             self._search.learn_from(self._knowledge.transfer.priors(self.workload, self.device))
             self._others_at_last_reading = others
         count = int(min(count, self._trials_left))

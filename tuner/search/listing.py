@@ -59,6 +59,22 @@ def _apply(holds: Callable[[Any], object], columns: Columns, legal: np.ndarray) 
     legal[unevaluated] = [bool(holds(SimpleNamespace(**_schedule(columns, positions)))) for positions in rest]
 
 
+def evaluated(quantity: Callable[[Any], float], columns: Columns, codes: np.ndarray) -> np.ndarray:
+    """The quantity for each row of positions, with one call for all the rows that agree in the parameters it reads."""
+    read: set[str] = set()
+    with suppress(_ReadsEverythingError):
+        while len(read) < len(columns) and len(codes):
+            known, keys = set(read), np.zeros(len(codes), np.int64)
+            for at, (name, values) in enumerate(columns.items()):
+                if name in known:
+                    keys = np.unique(keys * len(values) + codes[:, at], return_inverse=True)[1]
+            first = np.unique(keys, return_index=True)[1]
+            results = [quantity(_Watched(_schedule(columns, row), read)) for row in codes[first].tolist()]
+            if read == known:
+                return np.array(results, float)[keys]
+    return np.array([quantity(SimpleNamespace(**_schedule(columns, row))) for row in codes.tolist()], float)
+
+
 def legal_positions(columns: Columns, constraints: Mapping[str, Callable[[Any], object]]) -> np.ndarray:
     """A row for each legal schedule, in the order of `Space.legal`, with the position of each of its values."""
     legal = np.ones(list(map(len, columns.values())), bool)

@@ -13,7 +13,8 @@ from tuner.search.surrogate import Points, Surrogate
 from tuner.space import Candidate, Space
 
 Observations = Mapping[Candidate, float | None]  # time_us; None is a failure
-_MOST_POINTS, _FEWEST_POINTS_EACH = 192, 16
+MOST_PRIORS = 12  # for each template
+_MOST_POINTS = 320
 _CHUNK = 4096
 _LEAST_SPREAD = 0.02  # of slowness
 _FAILURE = 1.5  # a failure counts as this many times the slowest result
@@ -31,10 +32,14 @@ class Prior:
     distance: float = 0.0  # in doublings of one size
     is_same_device: bool = False
     space_of: Callable[[str], Space | None] = field(default=lambda template: None, compare=False)  # as it was there
+    # What has been worked out about the times. A job asks for it again and again, of copies that share it.
+    bests_us: dict[str, float] = field(default_factory=dict, compare=False)  # of each template that has a time
+    derived_logs: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict, compare=False)
 
-    def best_us(self, template: str | None = None) -> float:
-        times_us = (time_us for each, time_us in self.times_us.items() if template in (None, each.template))
-        return min(filter(None, times_us), default=math.inf)
+    def __post_init__(self) -> None:
+        for candidate, time_us in () if self.bests_us else self.times_us.items():
+            if time_us:
+                self.bests_us[candidate.template] = min(time_us, self.bests_us.get(candidate.template, math.inf))
 
 
 def slowness(times_us: np.ndarray) -> np.ndarray:
@@ -44,25 +49,36 @@ def slowness(times_us: np.ndarray) -> np.ndarray:
     return 2 * (1 - np.sqrt(times_us.min(initial=math.inf) / times_us))
 
 
-def _thinned(count: int, most: int) -> np.ndarray:
+def thinned(count: int, most: int) -> np.ndarray:
     """All of the first positions, and ever fewer of the later ones."""
     if count <= most:
         return np.arange(count)
     return np.arange(most) + (np.linspace(0, 1, most) ** 4 * (count - most)).astype(int)
 
 
+def _share_of_points(counts: Sequence[int]) -> int:
+    """The most results that each prior may bring to the model. What small priors leave goes to the large ones."""
+    room = _MOST_POINTS
+    for done, count in enumerate(sorted(counts)):
+        if count > (share := room // (len(counts) - done)):
+            return share
+        room -= count
+    return _MOST_POINTS
+
+
 class _Results:
     """One prior's results for the template, fastest first."""
 
-    def __init__(self, prior: Prior, template: str, pool: Pool, derived: Derived, most_points: int) -> None:
+    def __init__(self, prior: Prior, template: str, pool: Pool, derived: Derived) -> None:
         results = [(us or math.inf, each.schedule) for each, us in prior.times_us.items() if each.template == template]
         results.sort(key=lambda result: result[0])
         schedules = [schedule for _, schedule in results]
         pool.index_of(pool.space.translated(schedules[0]))  # a sampled space may lack the winner
         self.codes = pool.nearest_codes(schedules)
         self.slowness = slowness(np.array([time_us for time_us, _ in results]))
-        self.derived = derived.columns_in(prior.space_of(template) if len(derived) else None, schedules)
-        self.modelled = _thinned(len(results), most_points)
+        if (key := (template, *derived.names)) not in prior.derived_logs:
+            prior.derived_logs[key] = derived.logs_in(prior.space_of(template) if len(derived) else None, schedules)
+        self.derived = prior.derived_logs[key] / derived.spread
 
 
 class PriorModel:
@@ -76,8 +92,9 @@ class PriorModel:
         self, template: str, priors: Sequence[Prior], pool: Pool, geometry: Geometry, derived: Derived
     ) -> None:
         self._pool, self._geometry, self._surrogate = pool, geometry, Surrogate(geometry)
-        most_points = max(_MOST_POINTS // len(priors), _FEWEST_POINTS_EACH)
-        self._results = [_Results(prior, template, pool, derived, most_points) for prior in priors]
+        self._results = [_Results(prior, template, pool, derived) for prior in priors]
+        share = _share_of_points([len(each.codes) for each in self._results])
+        self._modelled = [thinned(len(each.codes), share) for each in self._results]
         distances = np.array([prior.distance for prior in priors])
         self._noises = _NOISE + _NOISE_A_STEP * (distances - distances.min())
         self._fit()
@@ -88,10 +105,12 @@ class PriorModel:
 
     def _fit(self) -> None:
         codes, targets, derived = (
-            np.concatenate([getattr(each, name)[each.modelled] for each in self._results])
+            np.concatenate(
+                [getattr(each, name)[rows] for each, rows in zip(self._results, self._modelled, strict=True)]
+            )
             for name in ("codes", "slowness", "derived")
         )
-        owners = np.repeat(np.arange(len(self._results)), [len(each.modelled) for each in self._results])
+        owners = np.repeat(np.arange(len(self._results)), list(map(len, self._modelled)))
         self._unit = targets.std() + _LEAST_SPREAD
         self._usual = targets.mean() + _UNTRIED * self._unit
         self._usual_non_pow2_count = self._geometry.non_pow2_count(codes).mean()
@@ -111,8 +130,8 @@ class PriorModel:
         """The slowness of the pool's rows from `start` on. A prior too large for the model is also read directly."""
         weights = 1 / self._noises / (1 / self._noises).sum()
         total, share = np.zeros(len(self._pool)), np.zeros(len(self._pool))
-        for results, weight in zip(self._results, weights, strict=True):
-            if len(results.modelled) < len(results.codes):
+        for results, modelled, weight in zip(self._results, self._modelled, weights, strict=True):
+            if len(modelled) < len(results.codes):
                 indices, first = np.unique(self._pool.locate(results.codes), return_index=True)
                 indices, first = indices[indices >= 0], first[indices >= 0]
                 total[indices] += weight * (results.slowness[first] - results.derived[first] @ self._slopes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -53,7 +54,7 @@ class Ranker:
         self._generator = np.random.default_rng(seed)
         self._geometry, self._derived = Geometry(pool.values), Derived(pool)
         self._surrogate = Surrogate(self._geometry)
-        self._priors: PriorModel | None = None
+        self._fit_priors: Callable[[], PriorModel | None] = lambda: None
         self._next_fit: float = _FIRST_FIT
         self._ranked = np.zeros(0, int)  # most promising first
         self._improvements = np.zeros(0)
@@ -61,8 +62,13 @@ class Ranker:
         self._ranked_at = (0, 0)  # how many schedules had results, and how many had or were in flight
 
     def learn_from(self, template: str, priors: Sequence[Prior]) -> None:
-        self._priors = PriorModel(template, priors, self._pool, self._geometry, self._derived)
+        self._fit_priors = cache(partial(PriorModel, template, priors, self._pool, self._geometry, self._derived))
         self._ranked_at = (0, 0)
+
+    @property
+    def _priors(self) -> PriorModel | None:
+        """It is fitted when first needed, which for a template that is far behind may be never."""
+        return self._fit_priors()
 
     @property
     def is_ready(self) -> bool:
@@ -167,7 +173,7 @@ class Ranker:
             chosen |= pool.differences(pool.codes[index]) == 1
         if self._priors:  # their best schedules, and a sample of their good ones
             good = len(free) // 4
-            order = free[np.argpartition(self._priors.scores[free], (_TOP_K, good))]
+            order = free[np.argpartition(self._prior_scores(free), (_TOP_K, good))]
             chosen[order[:_TOP_K]] = chosen[self._generator.choice(order[:good], _TOP_K)] = True
         return np.flatnonzero(chosen & pool.free)
 

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from tuner.errors import BadInputError
 from tuner.search.priors import Observations
 from tuner.search.search import Search
 from tuner.space import LISTABLE_POINTS, Candidate, Schedule, Space
@@ -37,6 +38,22 @@ class Recording:
             )
             for template, schedules in by_template.items()
         }
+
+    def as_of(self, workload: str, device: str, template: str, space: Space) -> "Recording":
+        """The recording as a template's. A parameter that the file lacks takes its default."""
+        own = [each for each in self.times_us if each.template in ("", template)]
+        if strangers := {name for each in own[:1] for name in each.schedule} - {*space.parameters, *space.renamed}:
+            raise BadInputError(f"{template} has no parameter {min(strangers)[:80]!r}: {', '.join(space.parameters)}")
+        renamed = {each: Candidate(template, space.translated(each.schedule)) for each in own}
+        times_us = {new: self.times_us[old] for old, new in renamed.items()}
+        if not any(time_us and space.allows(each.schedule) for each, time_us in times_us.items()):
+            raise BadInputError(f"no row that has a time is a legal schedule of {template} for {workload}")
+        return Recording(workload, device, times_us, {new: self.rows[old] for old, new in renamed.items()})
+
+    def within(self, template: str, space: Space) -> Space:
+        """The template's own space, with its default and derived quantities, less what was not recorded."""
+        recorded = {"it was recorded": lambda schedule: Candidate(template, vars(schedule)) in self.times_us}
+        return replace(space, constraints={**space.constraints, **recorded})
 
     def score(self, visited: Sequence[Candidate]) -> float:
         """The best possible time ÷ the best time found; 0 if every trial failed."""

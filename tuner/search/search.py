@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from tuner.search import Sampler, sampler_name
 from tuner.search.pool import Pool
-from tuner.search.priors import Observations, Prior
+from tuner.search.priors import MOST_PRIORS, Observations, Prior
 from tuner.search.template_search import TOLERATED_ERROR, TemplateSearch
 from tuner.space import Candidate, Schedule, Space
 
@@ -24,6 +24,10 @@ _PATIENCE = 2.5  # trials without a real gain, for each doubling of the number o
 _SHORTEST_RUN, _FLAT_RUN = 5, 8  # of trials without a real gain: in any search, and where all times are alike
 _FEW_SCHEDULES = 32  # so few that stopping early saves little
 _HALVING_DISTANCE = 3.0  # at which a prior's trials are worth half
+_WITNESSES = 3  # like workloads on which a template must have been behind
+_CLOSE, _FAR_BEHIND = math.log(1.1), math.log(1.2)
+_TRIALS_TO_CATCH_UP = 4  # for a template that has priors to guide it, and was not far behind in them
+_LEADERS_TRIALS = 6  # after which every template gets a trial, since its kernel may have improved
 
 
 @cache
@@ -43,6 +47,12 @@ def _cost_us(time_us: float | None) -> float:
 def _trials_worth(prior: Prior) -> float:
     """How many trials of this search the prior saves. Another device often has another winner, so it saves none."""
     return prior.is_same_device * len(prior.times_us) * 0.5 ** (prior.distance / _HALVING_DISTANCE)
+
+
+def _gap(template: str, rival: str, priors: Sequence[Prior]) -> float:
+    """How far, in log time, the template was behind the rival on all of the nearest workloads that tried both."""
+    shared = [each.bests_us for each in priors if rival in each.bests_us][:_WITNESSES]
+    return min((math.log(bests_us[template] / bests_us[rival]) for bests_us in shared), default=0.0)
 
 
 class Search:
@@ -91,15 +101,11 @@ class Search:
         given = [each if isinstance(each, Prior) else Prior(each, rank) for rank, each in enumerate(priors)]
         self._borrowed_trials = 0.0
         for name, template in self._templates.items() if self._sampler == "model" else ():
-            gaps = [
-                (each, math.log(each.best_us(name) / each.best_us())) for each in given if each.best_us() < math.inf
-            ]
-            if useful := [each for each, gap in gaps if gap < math.inf]:
-                self._prior_gaps[name] = min(gap for _, gap in gaps)
-                self._forget_outlook()
+            if useful := [each for each in given if name in each.bests_us][:MOST_PRIORS]:
+                self._prior_gaps[name] = max(_gap(name, rival, useful) for rival in self._templates)
                 self._borrowed_trials = max(self._borrowed_trials, sum(map(_trials_worth, useful)))
-                with _one_thread():
-                    template.learn_from(name, useful)
+                template.learn_from(name, useful)
+                self._forget_outlook()
 
     def _forget_outlook(self) -> None:
         """A job asks for it after every trial of any workload, so it is kept until this search has news."""
@@ -108,17 +114,36 @@ class Search:
     def _open_templates(self) -> dict[str, TemplateSearch]:
         return {name: template for name, template in self._templates.items() if template.pool.free.any()}
 
+    def _own_gap(self, name: str) -> float:
+        best_us = self._templates[name].best_us
+        return best_us if best_us == math.inf else math.log(best_us / min(t.best_us for t in self._templates.values()))
+
+    def _is_out(self, name: str) -> bool:
+        """Whether the template has had its few trials, and is as far behind as on like workloads. Builds are dear."""
+        if name not in self._prior_gaps:
+            return False
+        taken, gap = self._templates[name].pool.taken, self._own_gap(name)
+        if self._prior_gaps[name] > _FAR_BEHIND:
+            return taken >= (2 if gap <= _FAR_BEHIND else 1) and gap > _CLOSE
+        return taken >= _TRIALS_TO_CATCH_UP and _FAR_BEHIND < gap < math.inf
+
+    def _contenders(self) -> list[str]:
+        names = list(self._open_templates())
+        return [name for name in names if not self._is_out(name)] or names
+
     def _promise(self, name: str) -> float:
         """The gain expected within the template, times the chance that it can close its gap to the leader."""
         template = self._templates[name]
         if template.best_us < math.inf:
-            gap = math.log(template.best_us / min(each.best_us for each in self._templates.values()))
+            gap = self._own_gap(name)
         else:
             gap = self._prior_gaps.get(name, 0.0) + _GAP_OF_A_FAILURE * len(template.pool.times_us)
         return template.expected_gain() * math.exp(-gap / template.spread)
 
     def _next_template(self, names: Sequence[str]) -> str:
-        untried = [name for name in names if not (self._templates[name].pool.taken or name in self._prior_gaps)]
+        untried = [name for name in names if not self._templates[name].pool.taken]
+        if sum(template.pool.taken for template in self._templates.values()) < _LEADERS_TRIALS:
+            untried = [name for name in untried if name not in self._prior_gaps]
         if untried or len(names) == 1 or self._sampler == "exhaustive":
             return (untried or names)[0]
         if self._sampler == "random":
@@ -130,7 +155,7 @@ class Search:
         """Legal candidates that were never asked, claimed or told. Fewer than `count` once they run out."""
         candidates: list[Candidate] = []
         with _one_thread():
-            while len(candidates) < count and (names := list(self._open_templates())):
+            while len(candidates) < count and (names := self._contenders()):
                 name = self._next_template(names)
                 candidates.append(Candidate(name, self._templates[name].ask(self._trials_left())))
                 self._forget_outlook()
@@ -170,7 +195,7 @@ class Search:
         """The expected gain from the next few trials, as a fraction of the best time."""
         if self._likely_gain is None:
             with _one_thread():
-                promise = max(map(self._promise, self._open_templates()), default=0.0)
+                promise = max(map(self._promise, self._contenders()), default=0.0)
             self._likely_gain = -math.expm1(-_NEXT_TRIALS * promise)
         return self._likely_gain
 
@@ -190,7 +215,8 @@ class Search:
     @property
     def converged(self) -> bool:
         if self._is_converged is None:
-            self._is_converged = self._has_converged()
+            with _one_thread():
+                self._is_converged = self._has_converged()
         return self._is_converged
 
     def _has_converged(self) -> bool:

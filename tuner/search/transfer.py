@@ -2,57 +2,32 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
 from tuner.backends.device import Device
-from tuner.database.rows import DeviceModel, Race, Trial
+from tuner.database.rows import Race, Trial
 from tuner.database.store import Database
 from tuner.definitions import Operator
 from tuner.errors import BadInputError
-from tuner.search.priors import Observations, Prior
+from tuner.search.history import History, SearchKey, finalists_of, shipped
+from tuner.search.priors import MOST_PRIORS, Observations, Prior
 from tuner.space import Candidate, Space
 from tuner.workloads import registry
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Workload, make_workload, split_text
 
-SearchKey = tuple[str, str]  # a workload's text and a device's key
-Result = Mapping[str, Any]  # has a template, a schedule and a time_us
-_MOST_PRIORS = 12
 _MOST_TRIALS = 300  # the fastest, from each search
+_MOST_SEARCHES = 96  # that are read in looking for priors
 # Distances are counted in doublings of one size.
 _OTHER_CHOICE = 1.5
 _OTHER_DEVICE = 2.0
-_REACH = 6.0  # how much farther than the nearest prior another may be
-
-
-def _finalists(race: Mapping[str, Any]) -> list[Result]:
-    return [*race["finalists"], {"template": race["template"], "schedule": race["schedule"], "time_us": race["own_us"]}]
-
-
-@cache
-def _shipped_rows() -> list[dict[str, Any]]:
-    exports = sorted(
-        (file for file in files("search_spaces.results").iterdir() if file.name.endswith(".jsonl")), key=str
-    )
-    return [json.loads(line) for file in exports for line in file.read_bytes().splitlines() if line.strip()]
-
-
-def _shipped_finalists() -> dict[SearchKey, list[Result]]:
-    races = (row for row in _shipped_rows() if row.get("table") == Race.table)
-    return {(row["workload"], row["device"]): _finalists(row) for row in races}
-
-
-def _shipped_devices() -> dict[str, Device]:
-    rows = (row for row in _shipped_rows() if row.get("table") == DeviceModel.table)
-    return {row["device"]: DeviceModel(device=row["device"], description=row["description"]).described for row in rows}
+_REACH = 6.0  # how much farther than a template's nearest prior another may be
 
 
 def _features(key: SearchKey) -> dict[str, float]:
@@ -94,16 +69,17 @@ class _Index:
             distances[np.fromiter(column, int)] -= 2 * np.minimum(np.fromiter(column.values(), float), value)
         return distances
 
-    def nearest(self, here: SearchKey, observe: Callable[[SearchKey], Observations]) -> list[tuple[SearchKey, Prior]]:
+    def nearest(self, here: SearchKey, measured: Callable[[SearchKey], Iterable[Prior]]) -> list[Prior]:
+        """The nearest for each template. Where one has only just come to take a workload, its own lie farther off."""
         searches, distances = list(self._totals), self._distances(here)
-        priors: list[tuple[SearchKey, Prior]] = []
-        limit = math.inf
-        for row in np.argsort(distances, kind="stable"):
-            if distances[row] > limit or len(priors) == _MOST_PRIORS:
-                break
-            if any((observations := observe(searches[row])).values()):
-                priors.append((searches[row], Prior(observations, float(distances[row]), searches[row][1] == here[1])))
-                limit = min(limit, distances[row] + _REACH)
+        priors, counts, limits = list[Prior](), Counter[str](), dict[str, float]()
+        for row in np.argsort(distances, kind="stable")[:_MOST_SEARCHES].tolist():
+            distance = float(distances[row])
+            for prior in measured(searches[row]):
+                wanted = [name for name in prior.bests_us if counts[name] < MOST_PRIORS]
+                if wanted := [name for name in wanted if distance <= limits.setdefault(name, distance + _REACH)]:
+                    counts.update(wanted)
+                    priors.append(replace(prior, distance=distance, is_same_device=searches[row][1] == here[1]))
         return priors
 
 
@@ -112,7 +88,12 @@ def nearest_priors(here: SearchKey, others: Sequence[tuple[SearchKey, Observatio
     numbered = {(workload, f"{device} {at}"): each for at, ((workload, device), each) in enumerate(others)}
     operator = here[0].partition(":")[0]
     alike = [key for key in numbered if key[0].partition(":")[0] == operator]
-    return [prior for _, prior in _Index(alike).nearest(here, numbered.__getitem__)]
+    return _Index(alike).nearest(here, lambda key: [Prior(numbered[key])])
+
+
+def sizes_of(workload: str) -> dict[str, float]:
+    """What two workloads of one shape share, whatever their types and epilogues."""
+    return {name: value for name, value in _features((workload, "")).items() if name.endswith("]")}
 
 
 def _space_of(operator: Operator, text: str, device: Device, template: str) -> Space | None:
@@ -132,12 +113,12 @@ class Transfer:
         self._database = database
         self._last_rowids = {Trial.table: 0, Race.table: 0}
         self._by_operator: defaultdict[str, _Index] = defaultdict(_Index)
-        self._shipped, self._shipped_devices = _shipped_finalists(), _shipped_devices()
-        for key in self._shipped:
-            self._note(key)
+        self._histories: dict[str, History] = {}  # by the kind of device
+        self._read: dict[tuple[SearchKey, str], list[Prior]] = {}  # by the search and where it is kept
 
     def _note(self, key: SearchKey) -> None:
         self._by_operator[key[0].partition(":")[0]].add(key)
+        self._read.pop((key, "database"), None)
 
     def _catch_up(self) -> None:
         for table, seen in self._last_rowids.items():
@@ -147,8 +128,18 @@ class Transfer:
                 self._note((row["workload"], row["device"]))
             self._last_rowids[table] = newest["last"]
 
-    def _results(self, key: SearchKey, hashes: Mapping[str, str], stale_only: bool) -> list[Result]:
-        """Each schedule's newest trial; or without any, as in a snapshot, the finalists of the search's race."""
+    def _history(self, device_kind: str) -> History:
+        if device_kind not in self._histories:
+            self._histories[device_kind] = shipped(device_kind)
+            for key in self._histories[device_kind].searches:
+                self._note(key)
+        return self._histories[device_kind]
+
+    def _stored(self, key: SearchKey, left_out: Mapping[str, str]) -> Observations:
+        """Each schedule's newest trial; or without any, as in a snapshot, the finalists of the search's race.
+
+        `left_out` gives the source hashes of templates whose trials are not wanted.
+        """
         # SQLite takes the other columns from the row that has the maximum.
         statement = (
             "SELECT template, schedule, time_us, source_hash, max(created_at) FROM trials "
@@ -156,31 +147,38 @@ class Transfer:
             f"ORDER BY time_us NULLS LAST LIMIT {_MOST_TRIALS}"
         )
         if trials := list(self._database.query(statement, key)):
-            return [
-                trial | {"schedule": json.loads(trial["schedule"])}
+            return {
+                Candidate(trial["template"], json.loads(trial["schedule"])): trial["time_us"]
                 for trial in reversed(trials)
-                if not (stale_only and trial["source_hash"] == hashes.get(trial["template"]))
-            ]
-        races = self._database.newest_races(*key)
-        return _finalists(vars(races[0])) if races else self._shipped.get(key, [])
+                if trial["source_hash"] != left_out.get(trial["template"])
+            }
+        return next(map(finalists_of, self._database.newest_races(*key)), {})
 
-    def priors(self, workload: Workload, device: Device) -> list[Prior]:
+    def priors(self, workload: Workload, device: Device, leaves_out_shape: bool = False) -> list[Prior]:
         """The most relevant first. They leave out the workload's own current trials, which are its history."""
         self._catch_up()
-        templates = registry.templates(workload.operator).values()
+        operator, here = workload.operator, (workload.text, device.key)
+        history = self._history(device.kind)
+        templates = registry.templates(operator).values()
         hashes = {each.name: each.source_hash for each in templates if each.device_kind == device.kind}
-        here, devices = (
-            (workload.text, device.key),
-            self._shipped_devices | self._database.devices() | {device.key: device},
-        )
+        devices = history.devices | self._database.devices() | {device.key: device}
 
-        def observe(key: SearchKey) -> Observations:
+        def as_priors(key: SearchKey, searches: Iterable[Observations]) -> list[Prior]:
+            space_of = cache(partial(_space_of, operator, key[0], devices[key[1]]))
+            known = ({c: time_us for c, time_us in each.items() if c.template in hashes} for each in searches)
+            return [Prior(observations, space_of=space_of) for observations in known]
+
+        def measured(key: SearchKey) -> list[Prior]:
             if key[1] not in devices or devices[key[1]].kind != device.kind:
-                return {}
-            results = [each for each in self._results(key, hashes, key == here) if each["template"] in hashes]
-            return {Candidate(each["template"], each["schedule"]): each["time_us"] for each in results}
+                return []
+            if leaves_out_shape and sizes_of(key[0]) == sizes_of(workload.text):
+                return []
+            if (key, "results") not in self._read:
+                self._read[key, "results"] = as_priors(key, history.searches.get(key, ()))
+            if key == here:
+                return as_priors(key, [self._stored(key, hashes)]) + self._read[key, "results"]
+            if (key, "database") not in self._read:
+                self._read[key, "database"] = as_priors(key, [self._stored(key, {})])
+            return self._read[key, "database"] + self._read[key, "results"]
 
-        return [
-            replace(prior, space_of=partial(_space_of, workload.operator, text, devices[device_key]))
-            for (text, device_key), prior in self._by_operator[workload.operator.name].nearest(here, observe)
-        ]
+        return self._by_operator[operator.name].nearest(here, measured)
