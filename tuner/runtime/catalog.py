@@ -4,9 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tuner.backends.device import Device
 from tuner.database.rows import Race
 from tuner.database.store import DamagedRowError, Database
 from tuner.definitions import Operator
@@ -112,9 +114,12 @@ class Catalog:
             self._races[workload, device] = without_withdrawn(races[0], withdrawn)
         return self._races[workload, device]
 
-    def devices_with(self, workload: str) -> list[str]:
-        by_device = self._workloads_by_device(workload.partition(":")[0])
-        return sorted(key for key, tuned in by_device.items() if workload in tuned and self.race(workload, key))
+    def devices_with(self, operator_name: str) -> list[str]:
+        return sorted(self._workloads_by_device(operator_name))
+
+    @cached_property
+    def devices(self) -> dict[str, Device]:
+        return dict(self.read(lambda database: list(database.devices().items())))
 
     def neighbours(self, operator: Operator, device: str) -> Neighbours:
         tuned = self._workloads_by_device(operator.name).get(device, ())

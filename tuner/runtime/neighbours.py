@@ -1,8 +1,9 @@
 """Finds the tuned workloads on either side of one that was not tuned."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,13 @@ class _Family:
         band = self.sizes[start:end]
         return start + np.flatnonzero(((band >= least) & (band <= greatest)).all(1))
 
-    def nearest(self, own: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> int | None:
-        """By the product of the sizes' ratios. It looks close by first, so that a large family stays quick."""
-        for radius in (1.2, 3, np.inf):
-            inside = self.within(np.maximum(least, own / radius), np.minimum(greatest, own * radius))
+    def by_distance(self, own: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> Iterator[int]:
+        """Nearest first, by the product of the sizes' ratios. It looks close by first, so a large family is quick."""
+        for inner, outer in pairwise((0, 1.2, 3, np.inf)):
+            inside = self.within(np.maximum(least, own / outer), np.minimum(greatest, own * outer))
             distances = _ratios(self.sizes[inside], own).prod(1)
-            if len(inside) and distances.min() <= radius:
-                return int(inside[distances.argmin()])
-        return None
+            ring = (inner < distances) & (distances <= outer)
+            yield from inside[ring][distances[ring].argsort(kind="stable")].tolist()
 
 
 class Neighbours:
@@ -72,25 +72,41 @@ class Neighbours:
     def _family(self, workload: Workload) -> _Family | None:
         return self._families.get(self._locate(workload.text)[0])
 
-    def around(self, workload: Workload) -> dict[str, float]:
+    def _sizes(self, workload: Workload) -> np.ndarray:
+        return np.array([workload[name] for name in self._size_names], float)
+
+    def around(self, workload: Workload, is_usable: Callable[[str], object] = bool) -> dict[str, float]:
         """The neighbours with their logarithmic distances, nearest first. Empty if one side has none, or none is near.
 
         They are the nearest with no size larger, the nearest with no size smaller, and the nearest in the box that
-        those two span: on a grid, that may be another of its corners.
+        those two span: on a grid, that may be another of its corners. If a stray record has pushed out every corner
+        that is near, the nearest such corner is added.
         """
         # A schedule is known to be right at other sizes only because finalists are checked at a ragged one.
         if not (family := self._family(workload)) or not any(self._operator.problem().ragged(workload)):
             return {}
-        own = np.array([workload[name] for name in self._size_names], float)
-        below, above = family.nearest(own, own / FAR, own), family.nearest(own, own, own * FAR)
+        own = self._sizes(workload)
+
+        def nearest(least: np.ndarray, greatest: np.ndarray) -> int | None:
+            return next((at for at in family.by_distance(own, least, greatest) if is_usable(family.texts[at])), None)
+
+        below, above = nearest(own / FAR, own), nearest(own, own * FAR)
         if below is None or above is None:
             return {}
-        nearest = family.nearest(own, family.sizes[below], family.sizes[above])
-        ratios = {at: _ratios(family.sizes[at], own) for at in (nearest, below, above) if at is not None}
-        if all(ratio.max() > NEAR for ratio in ratios.values()):
-            return {}
-        distances = {family.texts[at]: max(float(np.log(ratio).sum()), 1e-12) for at, ratio in ratios.items()}
+        found = [at for at in (nearest(family.sizes[below], family.sizes[above]), below, above) if at is not None]
+        if (_ratios(family.sizes[found], own).max(1) > NEAR).all():
+            if (near := nearest(own / NEAR, own * NEAR)) is None:
+                return {}
+            found.append(near)
+        logarithms = np.log(_ratios(family.sizes[found], own)).sum(1).clip(min=1e-12).tolist()
+        distances = {family.texts[at]: distance for at, distance in zip(found, logarithms, strict=True)}
         return dict(sorted(distances.items(), key=lambda item: item[1]))
+
+    def nearby(self, workload: Workload) -> Iterator[str]:
+        """Every tuned workload that could lend to this one or borrow with it, nearest first."""
+        if family := self._family(workload):
+            own = self._sizes(workload)
+            yield from (family.texts[at] for at in family.by_distance(own, own / FAR, own * FAR))
 
     def closest_points(self, workload: Workload, ranges: SizeRanges) -> list[dict[str, int]]:
         """For each tuned workload in or near the ranges, the sizes within them that are closest to its own."""

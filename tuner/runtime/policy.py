@@ -2,10 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from itertools import product
+from functools import cache, partial
+from itertools import islice, product
+from operator import truediv
 from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qs, urlencode
@@ -16,14 +18,16 @@ from tuner.database.rows import Race
 from tuner.definitions import Template
 from tuner.errors import BadInputError, TunerError
 from tuner.runtime import finalists, settings
+from tuner.runtime.binaries import can_be_built_ahead, other_binaries
 from tuner.runtime.catalog import Catalog, catalog, refresh_if_changed
 from tuner.runtime.neighbours import SizeRanges
 from tuner.space import Candidate
 from tuner.support.paths import PathLike
 from tuner.workloads import registry
 from tuner.workloads.applicability import template_allowing, usable_templates
-from tuner.workloads.workload import Workload, make_workload, split_text
+from tuner.workloads.workload import Workload
 
+_MOST_LENDERS = 32  # that are asked where no neighbour's schedule can run
 Choices = Mapping[str, Candidate | None]  # by race: the finalist that a graph runs, or None if the record is vetoed
 
 
@@ -50,6 +54,13 @@ class Resolution:
         """Whether the workload has no usable record of its own, and tuning could give it one."""
         has_own = self.race is not None and self.race.workload == self.workload.text and self.outcome != Outcome.STALE
         return not has_own and self.outcome != Outcome.DISABLED and bool(usable_templates(self.workload, self.device))
+
+    def variants(self, varying: Collection[str]) -> list["Resolution"]:
+        """This schedule at a size for each other binary that it may need, as it is lent along these sizes."""
+        if not (self.template and self.race and varying):
+            return []
+        workloads = other_binaries(self.template, self.race, self.device, varying)
+        return [replace(self, workload=workload, outcome=Outcome.BORROWED) for workload in workloads]
 
 
 @dataclass(frozen=True)
@@ -95,21 +106,43 @@ class Policy:
     def _catalog(self) -> Catalog:
         return self.records or catalog(self.database)
 
-    def resolve(self, workload: Workload, device: Device) -> Resolution:
-        """Raises only under TUNER_STRICT."""
+    def judge(self, workload: Workload, device: Device) -> Resolution:
+        """As `resolve`, but with no complaint about stale records or those of other devices."""
         records = self._catalog
         if records.disables(workload.text):
             return Resolution(workload, device, Outcome.DISABLED)
         if race := records.race(workload.text, device.key):
             return self._from_own_record(workload, device, race)
-        if inferred := self._from_neighbours(workload, device):
-            return inferred
-        if others := records.devices_with(workload.text):
-            settings.warn_once(
-                ("other device", self.database),
-                f"{self.database} has {workload} for {others[0]}, but not for {device.key}; running untuned",
-            )
-        return Resolution(workload, device, Outcome.MISS)
+        return self._from_neighbours(workload, device) or Resolution(workload, device, Outcome.MISS)
+
+    def resolve(self, workload: Workload, device: Device) -> Resolution:
+        """Raises only under TUNER_STRICT."""
+        found = self.judge(workload, device)
+        if found.outcome == Outcome.STALE:
+            cause = f"the record of {workload} in {self.database} is stale: revalidate it, or tune it again"
+            settings.fall_back(("stale", self.database), TunerError(cause))
+        elif found.outcome == Outcome.MISS and (others := self.elsewhere(workload, device)):
+            self._complain_of_other_devices(workload, device, others)
+        return found
+
+    def elsewhere(self, workload: Workload, device: Device) -> list[str]:
+        """The other devices that have a record of the workload, or records on both sides of it."""
+        records, operator = self._catalog, workload.operator
+        return [
+            key
+            for key in records.devices_with(operator.name)
+            if key != device.key
+            and (records.race(workload.text, key) or records.neighbours(operator, key).around(workload))
+        ]
+
+    def _complain_of_other_devices(self, workload: Workload, device: Device, others: Sequence[str]) -> None:
+        topic = "other device", self.database
+        cause = f"{self.database} has {workload} for {others[0]}, but not for {device.key}"
+        if threads := thread_count(device, map(self._catalog.devices.get, others)):
+            remedy = f"torch uses {device.cores} now, so set OMP_NUM_THREADS={threads}, or tune with --threads"
+            settings.fall_back(topic, TunerError(f"{cause}: {remedy} {device.cores}"))
+        else:
+            settings.warn_once(topic, f"{cause}; running untuned")
 
     def reachable(self, workload: Workload, ranges: SizeRanges, device: Device) -> list[Resolution]:
         """Every record that a call could resolve to as the sizes in `ranges` vary, and the other fields stay fixed."""
@@ -144,8 +177,6 @@ class Policy:
                     return replace(unserved, outcome=Outcome.VETOED)
             if template := _template_for(workload, device, race):
                 return Resolution(workload, device, Outcome.HIT, race, template)
-        cause = f"the record of {race.workload} in {self.database} is stale: revalidate it, or tune it again"
-        settings.fall_back(("stale", self.database), TunerError(cause))
         return unserved
 
     def _log_speedup(self, race: Race) -> float:
@@ -153,44 +184,50 @@ class Policy:
         measured = math.log(race.baseline_us / race.own_us) if race.baseline_us > 0 < race.own_us else 0.0
         return measured if self._wins(race) else min(measured, 0.0)
 
+    def _usable_race(self, workload: Workload, device: Device, text: str) -> Race | None:
+        """The record of another size, unless it is stale or disabled."""
+        race = self._catalog.race(text, device.key)
+        return race if race and _source_is_current(workload, race) and not self._catalog.disables(text) else None
+
+    def _lent(self, workload: Workload, device: Device, races: Iterable[Race]) -> Resolution | None:
+        """The first winner that can run here. A schedule that the search would have left out is the last resort."""
+        winners = [race for race in races if self._log_speedup(race) > 0 and race.id not in self.vetoed]
+        for heuristics, race in product((True, False), winners):
+            template = _template_for(workload, device, race, heuristics)
+            if template and can_be_built_ahead(template, workload, race, device):
+                return Resolution(workload, device, Outcome.BORROWED, race, template)
+        return None
+
     def _from_neighbours(self, workload: Workload, device: Device) -> Resolution | None:
         """Interpolates the speed-up between tuned sizes. If it is above 1, borrows the nearest legal schedule."""
         if not (self.borrow and settings.borrowing()):
             return None
-        records = self._catalog
-        neighbours = []
-        for text, distance in records.neighbours(workload.operator, device.key).around(workload).items():
-            race = records.race(text, device.key)
-            if not (race and _source_is_current(workload, race)) or records.disables(text):
-                return None
-            if race.id in self.vetoed:
-                return Resolution(workload, device, Outcome.VETOED, race)
-            neighbours.append((self._as_served(race, device), distance))
-        if not neighbours:
+        tuned = self._catalog.neighbours(workload.operator, device.key)
+        usable = cache(partial(self._usable_race, workload, device))
+        if not (distances := tuned.around(workload, usable)):
             return None
-        interpolated = sum(self._log_speedup(race) / distance for race, distance in neighbours)
-        if not self._wins(neighbours[0][0]) or interpolated <= 0:
-            loser = next(race for race, _ in neighbours if self._log_speedup(race) <= 0)
-            return Resolution(workload, device, Outcome.TORCH_WON, loser)
-        winners = [race for race, _ in neighbours if self._log_speedup(race) > 0]
-        # A schedule that the search would have left out at this size is the last resort.
-        for heuristics, race in product((True, False), winners):
-            template = _template_for(workload, device, race, heuristics)
-            if template and _shares_binaries(template, workload, device, race):
-                return Resolution(workload, device, Outcome.BORROWED, race, template)
-        return None
+        races = [self._as_served(race, device) for race in map(usable, distances) if race]
+        if vetoed := next((race for race in races if race.id in self.vetoed), None):
+            return Resolution(workload, device, Outcome.VETOED, vetoed)
+        speedups = list(map(self._log_speedup, races))
+        if self._wins(races[0]) and sum(map(truediv, speedups, distances.values())) > 0:
+            farther = filter(None, map(usable, islice(tuned.nearby(workload), _MOST_LENDERS)))
+            lent = self._lent(workload, device, races)
+            if lent := lent or self._lent(workload, device, (self._as_served(race, device) for race in farther)):
+                return lent
+        loser = next((race for race, speedup in zip(races, speedups, strict=True) if speedup <= 0), None)
+        return loser and Resolution(workload, device, Outcome.TORCH_WON, loser)
+
+
+def thread_count(device: Device, others: Iterable[Device | None]) -> int | None:
+    """That of the first of the others that is this same processor."""
+    same = (other for other in others if other and replace(other, cores=device.cores).key == device.key)
+    return next((other.cores for other in same if backend(device.kind).USES_HOST_CORES), None)
 
 
 def _source_is_current(workload: Workload, race: Race) -> bool:
     template = registry.templates(workload.operator).get(race.template)
     return template is not None and template.source_hash == race.source_hash
-
-
-def _shares_binaries(template: Template, workload: Workload, device: Device, neighbour: Race) -> bool:
-    """Whether borrowing needs no compile. Some templates compile a size into their binaries."""
-    tuned = make_workload(workload.operator, split_text(neighbour.workload)[1], device.kind)
-    sources = template.implementation().sources
-    return list(sources(workload, neighbour.schedule, device)) == list(sources(tuned, neighbour.schedule, device))
 
 
 def _template_for(workload: Workload, device: Device, race: Race, heuristics: bool = True) -> Template | None:
