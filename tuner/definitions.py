@@ -15,7 +15,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tuner.source import Source, with_headers
-from tuner.support.code_digest import c_digest, files_of_module, python_digest
+from tuner.support.code_digest import WHOLE, Code, c_digest, python_digest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +28,16 @@ if TYPE_CHECKING:
 
 Arguments = tuple[Any, ...]
 Call = Callable[..., Sequence["Tensor"]]  # takes a problem's arguments, and allocates and returns its outputs
+
+# What of the engine decides a kernel's results, by the kernel's suffix: how it is compiled, and how it is launched.
+_TRITON_CODE = [(f"tuner.backends.cuda.triton_{part}", WHOLE) for part in ("source", "compiler", "module")]
+_ENGINE_CODE = {
+    ".c": [("tuner.backends.cpu.compiler", "flags")],
+    ".cu": [("tuner.backends.cuda.compiler", "_options")],
+    ".py": _TRITON_CODE,
+}
+_GPU_LAUNCH = Path(__file__).with_name("program") / "launch.h"
+_TENSOR_MAPS = "tuner.backends.cuda.tensor_maps"  # counts for the templates that import it
 
 
 def lazy(name: str) -> Callable[[], Any]:
@@ -98,21 +108,38 @@ class Template:
     kernel_folder: Path | None = None  # where kernels lie, if not beside the launch code
     extensions: tuple[str, ...] = ()  # the operator's extension fields that the template implements
 
-    @cached_property
+    def _code(self) -> tuple[Code, Code]:
+        """The template's own code, and the engine's code for its kinds of kernel."""
+        loader = self.implementation
+        if not (isinstance(loader, partial) and loader.func is resolve_name):
+            return Code([], []), Code([], [])
+        module = loader.args[0].partition(":")[0]
+        own = Code([(module, WHOLE)], [module.partition(".")[0], _TENSOR_MAPS], self.kernel_folder)
+        engine = [name for path in own.kernels for name in _ENGINE_CODE[path.suffix]]
+        return own, Code(engine, [module for module, _ in engine])
+
+    @property
     def source_files(self) -> tuple[Path, ...]:
         """The launch code, with what it imports from its own package, and the kernels that they name."""
-        loader = self.implementation
-        module = loader.args[0].partition(":")[0] if isinstance(loader, partial) and loader.func is resolve_name else ""
-        return tuple(dict.fromkeys([*self.files, *(files_of_module(module, self.kernel_folder) if module else ())]))
+        own, _ = self._code()
+        return tuple(dict.fromkeys([*self.files, *own.modules.values(), *own.kernels]))
+
+    @cached_property
+    def modules(self) -> tuple[str, ...]:
+        """Those whose code counts in the hash."""
+        return tuple(module for code in self._code() for module in code.modules)
 
     @cached_property
     def source_hash(self) -> str:
         """Changes whenever earlier measurements of the template stop being evidence. Comments do not count."""
-        digest = hashlib.sha256(self.version.encode())
-        for path in self.source_files:
-            parts = [python_digest(path)] if path.suffix == ".py" else [c_digest(t) for _, t in with_headers(path)]
-            digest.update("".join(parts).encode())
-        return digest.hexdigest()[:16]
+        own, engine = self._code()
+        parts, files = [self.version], [*self.files, *own.kernels]
+        if own.modules:
+            parts += [own.digest, engine.digest]
+            files += [_GPU_LAUNCH] if self.device_kind == "cuda" else []
+        for path in files:
+            parts += [python_digest(path)] if path.suffix == ".py" else [c_digest(t) for _, t in with_headers(path)]
+        return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, eq=False)

@@ -146,37 +146,4 @@ TUNER_API int tuner_lift_limits(const TunerDriver* driver, int device_index, voi
     result = driver->cuFuncSetAttribute(kernel, TUNER_CU_LARGE_CLUSTERS, 1);
   return tuner_checked(driver, result, "lift the limits of", name);
 }
-
-static inline int tuner_encode_map(const TunerDriver* driver, const TunerRecipe* r, void* address, TunerTensorMap* map) {
-  const int result =
-      r->im2col ? driver->cuTensorMapEncodeIm2col(map, r->type, r->rank, address, r->sizes, r->strides, r->lower,
-                                                  r->upper, r->box[0], r->box[1], r->steps, 0, r->swizzle, r->promotion, 0)
-                : driver->cuTensorMapEncodeTiled(map, r->type, r->rank, address, r->sizes, r->strides, r->box, r->steps,
-                                                 0, r->swizzle, r->promotion, 0);
-  // Drivers up to 13.1 set a bit that is wrong for a tensor of under 128 KiB. Triton and CUTLASS clear it too.
-  if (!result && r->small && driver->version <= 13010) map->words[1] &= ~(1ull << 21);
-  return result;
-}
-
-// Returns the driver's result. A map takes the place in the cache of any other with the same hash.
-static inline int tuner_tensor_map(TunerDriver* driver, const TunerRecipe* recipe, void* address, TunerTensorMap* map) {
-  const uint64_t golden = 0x9e3779b97f4a7c15;
-  uint64_t hash = (uint64_t)address * golden, word;
-  for (size_t at = 0; at < sizeof *recipe; at += sizeof word) {
-    memcpy(&word, (const char*)recipe + at, sizeof word);
-    hash = (hash ^ hash >> 32 ^ word) * golden;
-  }
-  TunerCachedMap* cached = &driver->maps[hash >> (64 - TUNER_MAP_CACHE_BITS)];
-  int result = 0;
-  pthread_mutex_lock(&driver->maps_lock);
-  if (cached->address == address && !memcmp(&cached->recipe, recipe, sizeof *recipe)) {
-    memcpy(map->words, cached->words, sizeof map->words);
-  } else if (!(result = tuner_encode_map(driver, recipe, address, map))) {
-    cached->address = address;
-    cached->recipe = *recipe;
-    memcpy(cached->words, map->words, sizeof map->words);
-  }
-  pthread_mutex_unlock(&driver->maps_lock);
-  return result;
-}
 #endif

@@ -2,7 +2,7 @@
 // Any thread may call any of it. A function that returns an int gives 0, or a status that `tuner_error` describes.
 #ifndef TUNER_EXECUTOR_H
 #define TUNER_EXECUTOR_H
-#include "driver.h"
+#include "launch.h"
 
 // An image, with its kernels as they are loaded on one device. It is one allocation, which `free` releases.
 typedef struct {
@@ -12,8 +12,6 @@ typedef struct {
   void* context;
   int may_overlap;  // whether the device has dependent launch, and the user allows it
 } TunerProgram;
-
-static inline const TunerStep* tuner_steps(const TunerImage* image) { return TUNER_AT(TunerStep, image, image->steps); }
 
 static inline int tuner_open_on_gpu(TunerProgram* program, int device_index) {
   const TunerDriver* driver = program->driver;
@@ -53,11 +51,6 @@ TUNER_API int tuner_open(const void* bytes, void* const* kernels, TunerDriver* d
   return status;
 }
 
-static inline void* tuner_address(const TunerSlot* slot, void* const* tensors, void* scratch) {
-  if (slot->tensor == TUNER_SCRATCH) return (char*)scratch + slot->scratch_offset;
-  return slot->tensor == TUNER_NO_TENSOR ? NULL : tensors[slot->tensor];
-}
-
 static inline pthread_key_t* tuner_scratch_key(void) {
   static pthread_key_t key;
   return &key;
@@ -95,60 +88,6 @@ static inline int tuner_run_on_cpu(const TunerProgram* program, void* const* ten
   return 0;
 }
 
-// Bit i of the result is the bit of `settled` for the slot's tensor number i.
-static inline uint32_t tuner_settled_bits(const TunerImage* image, const TunerSlot* slot, uint64_t settled) {
-  const int32_t* tensors = TUNER_AT(int32_t, image, slot->data);
-  uint32_t bits = 0;
-  for (size_t i = 0; i < slot->data_bytes / sizeof *tensors; i++)
-    if (tensors[i] >= 0 && tensors[i] < 64) bits |= (uint32_t)(settled >> tensors[i] & 1) << i;
-  return bits;
-}
-
-// The driver copies the parameters, even into a graph, so they can lie on the stack.
-static inline int tuner_launch(const TunerProgram* program, int index, void* const* tensors, void* scratch,
-                               void* stream, uint64_t settled, int may_overlap) {
-  const TunerImage* image = program->image;
-  const TunerStep* step = &tuner_steps(image)[index];
-  const char* name = TUNER_AT(char, image, step->entry);
-  TunerDriver* driver = program->driver;
-  TunerTensorMap maps[step->map_count + 1], *map = maps;
-  union { void* address; uint32_t bits; } values[step->slot_count + 1];
-  void* parameters[step->slot_count + 1];
-  for (int s = 0; s < step->slot_count; s++) {
-    const TunerSlot* slot = TUNER_AT(TunerSlot, image, step->slots) + s;
-    values[s].address = tuner_address(slot, tensors, scratch);
-    parameters[s] = &values[s];
-    if (slot->kind == TUNER_CONSTANT) {
-      parameters[s] = (void*)TUNER_AT(void, image, slot->data);
-    } else if (slot->kind == TUNER_SETTLED) {
-      values[s].bits = tuner_settled_bits(image, slot, settled);
-    } else if (slot->kind == TUNER_TENSOR_MAP) {
-      const int result = tuner_tensor_map(driver, TUNER_AT(TunerRecipe, image, slot->data), values[s].address, map);
-      if (result) return tuner_checked(driver, result, "encode a tensor map for", name);
-      parameters[s] = map++;
-    }
-  }
-
-  TunerLaunchAttribute attributes[2];
-  TunerLaunchConfig config;
-  memset(attributes, 0, sizeof attributes);
-  memcpy(config.grid, step->grid, sizeof config.grid);
-  memcpy(config.threads, step->threads, sizeof config.threads);
-  config.shared_bytes = step->shared_bytes;
-  config.stream = stream;
-  config.attributes = attributes;
-  config.attribute_count = 0;
-  if (step->cluster[0] * step->cluster[1] * step->cluster[2] > 1) {
-    attributes[config.attribute_count].id = TUNER_CU_CLUSTER;
-    memcpy(attributes[config.attribute_count++].value, step->cluster, sizeof step->cluster);
-  }
-  if (step->dependent && may_overlap) {
-    attributes[config.attribute_count].id = TUNER_CU_DEPENDENT;
-    attributes[config.attribute_count++].value[0] = 1;
-  }
-  return tuner_checked(driver, driver->cuLaunchKernelEx(&config, program->kernels[index], parameters, NULL), "launch", name);
-}
-
 // `tensors` are the addresses of the program's inputs and then of its outputs. `scratch` is aligned to 256 bytes on a
 // GPU and to 64 on a CPU, where it may also be null. The other arguments matter only on a GPU:
 // - Bit i of `settled` promises that no kernel in flight writes tensors[i], so that a kernel may load it early.
@@ -160,16 +99,19 @@ TUNER_API int tuner_run(const TunerProgram* program, void* const* tensors, void*
   const TunerAlignment* alignments = TUNER_AT(TunerAlignment, image, image->alignments);
   for (int i = 0; i < image->alignment_count; i++)
     if ((uintptr_t)tensors[alignments[i].tensor] % alignments[i].bytes) return TUNER_MISALIGNED;
-  const TunerDriver* driver = program->driver;
+  TunerDriver* driver = program->driver;
   if (!driver) return tuner_run_on_cpu(program, tensors, scratch);
 
   void* current = NULL;
   driver->cuCtxGetCurrent(&current);
   const int switches = current != program->context;
-  int status = switches ? tuner_checked(driver, driver->cuCtxPushCurrent(program->context), "switch to a device of", "cuda") : 0;
-  if (status) return status;
-  for (int i = 0; !status && i < image->step_count; i++)
-    status = tuner_launch(program, i, tensors, scratch, stream, settled, program->may_overlap && (i || !first_waits));
+  const int result = switches ? driver->cuCtxPushCurrent(program->context) : 0;
+  if (result) return tuner_checked(driver, result, "switch to a device of", "cuda");
+  int status = 0;
+  for (int i = 0; !status && i < image->step_count; i++) {
+    const int may_overlap = program->may_overlap && (i || !first_waits);
+    status = tuner_launch(driver, image, i, program->kernels[i], tensors, scratch, stream, settled, may_overlap);
+  }
   if (switches) driver->cuCtxPopCurrent(&current);
   return status;
 }

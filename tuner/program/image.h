@@ -1,6 +1,7 @@
 // A program as bytes, which image.py writes. Every offset counts from the start of the image, so it may lie anywhere.
 #ifndef TUNER_IMAGE_H
 #define TUNER_IMAGE_H
+#include <stddef.h>
 #include <stdint.h>
 
 typedef struct {
@@ -41,4 +42,11 @@ typedef struct {
 } TunerRecipe;
 
 #define TUNER_AT(type, image, offset) ((const type*)((const char*)(image) + (offset)))
+
+static inline const TunerStep* tuner_steps(const TunerImage* image) { return TUNER_AT(TunerStep, image, image->steps); }
+
+static inline void* tuner_address(const TunerSlot* slot, void* const* tensors, void* scratch) {
+  if (slot->tensor == TUNER_SCRATCH) return (char*)scratch + slot->scratch_offset;
+  return slot->tensor == TUNER_NO_TENSOR ? NULL : tensors[slot->tensor];
+}
 #endif

@@ -52,11 +52,13 @@ static inline int tuner_load_kernel(const TunerDriver* driver, int device_index,
   int result = 0;
   if (!*module) {
     void* aligned = malloc(binary->bytes);  // a string literal has no alignment, and an ELF file needs some
-    result = aligned ? driver->cuModuleLoadData(module, memcpy(aligned, binary->data, binary->bytes)) : TUNER_CU_NO_MEMORY;
+    if (aligned) memcpy(aligned, binary->data, binary->bytes);
+    result = aligned ? driver->cuModuleLoadData(module, aligned) : TUNER_CU_NO_MEMORY;
     free(aligned);
   }
   if (!result) result = driver->cuModuleGetFunction(kernel, *module, name);
-  status = result ? tuner_checked(driver, result, "load", name) : tuner_lift_limits(driver, device_index, *kernel, name);
+  status = tuner_checked(driver, result, "load", name);
+  if (!status) status = tuner_lift_limits(driver, device_index, *kernel, name);
   driver->cuCtxPopCurrent(&context);
   return status;
 }

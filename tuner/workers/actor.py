@@ -17,6 +17,7 @@ from tuner.definitions import Operator
 from tuner.errors import TunerError
 from tuner.measuring.journal import CrashReport, Journal
 from tuner.measuring.requests import MeasureRequest, Result, WorkloadFailure
+from tuner.support.code_digest import bytes_digest
 from tuner.workers.locks import device_lock
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload
@@ -45,17 +46,20 @@ def _source_hashes(operator: Operator) -> dict[str, str]:
 
 
 def pack(workload: Workload) -> bytes:
+    templates = registry.templates(workload.operator).values()
+    files = {module: bytes_digest(module) for template in templates for module in template.modules}
     try:
-        return cloudpickle.dumps((workload, _source_hashes(workload.operator)))
+        return cloudpickle.dumps((workload, files, _source_hashes(workload.operator)))
     except Exception as error:
         raise TunerError(f"it cannot be sent to a worker: {error}") from None
 
 
 def unpack(packed: bytes) -> Workload:
-    """Launch code comes from the node's own installation, so that must be the driver's."""
-    workload, expected = cloudpickle.loads(packed)
+    """Launch code comes from the node's own installation, so that must be the driver's, but for its comments."""
+    workload, files, expected = cloudpickle.loads(packed)
     installed = registry.operators().get(workload.operator.name)
-    if installed and _source_hashes(installed) != expected:
+    is_same = all(bytes_digest(module) == digest for module, digest in files.items())
+    if installed and not is_same and _source_hashes(installed) != expected:
         raise TunerError("its node has another version of the operator's templates")
     return workload
 
