@@ -46,7 +46,7 @@ def test_a_damaged_row_or_an_added_column_costs_no_other_record(db):
 def test_a_forgotten_record_is_not_found(db):
     with Database.write(make_database(db, [forgotten := race(8)])) as database:
         database.forget([forgotten])
-    assert catalog.catalog(db).devices_with(forgotten.workload) == []
+    assert catalog.catalog(db).devices_with("matmul") == []
     assert catalog.Catalog(db).race(forgotten.workload, CPU.key) is None
 
 

@@ -118,6 +118,16 @@ def test_sizes_that_a_tuned_cover_cannot_serve_get_records_of_their_own(db, monk
     assert matmul(59) in waiting(db)
 
 
+def test_provisional_records_of_the_misses_wait_for_another_race(db):
+    log_calls(db, {Shape(matmul(m), DEVICE, ("m",)): 1 for m in range(40, 200)})
+    log_misses(db, "graph", DEVICE.key, {"softmax:rows=4,cols=8,dtype=float32": 1})
+    first = waiting(db)
+    plant(db, *first, "rms_norm:rows=4,cols=8", interrupted=True)
+    assert waiting(db).keys() == first.keys()
+    plant(db, *first)
+    assert waiting(db) == {}
+
+
 def test_calls_outside_a_graph_are_covered_along_the_size_that_varies(db):
     log_calls(db, {Shape(matmul(m, n), DEVICE, None): 1 for m in range(32, 250) for n in (100, 300)})
     assert set(waiting(db)) == {matmul(m, n) for m in (32, 256) for n in (100, 300)}

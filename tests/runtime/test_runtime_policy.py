@@ -167,7 +167,7 @@ def test_a_schedule_that_only_a_heuristic_rules_out_is_borrowed_last(db, monkeyp
     assert resolved_with(lambda s: False).outcome == "miss"
 
 
-def test_a_schedule_is_not_borrowed_where_it_would_need_another_binary(db):
+def test_a_schedule_is_borrowed_where_a_few_rows_need_another_binary(db):
     def sweep(m, n):
         return f"matmul:m={m},n={n},k=64,layout=nn,dtype=float32"
 
@@ -175,7 +175,8 @@ def test_a_schedule_is_not_borrowed_where_it_would_need_another_binary(db):
     schedule = dict(template.implementation().space(parse_workload(sweep(2, 64)), cpu_device()).default())
     identity = {"template": template.name, "winner": template.name, "source_hash": template.source_hash}
     plant(db, sweep(2, 64), sweep(6, 64), sweep(2, 128), schedule=schedule, **identity)
-    assert [resolve(db, text).outcome for text in (sweep(3, 64), sweep(2, 80))] == ["miss", "borrowed"]
+    assert [resolve(db, text).outcome for text in (sweep(3, 64), sweep(2, 80))] == ["borrowed", "borrowed"]
+    assert {sweep(3, 64)} < {found.workload.text for found in resolve(db, sweep(2, 64)).variants(["m"])}
 
 
 def test_several_sizes_may_vary(db):
@@ -233,7 +234,7 @@ def stale(db):
 
 def for_other_threads(db):
     plant(db, matmul(32), matmul(48), device=OTHER_THREADS)
-    return "but not for"
+    return f"but not for .* torch uses {torch.get_num_threads()} now, so set OMP_NUM_THREADS={OTHER_THREADS.cores}"
 
 
 @pytest.mark.parametrize("spoil", [missing, damaged, foreign, stale, for_other_threads])
@@ -243,13 +244,23 @@ def test_one_warning_and_then_torch(db, spoil):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("spoil", [missing, damaged, stale])
+@pytest.mark.parametrize("spoil", [missing, damaged, stale, for_other_threads])
 def test_strict_raises_every_time(db, spoil, monkeypatch):
     monkeypatch.setenv("TUNER_STRICT", "1")
     cause = spoil(db)
     for _ in range(2):
         with pytest.raises(tuner.TunerError, match=cause):
             resolve(db, matmul(32))
+
+
+def test_strict_notices_a_range_for_other_threads_and_lets_another_processor_pass(db, monkeypatch):
+    monkeypatch.setenv("TUNER_STRICT", "1")
+    plant(db, matmul(32), matmul(64), device=OTHER_THREADS)
+    plant(db, matmul(4096), device=replace(OTHER_THREADS, name="Another"))
+    with pytest.raises(tuner.TunerError, match="OMP_NUM_THREADS"):
+        resolve(db, matmul(40))
+    with pytest.warns(tuner.TunerWarning, match="Another"):
+        assert resolve(db, matmul(4096)).outcome == "miss"
 
 
 def test_a_default_database_that_does_not_exist_yet_is_no_cause_for_a_warning(tmp_path, monkeypatch):

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import islice, product
 from pathlib import Path
 
 import click
@@ -24,13 +25,18 @@ from tuner.database.records import state_of
 from tuner.database.rows import DeviceModel, Race
 from tuner.database.store import DamagedRowError, Database
 from tuner.errors import BadInputError, BuildError
+from tuner.runtime.binaries import other_binaries
+from tuner.runtime.catalog import Catalog
+from tuner.runtime.neighbours import size_names
 from tuner.source import Source
 from tuner.support.paths import cache_folder
 from tuner.terminal.output import say
 from tuner.workloads import registry
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.filters import parse_filter
-from tuner.workloads.workload import parse_workload
+from tuner.workloads.workload import Workload, parse_workload
+
+_NEAREST = 4  # the record itself, and the other corners of its cell in a grid
 
 
 @dataclass
@@ -53,7 +59,14 @@ def _descriptions(database: Database) -> list[Device]:
     return list(dict.fromkeys(devices))
 
 
-def _plan(race: Race, devices: Sequence[Device]) -> _Plan:
+def _lent_along(workload: Workload, race: Race, records: Catalog) -> set[str]:
+    """The sizes in which the nearest records differ, and so between which the schedule may be borrowed."""
+    nearest = islice(records.neighbours(workload.operator, race.device).nearby(workload), _NEAREST)
+    pairs = product(map(parse_workload, nearest), size_names(workload.operator))
+    return {name for other, name in pairs if other[name] != workload[name]}
+
+
+def _plan(race: Race, devices: Sequence[Device], records: Catalog) -> _Plan:
     if race.workload.partition(":")[0] not in registry.operators():
         return _Plan(race, "skipped", "its operator is not installed; build an own kernel with its build() method")
     if not race.served:
@@ -66,7 +79,12 @@ def _plan(race: Race, devices: Sequence[Device]) -> _Plan:
     allowed = [(template, each) for each in devices if (template := template_allowing(workload, race.candidate, each))]
     if not allowed:
         return _Plan(race, "failed", "its schedule is not in the template's space")
-    groups = [template.implementation().sources(workload, race.schedule, device) for template, device in allowed]
+    varying = _lent_along(workload, race, records)
+    groups = [
+        template.implementation().sources(sized, race.schedule, device)
+        for template, device in allowed
+        for sized in (workload, *other_binaries(template, race, device, varying))
+    ]
     from tuner.program import executor  # it imports torch, which `tuner --help` must not
 
     groups.append([executor.source()])
@@ -115,12 +133,12 @@ def command(filter_text: str | None, output: Path | None, device: str | None, as
 
     The folder can be moved. With TUNER_CACHE set to it, tuner.ops needs no compiler. torch.compile still needs one.
     """
-    with Database.read(db) as database:
+    with Database.read(db) as database, closing(Catalog(db)) as records:
         workload_matches = parse_filter(filter_text, database.workloads() if filter_text else ())
         device_matches = device_filter(database.devices(), device)
         devices = _descriptions(database)
         plans = [
-            _plan(race, [each for each in devices if each.key == race.device])
+            _plan(race, [each for each in devices if each.key == race.device], records)
             for race in database.newest_races()
             if workload_matches(race.workload) and device_matches(race.device)
         ]

@@ -96,6 +96,8 @@ def _reachable(subgraph: Subgraph, resolution: Resolution, policy: Policy) -> li
         if is_frozen(workload):
             unfrozen = policy.reachable(workload.replace(frozen=False), ranges, resolution.device)
             found += [resolve(policy, each.workload.replace(frozen=True), each.device) for each in unfrozen]
+    for variant in (variant for each in found for variant in each.variants(subgraph.varying)):
+        kernels.load(variant, subgraph.torch_device)
     return [each for each in found if kernels.load(each, subgraph.torch_device) is not None]
 
 

@@ -141,16 +141,21 @@ def logged_calls(database: Path) -> Counter[Shape]:
     return _calls_in(_content(database))
 
 
-def open_misses(database: Database) -> list[Miss]:
-    """The compiled sites that still have no usable record, most frequent first. A graph compiled twice counts once."""
+def logged_sites(database: Path) -> Counter[tuple[str, str]]:
+    """The sites of compiled graphs, by workload and device. A graph that was compiled twice counts once."""
     by_graph: dict[tuple[str, str, str], int] = {}
-    for line in _parsed(_content(database.path), _GraphLine):
+    for line in _parsed(_content(database), _GraphLine):
         by_graph |= {(line.graph, text, line.device): count for text, count in line.counts.items()}
     totals: Counter[tuple[str, str]] = Counter()
     for (_, workload, device), count in by_graph.items():
         totals[workload, device] += count
+    return totals
+
+
+def open_misses(database: Database) -> list[Miss]:
+    """The compiled sites that still have no usable record, most frequent first."""
     return [
         Miss(workload, device, count)
-        for (workload, device), count in totals.most_common()
+        for (workload, device), count in logged_sites(database.path).most_common()
         if all(state_of(race) == "stale" for race in database.newest_races(workload, device))
     ]

@@ -35,7 +35,7 @@ def _sources(template: Template, workload: Workload, race: Race, device: Device)
 
 
 def can_be_built_ahead(template: Template, workload: Workload, race: Race, device: Device) -> bool:
-    """Whether the workload can run the race's schedule with the race's own binaries, or with one of `other_binaries`."""
+    """Whether the workload can run the race's schedule with the race's own binaries, or with `other_binaries`."""
     tuned, needed = parse_workload(race.workload), _sources(template, workload, race, device)
     if needed == _sources(template, tuned, race, device):
         return True

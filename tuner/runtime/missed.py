@@ -2,14 +2,16 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from tuner.backends.device import Device
-from tuner.database.misses import Shape, logged_calls, open_misses
+from tuner.database.misses import Shape, logged_calls, logged_sites, open_misses
+from tuner.database.rows import Race
 from tuner.database.store import Database
 from tuner.errors import BadInputError, TunerError, TunerWarning
 from tuner.runtime import traffic
@@ -55,8 +57,8 @@ def _sites(calls: Mapping[Shape, int]) -> Iterator[tuple[Device, Counter[Workloa
 
 def _resolve(policy: Policy, workload: Workload, device: Device) -> Resolution:
     try:
-        return policy.resolve(workload, device)
-    except TunerError:  # TUNER_STRICT objects to a stale record or a missing database, which tuning is about to mend
+        return policy.judge(workload, device)
+    except TunerError:  # TUNER_STRICT objects to a missing database, which tuning is about to mend
         return Resolution(workload, device, Outcome.MISS)
 
 
@@ -73,13 +75,30 @@ def _to_tune(calls: Counter[Workload], device: Device, policy: Policy) -> dict[W
     return new or dict(open_calls.most_common(_FEW_SIZES))
 
 
+def _family(text: str, device: str) -> tuple[Any, ...] | None:
+    """Equal for the workloads that differ only in their sizes."""
+    with suppress(BadInputError):
+        workload = parse_workload(text)
+        return device, _without(workload, size_names(workload.operator))
+    return None
+
+
+def _provisional(database: Database, logged: Iterable[tuple[str, str]]) -> list[Race]:
+    """The records that an earlier job for these misses may have made, and whose races must be repeated."""
+    races = [race for race in database.newest_races() if race.provisional]
+    families = set(starmap(_family, logged)) - {None} if races else set()
+    return [race for race in races if _family(race.workload, race.device) in families]
+
+
 def missed(path: Path, device_kind: str) -> Missed:
-    """Every compiled site that has no record, and a cover of the sizes that ran without one."""
+    """Every compiled site that has no record, a cover of the sizes that ran without one, and provisional records."""
     traffic.collect()
     calls = logged_calls(path)
     with Database.read(path, missing_ok=True) as database:
         compiled = open_misses(database)
         known = database.devices() | {shape.device.key: shape.device for shape in calls}
+        logged = {(shape.workload, shape.device.key) for shape in calls} | logged_sites(path).keys()
+        provisional = _provisional(database, logged)
     counts: Counter[Workload] = Counter()
     devices = set()
     with warnings.catch_warnings(action="ignore", category=TunerWarning):
@@ -95,4 +114,8 @@ def missed(path: Path, device_kind: str) -> Missed:
             with suppress(BadInputError):
                 sites[parse_workload(miss.workload)] += miss.count
                 devices.add(miss.device)
+    for race in provisional:
+        if race.device not in known or known[race.device].kind == device_kind:
+            sites[parse_workload(race.workload)] = race.count
+            devices.add(race.device)
     return Missed([Request(workload, n, origin="misses") for workload, n in (counts | sites).most_common()], devices)

@@ -15,7 +15,7 @@ from tuner.backends.device import Device
 from tuner.definitions import Arguments
 from tuner.program import Output, Program, Scratch, inputs_of
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _Strides = ctypes.c_int64 * 3  # of batches, heads and rows
@@ -90,8 +90,8 @@ def space(workload: Workload, device: Device) -> Space:
             ),
         },
         {
-            "the queries fill over half of a tile": lambda s: s.tile_rows < max(2 * _rows(w), 32),
-            "the keys fill over half of a tile": lambda s: s.tile_keys < max(2 * visible, 128),
+            "the queries fill over half of a tile": Heuristic(lambda s: s.tile_rows < max(2 * _rows(w), 32)),
+            "the keys fill over half of a tile": Heuristic(lambda s: s.tile_keys < max(2 * visible, 128)),
             "a warp has 32 rows at most, and a multiple of 16 keys": lambda s: (
                 s.tile_rows <= 32 * s.warps and s.tile_keys % (16 * _warps(s)[1]) == 0
             ),
@@ -99,11 +99,13 @@ def space(workload: Workload, device: Device) -> Space:
                 _data_registers(w, s) <= (192 if s.warps == 4 else 176)
             ),
             "the stages fit in shared memory": lambda s: _shared_bytes(w, s) <= device.shared_bytes,
-            "keys are split only to fill the device, and into two tiles or more each": lambda s: (
-                s.splits == 1
-                or (_row_tiles(w, s.tile_rows) * s.splits <= 8 * device.cores and key_tiles(s) >= 2 * s.splits)
+            "keys are split only to fill the device, and into two tiles or more each": Heuristic(
+                lambda s: (
+                    s.splits == 1
+                    or (_row_tiles(w, s.tile_rows) * s.splits <= 8 * device.cores and key_tiles(s) >= 2 * s.splits)
+                )
             ),
-            "every stage is used": lambda s: s.stages <= 2 * ceil_div(key_tiles(s), s.splits) + 1,
+            "every stage is used": Heuristic(lambda s: s.stages <= 2 * ceil_div(key_tiles(s), s.splits) + 1),
         },
     )
 

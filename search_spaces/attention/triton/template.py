@@ -26,7 +26,7 @@ from tuner.backends.device import Device
 from tuner.definitions import Arguments
 from tuner.program import Input, Output, Program, Scratch, Step, inputs_of
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _KERNEL_FILE = KERNELS / "triton/attention.py"
@@ -93,12 +93,14 @@ def space(workload: Workload, device: Device) -> Space:
             "splits": nearest_first(device.cores / _row_tiles(w, tile_rows[0]), (1, 2, 4, 8, 16, 32, 64)),
         },
         {
-            "the queries fill over half of a tile": lambda s: s.tile_rows < max(2 * _rows(w), 32),
-            "the keys fill over half of a tile": lambda s: s.tile_keys < max(2 * visible, 64),
-            "many queries have high tiles, unless they are float32": lambda s: (
-                s.tile_rows >= min(_rows(w), 64)
-                or _row_tiles(w, s.tile_rows) <= 4 * device.cores
-                or w["dtype"] == "float32"
+            "the queries fill over half of a tile": Heuristic(lambda s: s.tile_rows < max(2 * _rows(w), 32)),
+            "the keys fill over half of a tile": Heuristic(lambda s: s.tile_keys < max(2 * visible, 64)),
+            "many queries have high tiles, unless they are float32": Heuristic(
+                lambda s: (
+                    s.tile_rows >= min(_rows(w), 64)
+                    or _row_tiles(w, s.tile_rows) <= 4 * device.cores
+                    or w["dtype"] == "float32"
+                )
             ),
             "each of eight warps has 16 rows, unless the head is wide": lambda s: (
                 s.warps == 4 or s.tile_rows == 128 or width > 128
@@ -110,11 +112,13 @@ def space(workload: Workload, device: Device) -> Space:
                 s.tile_rows * s.tile_keys * width <= 512 * 32 * s.warps if w["dtype"] == "float32" else s.tile_keys > 16
             ),
             "the stages fit in shared memory": lambda s: _shared_bytes(w, s, device) <= device.shared_bytes,
-            "keys are split only to fill the device, and into two tiles or more each": lambda s: (
-                s.splits == 1
-                or (_row_tiles(w, s.tile_rows) * s.splits <= 8 * device.cores and key_tiles(s) >= 2 * s.splits)
+            "keys are split only to fill the device, and into two tiles or more each": Heuristic(
+                lambda s: (
+                    s.splits == 1
+                    or (_row_tiles(w, s.tile_rows) * s.splits <= 8 * device.cores and key_tiles(s) >= 2 * s.splits)
+                )
             ),
-            "every stage is used": lambda s: s.stages <= ceil_div(key_tiles(s), s.splits) + 1,
+            "every stage is used": Heuristic(lambda s: s.stages <= ceil_div(key_tiles(s), s.splits) + 1),
         },
         {
             "tile waste": lambda s: ceil_div(_rows(w), s.tile_rows) * s.tile_rows * key_tiles(s) * s.tile_keys,
