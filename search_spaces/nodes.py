@@ -40,6 +40,17 @@ def broadcasts_as(node: Any, shape: Sequence[Any], onto: Node) -> bool:
     return any(has_shape(node, (1,) * ones + tuple(shape)) for ones in range(most_ones + 1))
 
 
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two nodes are one, or equal views of one. After a write in place, each use gets views of its own."""
+    if first is second or not (isinstance(first, Node) and getattr(first.target, "is_view", False)):
+        return first is second
+    target, source, *rest = parts(first)
+    match parts(second):
+        case (other_target, other_source, *other_rest):
+            return other_target is target and other_rest == rest and is_same(source, other_source)
+    return False
+
+
 def sizes_of(node: Node) -> list[Term]:
     shape = value_of(node).shape
     return [size if isinstance(size, int) else Computed(aten.sym_size.int, node, i) for i, size in enumerate(shape)]

@@ -104,6 +104,10 @@ class Problem(ABC):
         """
         return ()
 
+    def settled(self) -> Sequence[int]:
+        """Positions of the arguments that, in a model, no earlier kernel of the same run writes."""
+        return self.constants()
+
     def baselines(self, workload: Workload) -> Mapping[str, Call]:
         """What to beat. With none, the default schedule is the baseline. A baseline may have `preparations` too."""
         return {"eager": self.compute}

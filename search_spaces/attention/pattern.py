@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -12,10 +12,20 @@ from search_spaces.nodes import aten, has_shape, parts
 from tuner.compiler.matching import Computed, Match, Output, Term, value_of
 
 decompositions = DECOMPOSITIONS  # the compiler looks for this name on every pattern
+_HIDDEN_FOR_CUDNN = (-65504, -65536)  # torch 2.11 gives it float16's lowest value, which bfloat16 rounds
+
+
+class Attention(NamedTuple):
+    q: Node
+    k: Node
+    v: Node
+    mask: Node | None
+    causal: bool
+    scale: float | None
 
 
 def _call(node: Node) -> tuple[Any, ...] | None:
-    """Q, K, V, mask, causal and scale, of a call without dropout."""
+    """The arguments of a call without dropout."""
     match parts(node):
         case (aten._scaled_dot_product_flash_attention_for_cpu.default, q, k, v, 0.0, causal, mask, scale):
             return q, k, v, mask, causal, scale
@@ -30,7 +40,14 @@ def _call(node: Node) -> tuple[Any, ...] | None:
     return None
 
 
-def _before_repeating(node: Node) -> Node | None:
+def attention_at(node: Node) -> Attention | None:
+    # Any other output, such as the logsumexp, is wanted by a backward pass.
+    if not (call := _call(node)) or any(parts(user) != (getitem, node, 0) for user in node.users):
+        return None
+    return None if isinstance(call[-1], Node) else Attention(*call)
+
+
+def before_repeating(node: Node) -> Node | None:
     """The tensor whose heads were each repeated to make this one, as models with grouped heads do."""
     if node.target is not aten.reshape.default:
         return None
@@ -53,12 +70,22 @@ def _filled_with(node: Node) -> Any:
     return None
 
 
-def _boolean_form(mask: Node | None) -> list[Node]:
-    """Torch turns a boolean mask into an additive one, in each layer. The kernels can take it as it was."""
+def boolean_form(attention: Node, mask: Node | None) -> Node | None:
+    """Torch turns a boolean mask into an additive one, in each layer. The kernels can take it as it was.
+
+    For one back end it also pads the rows, to align them, and expands the mask over the heads.
+    """
+    is_cudnn = attention.target is aten._scaled_dot_product_cudnn_attention.default
     match parts(mask):
-        case (aten.where.self, visible, yes, no) if (_filled_with(yes), _filled_with(no)) == (0, -math.inf):
-            return [visible]
-    return []
+        case (aten.where.self, visible, yes, no) if _filled_with(yes) == 0:
+            return visible if _filled_with(no) in (-math.inf, *(_HIDDEN_FOR_CUDNN if is_cudnn else ())) else None
+        case (aten.expand.default, source, *_):
+            return boolean_form(attention, source)
+        case (aten.slice.Tensor, padded, -1 | 3, 0, _, 1):
+            match parts(padded):
+                case (aten.constant_pad_nd.default, source, [0, _], _) if has_shape(mask, value_of(source).shape):
+                    return boolean_form(attention, source)
+    return None
 
 
 def _in_four_dimensions(mask: Node | None) -> Term:
@@ -69,13 +96,11 @@ def _in_four_dimensions(mask: Node | None) -> Term:
 
 
 def matches(node: Node) -> Iterator[Match]:
-    # Any other output, such as the logsumexp, is wanted by a backward pass.
-    if not (call := _call(node)) or any(parts(user) != (getitem, node, 0) for user in node.users):
+    if not (call := attention_at(node)):
         return
     q, k, v, mask, causal, scale = call
-    if isinstance(scale, Node):
-        return
-    for keys, values in ((_before_repeating(k), _before_repeating(v)), (k, v)):
-        for form in (*_boolean_form(mask), mask) if keys and values else ():
+    forms = [visible, mask] if (visible := boolean_form(node, mask)) else [mask]
+    for keys, values in ((before_repeating(k), before_repeating(v)), (k, v)):
+        for form in forms if keys and values else ():
             arguments = q, keys, values, _in_four_dimensions(form), causal, scale
             yield Match(arguments, dict.fromkeys(node.users, Output()))

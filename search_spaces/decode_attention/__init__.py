@@ -43,6 +43,7 @@ OPERATORS = [
         bytes_moved=_bytes_moved,
         templates=gpu_templates("decode_attention"),
         contradiction=_contradiction,
+        pattern=lazy("search_spaces.decode_attention.pattern"),
         left_to_torch="several new tokens; a cache that grows or rolls; a mask that is added, or differs by head",
     )
 ]

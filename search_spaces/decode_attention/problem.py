@@ -117,6 +117,9 @@ class DecodeAttention(Problem):
     def mutated(self) -> Sequence[int]:
         return WRITTEN
 
+    def settled(self) -> Sequence[int]:
+        return [Operands._fields.index(name) for name in ("keys", "values", "position", "q_gain", "k_gain")]
+
     def gains_from_inductor(self, workload: Workload) -> bool:
         return True
 

@@ -5,7 +5,8 @@
 
 With `norm`, A's rows first go through an RMS norm. With `n2`, and perhaps `n3`, the output's last columns come from
 a second and a third weight, which are read where they lie. `scaling` says what one scale of 8-bit inputs covers, and
-`fast_accum` allows float8 products to be summed in the tensor cores' own, lower precision.
+`fast_accum` allows float8 products to be summed in the tensor cores' own, lower precision. 8-bit weights
+alone have scales of the dtype, unless `float32_scales`.
 """
 
 from search_spaces.common import EPILOGUE_FIELDS, FLOAT_TYPES, FROZEN, NORMS, built_in_template, element_bytes
@@ -80,6 +81,9 @@ def _contradiction(w: Workload) -> str | None:
         "a norm or joined weights need batch=1, and inputs of the dtype": (
             (w["norm"] == "none" and not w["n2"]) or (w["batch"] == 1 and float_inputs)
         ),
+        "float32_scales needs 8-bit weights, and inputs of a 16-bit dtype": (
+            not w["float32_scales"] or (float_inputs and is_quantised(w) and not int4 and w["dtype"] != "float32")
+        ),
         "scaling needs quantised inputs": w["scaling"] == "row" or not float_inputs,
         "scaling=block needs inputs=float8, and k in whole blocks": (
             w["scaling"] != "block" or (w["inputs"] == "float8" and w["k"] % SCALE_BLOCK == 0)
@@ -105,6 +109,7 @@ OPERATORS = [
             fields.flag("tf32"),
             fields.operand_type("weights"),
             fields.Field("group", _read_group, INT4_GROUPS[0]),
+            fields.flag("float32_scales", extension=True),
             fields.operand_type("inputs"),
             fields.choice("scaling", "row", "tensor", "block", extension=("block",)),
             fields.flag("fast_accum"),

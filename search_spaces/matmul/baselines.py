@@ -51,9 +51,10 @@ def _packed_mkl(workload: Workload) -> Call:
 
 
 def _int8_weights(*arguments: Any) -> Sequence[Tensor]:
-    x, linear = Operands(*arguments), torch.ops.aten._weight_int8pack_mm
-    result = finished(linear(x.a, x.b.t(), x.b_scale), x.bias, x.residual, x.activation)
-    return [result if x.b2 is None else result.mul_(linear(x.a, x.b2.t(), x.b2_scale))]
+    x: Any = Operands(*arguments)
+    linear = torch.ops.aten._weight_int8pack_mm
+    result = finished(linear(x.a, x.b.t(), x.b_scale.to(x.a.dtype)), x.bias, x.residual, x.activation)
+    return [result if x.b2 is None else result.mul_(linear(x.a, x.b2.t(), x.b2_scale.to(x.a.dtype)))]
 
 
 def _composed(plain: Call) -> Call:

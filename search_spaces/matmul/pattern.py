@@ -1,6 +1,6 @@
-"""Matmuls, with the bias, residual and activation that follow them, and with other matmuls of the same input."""
+"""Matmuls, with the norm before them, the bias, residual and activation after them, and others of the same input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import torch
@@ -8,10 +8,14 @@ from torch.fx import Node
 
 from search_spaces.epilogue_pattern import activation_after, residual_after
 from search_spaces.matmul.operands import Operands
+from search_spaces.matmul.pattern_decompositions import DECOMPOSITIONS
 from search_spaces.matmul.pattern_operands import Linear, flattened, linear_at
 from search_spaces.nodes import aten, has_shape, next_step, parts, prims, reshaped, sizes_of
+from search_spaces.rows.pattern_norms import rms_norm_before
+from search_spaces.rows.pattern_shapes import as_matrix
 from tuner.compiler.matching import Computed, InFormat, Match, Output, Term, is_constant, nodes_in, value_of
 
+decompositions = DECOMPOSITIONS  # the compiler looks for this name on every pattern
 _RECASTS = (aten.reshape.default, prims.convert_element_type.default)
 _INT4_BLOCK_COLUMNS = 64  # torch packs this many columns together for AVX-512, and half as many for AVX2
 
@@ -71,14 +75,14 @@ def _same_input(first: Linear, second: Linear) -> bool:
     return origin(first) == origin(second) and has_shape(first.source, value_of(second.source).shape)
 
 
-def _later_siblings(node: Node, linear: Linear) -> list[Linear]:
-    """The matmuls after this node that have the same A, each with its bias."""
+def _siblings(linear: Linear) -> dict[Node, Linear]:
+    """The matmuls that have this one's A, itself too, each with its bias. They are in order, by their first nodes."""
     recasts, readers = _recast_from(linear.source)[-1:], set[Node]()
     for recast in recasts:
         recasts += [user for user in recast.users if user.target in _RECASTS]
-        readers.update(user for user in recast.users if user > node)
-    found = [one for reader in sorted(readers) for one in _with_bias(reader)[:1]]
-    return [one for one in found if _same_input(linear, one)]
+        readers.update(recast.users)
+    found = {reader: one for reader in sorted(readers) for one in _with_bias(reader)[:1]}
+    return {reader: one for reader, one in found.items() if _same_input(linear, one)}
 
 
 def _shared_a(first: Linear, *others: Linear) -> Term:
@@ -105,26 +109,53 @@ def _gated(gate: Linear, up: Linear) -> Iterator[Linear]:
 
 
 def _can_join(linear: Linear, first: Linear) -> bool:
-    """Weights are concatenated once, so they must be constants. A matmul with an epilogue of its own stays apart."""
-    terms = linear.operands
-    if (
-        terms.residual
-        or next(_epilogues(linear)) is not linear
-        or not is_constant([terms.b, terms.bias, terms.b_scale])
-    ):
+    """A matmul with an epilogue of its own stays apart."""
+    if linear.operands.residual or next(_epilogues(linear)) is not linear:
         return False
     ours, theirs = (Operands(*value_of(one.operands)) for one in (linear, first))
-    if ours.a.ndim != 2 or (ours.b.dtype, ours.dtype, ours.is_int4) != (theirs.b.dtype, theirs.dtype, theirs.is_int4):
+    kinds = [(x.b.dtype, x.dtype, x.fast_accum, x.is_int4 and len(x.b_scale)) for x in (ours, theirs)]  # type: ignore[arg-type]
+    return ours.a.ndim == 2 and kinds[0] == kinds[1]
+
+
+def _weights(linear: Linear) -> list[Term]:
+    return [linear.operands.b, linear.operands.bias, linear.operands.b_scale]
+
+
+def _can_concatenate(linear: Linear) -> bool:
+    """Weights are concatenated once, so they must be constants."""
+    x = Operands(*value_of(linear.operands))
+    if not is_constant(_weights(linear)) or (x.a_scale is not None and x.a_scale.ndim == 2):
         return False
-    if ours.is_int4:
-        groups = [len(one.b_scale) for one in (ours, theirs) if one.b_scale is not None]
-        return ours.b.dtype == torch.uint8 and groups[0] == groups[1] and linear.columns % _INT4_BLOCK_COLUMNS == 0
-    return True
+    return not x.is_int4 or (x.b.dtype == torch.uint8 and linear.columns % _INT4_BLOCK_COLUMNS == 0)
 
 
-def _joined(group: Sequence[Linear]) -> Match:
+def _is_stored(node: Node) -> bool:
+    """Whether the node is a constant or a recast input of the graph, and so cannot wait for a sibling's output."""
+    is_recast = node.target in _RECASTS or getattr(node.target, "is_view", False)
+    return node.op == "placeholder" or is_constant(node) or (is_recast and _is_stored(node.all_input_nodes[0]))
+
+
+def _sliced(group: Sequence[Linear], operands: Operands) -> Match:
     """One matmul, such as for Q, K and V, whose output is sliced by columns."""
-    first, columns = group[0].operands, [one.columns for one in group]
+    columns = [one.columns for one in group]
+    slices = {
+        one.node: one.given(Computed(aten.slice.Tensor, Output(), 1, end - width, end))
+        for one, width, end in zip(group, columns, accumulate(columns), strict=True)
+    }
+    return Match(operands._replace(a=_shared_a(*group)), slices)
+
+
+def _in_place(group: Sequence[Linear]) -> Match:
+    others = {
+        name.format(number): term
+        for number, one in enumerate(group[1:], 2)
+        for name, term in zip(("b{}", "bias{}", "b{}_scale"), _weights(one), strict=True)
+    }
+    return _sliced(group, group[0].operands._replace(joined=True, **others))
+
+
+def _concatenated(group: Sequence[Linear]) -> Match:
+    first = group[0].operands
 
     def transposed(matrix: Term) -> Term:
         return Computed(aten.permute.default, matrix, [1, 0])
@@ -139,28 +170,74 @@ def _joined(group: Sequence[Linear]) -> Match:
     if bias:
         biases = [one.operands.bias or Computed(aten.new_zeros.default, bias, [one.columns]) for one in group]
         bias = Computed(aten.cat.default, biases)
-    slices = {
-        one.node: one.given(Computed(aten.slice.Tensor, Output(), 1, end - width, end))
-        for one, width, end in zip(group, columns, accumulate(columns), strict=True)
-    }
-    return Match(first._replace(a=_shared_a(*group), b=b, bias=bias, b_scale=b_scale), slices)
+    return _sliced(group, first._replace(b=b, bias=bias, b_scale=b_scale))
+
+
+def _joins(node: Node, siblings: Mapping[Node, Linear]) -> Iterator[Match]:
+    """Frozen weights are concatenated. Up to three others are read in place, in a match at the first of them."""
+    first = siblings[node]
+    group = {at: one for at, one in siblings.items() if len(siblings) > 1 and _can_join(one, first)}
+    constants = [one for at, one in group.items() if at >= node and _can_concatenate(one)]
+    stored = [
+        one
+        for one in group.values()
+        if type(one.columns) is int and all(map(_is_stored, nodes_in(_weights(one))))
+        if bool(one.operands.bias) == bool(first.operands.bias)
+    ]
+    if constants[1:] and constants[0] is first:
+        yield _concatenated(constants)
+    if stored[1:] and stored[0] is first and len(constants) < len(stored):
+        yield _in_place(stored[:3])
 
 
 def _match(linear: Linear) -> Match:
     return Match(linear.operands, {linear.node: linear.given(Output())})
 
 
-def matches(node: Node) -> Iterator[Match]:
-    readings = _with_bias(node)
-    if readings:
-        first = readings[0]
-        siblings = _later_siblings(node, first)
-        for other in siblings:
-            yield from map(_match, (*_gated(first, other), *_gated(other, first)))
-        if siblings and _can_join(first, first) and (others := [one for one in siblings if _can_join(one, first)]):
-            yield _joined([first, *others])
+def _with_stored_scales(match: Match) -> Iterator[Match]:
+    """Torchao keeps the scales of int8 weights in float32, and without freezing rounds them in every call."""
+    x, stored = Operands(*match.arguments), dict[str, Term]()
+    for name, term in x._asdict().items() if x.a_scale is None else ():
+        if name.endswith("_scale") and term is not None:
+            chain, vector = _recast_from(next(nodes_in(term))), value_of(term)
+            source, types = chain[-1], {value_of(node).dtype for node in chain} - {vector.dtype}
+            is_vector = has_shape(source, vector.shape) or has_shape(source, (*vector.shape, 1))
+            if is_constant(source) or not is_vector or not types == {value_of(source).dtype} == {torch.float32}:
+                return
+            stored[name] = InFormat(flattened(source))
+    if stored:
+        yield Match(x._replace(**stored), match.replacements)
+
+
+def _same_rows_from(node: Node) -> Node:
+    """The first tensor that has the node's rows. A slice may take all there is, as of the last of one token."""
+    source = node.all_input_nodes[0] if node.target in (aten.reshape.default, aten.slice.Tensor) else None
+    if source is None or value_of(source).ndim == 0:
+        return node
+    kept = (
+        value_of(node).shape
+        if node.target is aten.slice.Tensor
+        else (*value_of(source).shape[:-1], value_of(node).shape[-1])
+    )
+    return _same_rows_from(source) if has_shape(source, kept) else node
+
+
+def _without_norm(node: Node, readings: Sequence[Linear]) -> Iterator[Match]:
+    if node in (siblings := _siblings(readings[0])):
+        for other in (one for at, one in siblings.items() if at > node):
+            yield from map(_match, (*_gated(readings[0], other), *_gated(other, readings[0])))
+        yield from _joins(node, siblings)
     for linear in readings:
         yield from map(_match, _epilogues(linear))
+
+
+def matches(node: Node) -> Iterator[Match]:
+    if readings := _with_bias(node):
+        found = [each for one in _without_norm(node, readings) for each in (*_with_stored_scales(one), one)]
+        if norm := rms_norm_before(_same_rows_from(readings[0].source)):
+            first = {"a": as_matrix(norm.source, norm.source), "norm": norm.norm, "gain": norm.gain, "eps": norm.eps}
+            yield from (Match(Operands(*one.arguments)._replace(**first), one.replacements) for one in found)
+        yield from found
     bare, addend = linear_at(node)
     if bare and addend:
         yield Match(bare.operands, {node: Computed(aten.add.Tensor, Output(), addend)})

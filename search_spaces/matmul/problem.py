@@ -47,12 +47,14 @@ def _weight_fields(x: Operands) -> dict[str, Any] | None:
         return {"weights": "int4", "group": group, "layout": "t", "bias": x.bias is not None} if fits else None
     if b.dtype in _QUANTISED:
         shape = (k // SCALE_BLOCK, ceil_div(n, SCALE_BLOCK)) if _scaling(x) == "block" else (n,)
-        fits = _has(scale, shape, torch.float32 if a.dtype in _QUANTISED else a.dtype, a)
+        fits = _has(scale, shape, torch.float32, a) or (x.a_scale is None and _has(scale, shape, a.dtype, a))
     else:
         fits = scale is None and b.dtype == a.dtype
     if not fits or b.shape != (*a.shape[:-2], k, n) or not (layout := layout_of(b.shape, b.stride(), "t")):
         return None
-    return {"weights": type_name(b.dtype), "layout": layout, "bias": x.bias is not None, "scaling": _scaling(x)}
+    is_wider = scale is not None and x.a_scale is None and scale.dtype != a.dtype
+    scales = {"scaling": _scaling(x), "float32_scales": is_wider}
+    return {"weights": type_name(b.dtype), "layout": layout, "bias": x.bias is not None, **scales}
 
 
 def _inputs_fit(x: Operands) -> bool:
@@ -119,7 +121,7 @@ def _product(x: Operands) -> Tensor:
             return torch.mm(a, b) if b.ndim == 2 else torch.bmm(a, b)
         return torch.addmm(x.bias, a, b) if b.ndim == 2 else torch.baddbmm(x.bias, a, b)
     if x.a_scale is None:
-        product = int4.multiply(a, b, scale) if x.is_int4 else torch.mm(a, b.to(a.dtype)) * scale
+        product = int4.multiply(a, b, scale) if x.is_int4 else torch.mm(a, b.to(a.dtype)) * scale.to(a.dtype)
     elif a.dtype != torch.int8 and (biased := _scaled_mm(x, x.a_scale, scale)) is not None:
         return biased
     else:
@@ -181,7 +183,7 @@ class Matmul(Problem):
         def scales(typical: float, *shape: int) -> Tensor:
             values = torch.rand(shape, generator=generator, device=generator.device).add_(0.5).mul_(typical)
             values = values[:1].expand(shape) if w["scaling"] == "tensor" else values
-            return values if quantised_inputs else values.to(dtype)
+            return values if quantised_inputs or w["float32_scales"] else values.to(dtype)
 
         def weights(n: int) -> tuple[Tensor, Tensor | None]:
             typical = 1 / _TYPICAL_SIZES.get(w["weights"], 1)
@@ -232,6 +234,9 @@ class Matmul(Problem):
 
     def constants(self) -> Sequence[int]:
         return WEIGHTS
+
+    def settled(self) -> Sequence[int]:
+        return [at for at, name in enumerate(Operands._fields) if name.startswith("b") or name == "gain"]
 
     def least_error(self, dtype: torch.dtype) -> float:
         """Where TF32 is allowed, cuBLAS may still use full precision, and so be no sample of TF32's error."""

@@ -13,6 +13,7 @@ from search_spaces.nodes import (
     broadcasts_as,
     has_shape,
     is_tensor,
+    keeps_precision,
     next_step,
     parts,
     reshaped,
@@ -114,6 +115,18 @@ def _quotients(node: Node) -> Iterator[tuple[Node, Node, float]]:
                 yield numerator, spread, float(eps)
 
 
+def _rms_quotients(node: Node) -> Iterator[tuple[_Rows, float]]:
+    for numerator, spread, eps in _quotients(node):
+        if (rows := _mean_square(spread)) and rows.source is unwidened(numerator):
+            yield rows, eps
+
+
+def _centred_quotients(node: Node) -> Iterator[tuple[_Rows, float]]:
+    for numerator, spread, eps in _quotients(node):
+        if (rows := _centred(numerator)) and rows == _variance(spread):
+            yield rows, eps
+
+
 def _is_parameter(node: Node | None) -> bool:
     """Whether the node comes from one input of the graph by steps that cannot involve a residual sum."""
     return not node or all(len(node.all_input_nodes) == 1 and _is_parameter(n) for n in node.all_input_nodes)
@@ -131,19 +144,50 @@ def _vector(parameter: Node | None) -> Term:
     return parameter and InFormat(parameter if value_of(parameter).ndim == 1 else reshaped(parameter, [-1]))
 
 
+class RmsNorm(NamedTuple):
+    """A norm along the last axis, in the terms of the operators that may begin with one."""
+
+    source: Term
+    norm: str
+    gain: Term
+    eps: float
+
+
+def _before_conversions(node: Any, dtype: torch.dtype) -> Any:
+    return _before_conversions(node.args[0], dtype) if keeps_precision(node, dtype) else node
+
+
+def _gain(factor: Node, dtype: torch.dtype) -> tuple[str, Node]:
+    """The kind of norm that multiplies by this factor, and its stored gain."""
+    match parts(_before_conversions(factor, dtype)):
+        case (aten.add.Tensor, gain, 1, 1):
+            return "rms_1p", _before_conversions(gain, dtype)
+    return "rms", factor if value_of(factor).dtype == dtype else unwidened(factor)
+
+
+def rms_norm_before(result: Node) -> RmsNorm | None:
+    """The norm with a gain whose result the node is, if its input and its gain have the node's type."""
+    dtype, shape = value_of(result).dtype, value_of(result).shape
+    match parts(_before_conversions(result, dtype)):
+        case (aten.mul.Tensor, Node() as first, Node() as second) if is_tensor(first) and is_tensor(second):
+            for quotient, factor in ((first, second), (second, first)):
+                for rows, eps in _rms_quotients(_before_conversions(quotient, dtype)):
+                    norm, gain = _gain(factor, dtype)
+                    fits = (
+                        rows.reduced == 1 and has_shape(rows.source, shape) and broadcasts_as(gain, shape[-1:], result)
+                    )
+                    if fits and value_of(rows.source).dtype == value_of(gain).dtype == dtype:
+                        return RmsNorm(rows.source, norm, _vector(gain), eps)
+    return None
+
+
 @dataclass(frozen=True)
 class Norm:
     centred: bool
 
     def matches(self, node: Node) -> Iterator[Match]:
-        for numerator, spread, eps in _quotients(node):
-            if self.centred:
-                rows = _centred(numerator) if _centred(numerator) == _variance(spread) else None
-            else:
-                rows = _mean_square(spread)
-                rows = rows if rows and rows.source is unwidened(numerator) else None
-            if rows:
-                yield from self._matches(node, rows, eps)
+        for rows, eps in (_centred_quotients if self.centred else _rms_quotients)(node):
+            yield from self._matches(node, rows, eps)
 
     def _matches(self, quotient: Node, rows: _Rows, eps: float) -> Iterator[Match]:
         # Under autocast the result stays in float32, and so the workload is of float32 too.

@@ -39,11 +39,11 @@ ACTIVATIONS = [
 
 @BOTH_TYPES
 def test_activations_fuse_in_every_spelling_and_look_alikes_do_not(dtype):
-    def function(x, bias, *weights):
-        return [activate(F.linear(x, weight, bias)) for (_, activate), weight in zip(ACTIVATIONS, weights, strict=True)]
+    def function(weight, bias, *inputs):
+        return [activate(F.linear(x, weight, bias)) for (_, activate), x in zip(ACTIVATIONS, inputs, strict=True)]
 
     expected = ["matmul:m=6,n=4,k=8,bias=true" + (f",activation={name}" if name else "") for name, _ in ACTIVATIONS]
-    assert matched(function, (2, 3, 8), (4,), *[(4, 8)] * len(ACTIVATIONS), dtype=dtype) == expected
+    assert matched(function, (4, 8), (4,), *[(2, 3, 8)] * len(ACTIVATIONS), dtype=dtype) == expected
 
 
 def test_matmul_layouts_batches_and_biases():
@@ -59,13 +59,12 @@ def test_matmul_layouts_batches_and_biases():
         )
 
     assert matched(function, (6, 8), (8, 4), (4,), (5, 5), (2, 6, 8)) == [
-        "matmul:m=6,n=4,k=8,layout=nn",
+        "matmul:m=6,n=8,k=8,layout=nn,n2=4",  # the first and the last
         "matmul:m=6,n=4,k=8,layout=tt",
         "matmul:m=6,n=4,k=8,layout=nn,bias=true,activation=relu",
         "matmul:m=6,n=4,k=8,layout=nn,bias=true",
         "matmul:m=6,n=4,k=8,batch=2,layout=nn,bias=true",
         "matmul:m=5,n=5,k=5",
-        "matmul:m=6,n=4,k=8,layout=nn",
     ]
 
 

@@ -71,13 +71,17 @@ class Projections(nn.Module):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_projections_of_one_input_are_joined_only_when_their_weights_are_constants(dynamic):
+def test_projections_of_one_input_are_concatenated_if_frozen_and_else_read_in_place(dynamic):
     model, (x,) = Projections().eval(), tensors((2, 7, 8))
     assert first_options(model, x, freezing=True, dynamic=dynamic) == [
         "matmul:m=14,n=11,k=8,bias=true,frozen=true",
         "matmul:m=14,n=5,k=8,bias=true,activation=gelu,frozen=true",
     ]
-    assert len(first_options(model, x, dynamic=dynamic)) == 4
+    assert first_options(model, x, dynamic=dynamic) == [
+        "matmul:m=14,n=9,k=8,bias=true,n2=3",
+        "matmul:m=14,n=2,k=8",
+        "matmul:m=14,n=5,k=8,bias=true,activation=gelu",
+    ]
 
 
 def test_zero_pads_fold_into_a_convolution_unless_they_come_first_or_crop():
@@ -197,12 +201,10 @@ def test_attention_takes_a_boolean_mask_as_it_is():
         (
             "llama",
             [
-                "rms_norm:rows=7,cols=32",
-                "matmul:m=7,n=64,k=32,frozen=true",
+                "matmul:m=7,n=64,k=32,norm=rms,frozen=true",
                 "attention:batch=1,heads=2,queries=7,keys=7,dim=16,kv_heads=1,mask=full",
                 "matmul:m=7,n=32,k=32,residual=true,frozen=true",
-                "rms_norm:rows=7,cols=32",
-                "matmul:m=7,n=64,k=32,activation=silu,gated=true,frozen=true",
+                "matmul:m=7,n=64,k=32,activation=silu,gated=true,norm=rms,frozen=true",
                 "matmul:m=7,n=32,k=64,residual=true,frozen=true",
                 "rms_norm:rows=7,cols=32",
             ],

@@ -63,6 +63,7 @@ def test_quantised_layers_fuse_as_plain_ones_do(scheme, types, freezing, monkeyp
     if "dynamic" in scheme and not freezing:  # each layer quantises its own copy, and only freezing merges those
         mlp = [{"n=64", "activation=silu"}, {"n=64"}]
     shared = {"matmul:m=5", "k=64", *types, *["frozen=true"] * freezing}
+    shared |= {"float32_scales=true"} if scheme == "int8" and not freezing else set()
     expected = [fields | shared for fields in (*projections, {"n=64", "bias=true", "residual=true"}, *mlp)]
     assert [set(name.split(",")) for name in found] == expected
 

@@ -83,7 +83,7 @@ def test_a_template_that_lists_no_extension_is_offered_no_workload_that_sets_one
         "matmul:m=5,n=48,k=64,activation=gelu,gated=true,frozen=true",
         "matmul:m=5,n=48,k=64,activation=silu,gated=true,norm=rms,frozen=true",
         "matmul:m=1,n=80,k=64,bias=true,n2=16,n3=32,norm=rms_1p,frozen=true,dtype=bfloat16",
-        "matmul:m=2,n=80,k=64,n2=16,norm=rms,weights=int8,dtype=bfloat16",
+        "matmul:m=2,n=80,k=64,n2=16,norm=rms,weights=int8,float32_scales=true,dtype=bfloat16",
         "matmul:m=2,n=80,k=64,n2=16,n3=16,weights=int4",
         "matmul:m=5,n=48,k=64,weights=float8,inputs=float8,scaling=tensor,fast_accum=true,dtype=bfloat16",
         "matmul:m=5,n=144,k=256,weights=float8,inputs=float8,scaling=block,dtype=bfloat16",

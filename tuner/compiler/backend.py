@@ -9,27 +9,24 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from tuner.compiler import counting, explain, freezing
+from tuner.compiler.epsilons import fix_epsilons
 from tuner.compiler.inductor_pass import apply_plan, passes_in
-from tuner.compiler.matching import value_of
+from tuner.compiler.left_matmuls import pad_matmuls, reduce_vector_products
 from tuner.compiler.planning import Plan, Planner
-from tuner.compiler.sites import aten, patterns, prepared_graphs
+from tuner.compiler.sites import patterns, prepared_graphs
 from tuner.errors import BadInputError
-from tuner.torch_internals.core import detect_fake_mode, module_of
+from tuner.torch_internals.core import module_of
 from tuner.torch_internals.dynamo import aot_config
 from tuner.torch_internals.inductor import (
     CustomGraphPass,
     InductorBackend,
-    V,
     compile_fx,
     compile_fx_inner,
     inductor_config,
-    joint_graph,
-    pad_mm,
     select_decomp_table,
-    stable_topological_sort,
 )
 
-_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_PADDING, _DESCENT = "shape_padding", "coordinate_descent_tuning"
 
 
 def _setting(config: Mapping[str, Any], name: str) -> Any:
@@ -43,12 +40,17 @@ def _freezes(config: Mapping[str, Any]) -> bool:
 def _run_inductor(
     compile_graph: Callable[..., Any], config: Mapping[str, Any], module: GraphModule, inputs: Sequence[Any]
 ) -> Any:
-    """AOTAutograd's cache is off, as a hit there would skip `compile_graph`. Padding waits until after the matcher."""
+    """AOTAutograd's cache is off, as a hit there would skip `compile_graph`.
+
+    Two rewrites of matmuls would hide them from the matcher, and so wait for it: see `left_matmuls`.
+    """
+    fix_epsilons(module)
     added = {op: rule for _, pattern in patterns() for op, rule in getattr(pattern, "decompositions", {}).items()}
     with inductor_config.patch(dict(config)):
         decompositions = {**select_decomp_table(), **added}
+    compile_graph = inductor_config.patch(_DESCENT, _setting(config, _DESCENT))(compile_graph)
     with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        return compile_fx(module, inputs, compile_graph, {**config, "shape_padding": False}, decompositions)
+        return compile_fx(module, inputs, compile_graph, {**config, _PADDING: False, _DESCENT: False}, decompositions)
 
 
 def compile_through(
@@ -73,15 +75,6 @@ def compile_through(
 def inductor_settings(mode: str | None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Read and checked as for the default backend."""
     return InductorBackend(mode, dict(options or {}), None).config
-
-
-def _pad_matmuls(graph: Graph) -> None:
-    """Gives the matmuls that stay with torch the padding that Inductor would have given them before the matcher ran."""
-    outputs = [value_of(node) for node in graph.nodes if node.target in _MATMULS]
-    if inductor_config.pattern_matcher and any(pad_mm.check_device(output, output) for output in outputs):
-        with inductor_config.patch(shape_padding=True), V.set_fake_mode(detect_fake_mode(outputs)):
-            joint_graph.patterns.apply(graph)
-        stable_topological_sort(graph)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +106,7 @@ class Compiler:
     on_plan: Callable[[Plan], None] = explain.report
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        rewrite = partial(self._rewrite, pads=_setting(self.config, "shape_padding"))
+        rewrite = partial(self._rewrite, pads=_setting(self.config, _PADDING), reduces=_setting(self.config, _DESCENT))
         if not _freezes(self.config):
             return _run_inductor(partial(_rewrite_and_compile, rewrite), self.config, module, inputs)
         ours = _BeforeFreezing(rewrite, passes_in(_setting(self.config, "joint_custom_post_pass")))
@@ -121,12 +114,14 @@ class Compiler:
         run = partial(_run_inductor, partial(_compile_planned, ours.plans), config)
         return freezing.with_weights_attached(run, module, inputs)
 
-    def _rewrite(self, graph: Graph, pads: bool) -> Plan:
+    def _rewrite(self, graph: Graph, pads: bool, reduces: bool) -> Plan:
         plan = self.planner.plan(graph)
         self.on_plan(plan)
         apply_plan(graph, plan)
+        if reduces:
+            reduce_vector_products(graph)
         if pads:
-            _pad_matmuls(graph)
+            pad_matmuls(graph)
         module_of(graph).recompile()
         return plan
 

@@ -197,6 +197,8 @@ def swap_in(graph: Graph, subgraphs: Iterable[Subgraph], policy: Policy, decisio
             with graph.inserting_before(max(subgraph.match.replacements)):
                 call = _add_site(graph, subgraph, decided.get(subgraph), policy, constants)
                 replacements |= {old: _add_term(graph, new, call) for old, new in subgraph.match.replacements.items()}
+            for write in subgraph.match.writes:
+                graph.erase_node(write)
         for old, new in replacements.items():
             old.replace_all_uses_with(new)
         stable_topological_sort(graph)  # a site with several outputs stands where the last of them stood

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
+from operator import getitem
 from typing import Any
 
 import torch
@@ -84,8 +85,12 @@ def mutates(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
 def _moves_data_only(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is aten.clone.default
+    return _is_view(node) or node.target is aten.clone.default
 
 
 def graph_key(graph: Graph) -> str:
@@ -117,6 +122,27 @@ def with_ancestors(nodes: Iterable[Node], boundary: Iterable[Node] = ()) -> set[
             found.add(node)
             waiting += node.all_input_nodes
     return found
+
+
+def _with_bases(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes and what they are views of, since a graph may take the same view more than once."""
+    found = list(nodes)
+    for node in found:
+        found += node.all_input_nodes[:1] if _is_view(node) else []
+    return set(found)
+
+
+def _is_read_only_before(tensor: Node, region: set[Node], may_stay: set[Node], inputs: set[Node]) -> bool:
+    """Whether a call may write an input early: whatever else reads its old value is needed for the call's arguments."""
+    holders, readers = [tensor], set[Node]()
+    for holder in holders:
+        for user in holder.users:
+            if _is_view(user) or user.target is getitem:
+                holders.append(user)
+            elif user not in region or (user in may_stay and not region.issuperset(user.users)):
+                readers.add(user)
+    readers = {reader for reader in readers if reader not in inputs and not isinstance(value_of(reader), SymInt)}
+    return not readers or readers <= with_ancestors(inputs)
 
 
 def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -170,8 +196,9 @@ class _Finder:
 
     def _region(self, match: Match) -> tuple[frozenset[Node], frozenset[Node]] | None:
         """The nodes that would go, and those that may stay. None if others need the former, or a write splits them."""
-        inputs = set(nodes_in([match.arguments, list(match.replacements.values())]))
-        region = with_ancestors(match.replacements, inputs | self._sizes)
+        inputs = _with_bases(nodes_in([match.arguments, list(match.replacements.values())]))
+        written = [write.all_input_nodes[1] for write in match.writes]
+        region = with_ancestors([*match.replacements, *written], inputs | self._sizes)
         if len({self._writes_so_far[node] for node in region if not is_constant(node)}) > 1:
             return None
 
@@ -181,8 +208,18 @@ class _Finder:
                 node in inputs or node in match.replacements or (recasts and is_input_recast(node.all_input_nodes[0]))
             )
 
-        may_stay = {node for node in region if is_constant(node) or is_input_recast(node)}
+        @cache
+        def is_bookkeeping(node: Node) -> bool:
+            """Made from masks and positions alone. Layers share such nodes once common ones are merged."""
+            if node not in region:
+                return getattr(value_of(node), "dtype", torch.int64) in (torch.bool, torch.int64)
+            return node.op == "call_function" and all(map(is_bookkeeping, node.all_input_nodes))
+
+        may_stay = {node for node in region if is_constant(node) or is_input_recast(node) or is_bookkeeping(node)}
+        region.update(match.writes)
         if not all(region.issuperset(node.users) for node in region - may_stay):
+            return None
+        if not all(_is_read_only_before(write.all_input_nodes[0], region, may_stay, inputs) for write in match.writes):
             return None
         seen_through = frozenset(may_stay - match.replacements.keys())
         return frozenset(region - seen_through), seen_through
@@ -214,7 +251,7 @@ class _Finder:
 
 
 def find_subgraphs(graph: Graph) -> list[Subgraph]:
-    """Every subgraph, the largest first: by arithmetic, and then by nodes. Many of them overlap.
+    """Every subgraph, the largest first: by the inputs that it updates, its arithmetic, and its nodes. Many overlap.
 
     So a residual sum goes to the matmul before it, where it is nearly free, rather than to the norm after it.
     """
@@ -223,9 +260,11 @@ def find_subgraphs(graph: Graph) -> list[Subgraph]:
         subgraphs = [
             subgraph for node in graph.nodes if node.op == "call_function" for subgraph in finder.subgraphs_at(node)
         ]
-    return sorted(
-        subgraphs, key=lambda subgraph: (-subgraph.workload.operator.flops(subgraph.workload), -len(subgraph.nodes))
-    )
+
+    def size(subgraph: Subgraph) -> tuple[float, ...]:
+        return len(subgraph.match.writes), subgraph.workload.operator.flops(subgraph.workload), len(subgraph.nodes)
+
+    return sorted(subgraphs, key=size, reverse=True)
 
 
 def without_overlap(subgraphs: Sequence[Subgraph], *preferences: Callable[[Subgraph], object]) -> list[Subgraph]:
