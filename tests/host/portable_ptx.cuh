@@ -6,10 +6,11 @@
 namespace host {
 
 // The checker fills guard bands and new tensors with ones, so a read of them shows even if its value goes unused.
+// A single byte proves nothing, since it may be an int8 of -1.
 inline void read_global(void* to, const void* from, int bytes) {
   note_global_load(from, bytes);
   require(uintptr_t(from) % bytes == 0, "misaligned global load");
-  require(memcmp(from, "\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff", bytes),
+  require(bytes == 1 || memcmp(from, "\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff", bytes),
           "read outside a tensor, or of memory that nothing wrote");
   memcpy(to, from, bytes);
 }

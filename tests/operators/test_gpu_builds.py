@@ -28,6 +28,7 @@ WORKLOADS = {
         "matmul:m=999,n=1000,k=1000,layout=nn,tf32=true,dtype=float32",
         "matmul:m=4,n=8192,k=2048,weights=int4,group=64",
         ATTENTION + "queries=777,dim=64,causal=true",
+        "decode_" + ATTENTION + "dim=256,dtype=float16",
         CONV + "channels=3",
         "softmax:rows=999,cols=5000",
     ],
@@ -41,6 +42,8 @@ WORKLOADS = {
     H100: [
         "matmul:m=512,n=4096,k=1024,weights=int8,inputs=int8,gated=true,activation=silu",
         ATTENTION + "queries=1,dim=96",
+        "matmul:m=16,n=6144,k=4096,n2=1024,n3=1024,norm=rms,weights=float8",
+        "decode_" + ATTENTION + "dim=128,norm=rms",
     ],
     B200: [
         "matmul:m=2000,n=2048,k=1024,bias=true,activation=relu",
@@ -84,6 +87,8 @@ def drawn_workload(generator):
         [
             f"matmul:m={m},n={n},k={k},layout={generator.choice(['nt', 'nn', 'tn'])},dtype={dtype}",
             f"matmul:m={m},n={16 * n},k={32 * k},{weights}gated={generator.choice(['true', 'false'])},dtype={dtype}",
+            f"matmul:m={1 + m % 16},n={16 * n},k={32 * k},{weights}dtype={dtype}",
+            f"decode_attention:batch={1 + m % 99},heads={1 + n % 40},kv_heads=1,keys={keys},dim={8 + k % 32 * 8}",
             f"grouped_matmul:groups={generator.choice([1, 8, 256])},m={m},n={n},k={k},dtype={dtype}",
             f"attention:batch=4,heads=8,queries={rows},keys={keys},dim={8 * generator.randint(2, 32)},"
             f"mask={generator.choice(['none', 'full'])},dtype={dtype}",
