@@ -40,7 +40,7 @@ TEMPLATES = (
         "matmul.streaming.template",
         "up to 16 rows; streams 16-bit, int8, float8 or int4 weights; a norm, and every epilogue; sm_80 and newer",
         alignment_bytes=portable.VECTOR_BYTES,
-        extensions=("residual", "gated", "weights", "relu6", "norm", "n2", "n3"),
+        extensions=("residual", "gated", "weights", "relu6", "norm", "n2", "n3", "float32_scales"),
     ),
     built_in_template(
         "streaming_attention",

@@ -303,7 +303,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming
   });
   if (!early) position = load_global<int>(position_at);
   token.load(q_gain, k_gain, sizes);
-  const bool in_range = u32(position) < u32(sizes.capacity);
   auto new_key = [&](int first) { return u32(position - first) < TILE_KEYS ? 1u << position - first : 0; };
 
   // Tiles go in batches of 32. Each lane holds the mask of one, and a set of tiles is a word.
@@ -364,7 +363,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming
   }
   if (sizes.trigger == AFTER_LOADS) allow_next_kernel();
 
-  if (!in_range) softmax.mass = __uint_as_float(0x7fc00000);
   softmax.share(ring);
   merge_team([&](int quad, const Partial& partial) {
     if (sizes.splits.value == 1) return partial.finish(quad, output, place, sizes);
@@ -373,13 +371,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming
   });
 
   // No block reads the new row from the cache, so it can be written last, where no barrier waits for it.
-  if (in_range && place.first_query + place.split + team_rank() == 0 && warp == WARPS - 1)
+  const bool the_cache_has_room_for_the_token = u32(position) < u32(sizes.capacity), is_first = threadIdx.x + blockIdx.x == 0;
+  if (is_first) DEVICE_ASSERT(the_cache_has_room_for_the_token);
+  if (the_cache_has_room_for_the_token && place.first_query + place.split + team_rank() == 0 && warp == WARPS - 1)
     with_fresh_pair([&](int d, const Words& key, const Words& value) {
       store_global(cache.keys + position * cache.key_stride + d, key);
       store_global(cache.values + position * cache.value_stride + d, value);
     });
-  const bool advances = counts ? ticket == gridDim.x - 1 + (position >> 31) : length && threadIdx.x + blockIdx.x == 0;
-  if (advances) store_global(length, i64(position) + 1);
+  if (counts ? ticket == gridDim.x - 1 : length && is_first) store_global(length, i64(position) + 1);
 }
 
 // A block merges the splits of one team's queries.

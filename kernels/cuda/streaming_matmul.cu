@@ -154,7 +154,8 @@ INLINE float team_sum(u32 address) {
 struct Output {
   static constexpr bool SCALED = Unpacker::BITS == 8;
   int octet, row, column;  // the column is negative if there is no such element
-  Element bias = {}, residual = {}, scales[2] = {};
+  Element bias = {}, residual = {};
+  Scale scales[2] = {};
 
   INLINE void begin(int index, int pass, const Matrices& matrices, const Element* residuals, const Sizes& sizes) {
     const Matrix matrix = matrices.of(pass, 0);
@@ -184,9 +185,9 @@ struct Output {
 // `settled` has a bit for each of the weights and scales, which says that no kernel in flight writes it.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming_matmul(
     const Element* x, const Element* gain, const Element* residuals, Element* output,
-    const char* weights1, const Element* scales1, const Element* bias1,
-    const char* weights2, const Element* scales2, const Element* bias2,
-    const char* weights3, const Element* scales3, const Element* bias3, u32 settled, const Sizes sizes) {
+    const char* weights1, const Scale* scales1, const Element* bias1,
+    const char* weights2, const Scale* scales2, const Element* bias2,
+    const char* weights3, const Scale* scales3, const Element* bias3, u32 settled, const Sizes sizes) {
   const Matrices matrices = {{sizes.matrices[0], weights1, scales1, bias1},
                              {sizes.matrices[1], weights2, scales2, bias2},
                              {sizes.matrices[2], weights3, scales3, bias3}};

@@ -2,6 +2,9 @@
 #pragma once
 #include "portable_ptx.cuh"
 
+// As in torch's kernels, a failure prints the condition, and the next call into CUDA reports a device-side assertion.
+#define DEVICE_ASSERT(condition) assert(condition)
+
 // Only a hint. L2 is coherent, so this is safe even for memory that a kernel in flight writes.
 INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
@@ -12,11 +15,12 @@ INLINE T* pinned(T* pointer) {
   return pointer;
 }
 
-// Starts the load of a 16-bit element here. To save a register, ptxas would put off a plain one until it is needed.
+// Starts the load of one number here. To save a register, ptxas would put off a plain one until it is needed.
 template <class T>
 INLINE T load_now(const T* from) {
   T element;
-  asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(element.bits) : "l"(from) : "memory");
+  if constexpr (is_same<T, float>) asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(element) : "l"(from) : "memory");
+  else asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(element.bits) : "l"(from) : "memory");
   return element;
 }
 

@@ -8,6 +8,7 @@
 #include "unpackers.cuh"
 
 using Unpacker = WEIGHTS;
+using Scale = SCALE;
 constexpr bool INT4 = Unpacker::BITS == 4;
 constexpr int PIECE = 64 * 8 / Unpacker::BITS, STEP = PIECE * WARPS * CLUSTER;  // along k
 constexpr int OCTETS = 2 * TILES, PASS_COLUMNS = 8 * (GATED ? TILES : OCTETS);
@@ -34,7 +35,8 @@ struct Sizes {
 
 struct Matrix : MatrixSizes {
   const char* weights;
-  const Element *scales, *bias;
+  const Scale* scales;
+  const Element* bias;
 };
 
 struct Matrices {
@@ -148,8 +150,8 @@ struct WeightFetcher : Cursor {
 #pragma unroll
     for (int first = 0; first < 2 * OCTETS * GROUPS; first += 32) {
       const int vector = first + lane, octet = vector / 2 % OCTETS, at = depth() + vector / 2 / OCTETS * GROUP;
-      const Element* scales = octet % 2 ? halves[1].scales : halves[0].scales;
-      const Element* from = scales + (i64(u32(at) / GROUP) * halves[0].columns + octet_column(octet) + vector % 2 * 4) * 2;
+      const Scale* scales = octet % 2 ? halves[1].scales : halves[0].scales;
+      const Scale* from = scales + (i64(u32(at) / GROUP) * halves[0].columns + octet_column(octet) + vector % 2 * 4) * 2;
       if (vector < 2 * OCTETS * GROUPS)
         copy_async<16, false>(slot + SCALES_OFFSET + vector * 16, from, at < k && octet_column(octet) < columns_left);
     }

@@ -1,6 +1,8 @@
 #pragma once
 #include "portable_ptx.cuh"
 
+#define DEVICE_ASSERT(condition) host::require(condition, "assertion failed: " #condition)
+
 inline void prefetch_to_l2(const void*) {}
 
 template <class T>

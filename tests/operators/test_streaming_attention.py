@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 from host.devices import A100
+from host.mock_driver import KernelFaultError
 from portable_support import Bench, cuda_workload, everywhere, relaid, template_named
 
 from search_spaces.decode_attention.operands import Operands
@@ -75,14 +76,13 @@ def test_a_row_that_sees_no_key_gives_zeros_and_a_nan_spreads(torch_device):
     assert output[1].isnan().all(1).tolist() == [head == 2 for head in range(8)]
 
 
-@everywhere
 @pytest.mark.parametrize("position", [-2, 99, 2**31 - 1])
-def test_a_position_outside_the_cache_gives_nan_and_writes_only_the_counter(torch_device, position):
-    bench, workload, schedule = case("partial", torch_device)
+def test_a_position_outside_the_cache_fails_an_assertion_and_writes_no_key(position):
+    bench, workload, schedule = case("partial", "cpu")
     x = Operands(*bench.arguments(workload))
     before = x.keys.clone(), x.values.clone()
-    (output,) = bench.run(workload, schedule, x._replace(length=x.position.fill_(position)), early=True)
-    assert output.isnan().all() and x.position == position + 1
+    with pytest.raises(KernelFaultError, match="the_cache_has_room"):
+        bench.run(workload, schedule, x._replace(length=x.position.fill_(position)), seed=1, early=True)
     assert torch.equal(x.keys, before[0]) and torch.equal(x.values, before[1])
 
 

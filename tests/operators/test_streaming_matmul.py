@@ -17,7 +17,7 @@ CASES = {
     "ragged": ({"m": 3, "n": 35, "k": 333, "residual": True, "norm": "rms", "dtype": "float16"}, {}),
     "int8": ({"m": 5, "n": 70, "k": 1040, "weights": "int8", "bias": True, "activation": "relu6"}, {"cluster": 2}),
     "ragged-int8": ({"m": 2, "n": 9, "k": 75, "weights": "int8", "gated": True, "dtype": "float16"}, {}),
-    "float8": ({"m": 9, "n": 50, "k": 400, "weights": "float8", "n2": 20}, {}),
+    "float8": ({"m": 9, "n": 50, "k": 400, "weights": "float8", "n2": 20, "float32_scales": True}, {}),
     "int4": ({"m": 1, "n": 72, "k": 1280, "weights": "int4", "group": 256, "n2": 8, "n3": 24, "norm": "rms"}, {}),
     "int4-in-fours": ({"m": 11, "n": 24, "k": 576, "weights": "int4", "gated": True, "norm": "rms"}, {"tiles": 2}),
     "int4-in-twos": ({"m": 2, "n": 40, "k": 96, "weights": "int4", "residual": True, "dtype": "float16"}, {}),

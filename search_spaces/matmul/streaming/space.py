@@ -80,7 +80,7 @@ class Division:
         """An upper estimate of a thread's registers: accumulators, a piece of x, and addresses."""
         row_tiles = ceil_div(self.rows, 8)
         outputs = ceil_div(self.s.tiles * self.rows, 2 * self.s.warps * self.s.cluster)
-        addresses = {16: 44, 8: 52, 4: 56}[self.bits] + 32 * (self.w["k"] * self.bits % 128 > 0)
+        addresses = {16: 44, 8: 52, 4: 64}[self.bits] + 32 * (self.w["k"] * self.bits % 128 > 0)
         addresses += 8 * (self.w["n2"] > 0)
         return addresses + self.s.tiles * (4 + 4 * row_tiles) + (row_tiles + 1) * self.piece // 8 + 5 * outputs
 
@@ -92,7 +92,7 @@ def _usual_tiles(w: Workload, device: Device) -> int:
 
 
 def space(workload: Workload, device: Device) -> Space:
-    """The default ring takes over half of a multiprocessor, or blocks that start early crowd onto those that are free."""
+    """The default ring takes over half of a multiprocessor. Smaller blocks crowd onto those that are free first."""
     tiles = _usual_tiles(workload, device)
 
     def of(s: Any) -> Division:

@@ -60,6 +60,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
     defines = {
         **team_defines(workload, schedule, division.registers),
         "WEIGHTS": _UNPACKERS.get(workload["weights"], "unquantised"),
+        "SCALE": "float32" if workload["float32_scales"] else workload["dtype"],
         "GROUP": workload["group"],
         "RUNS": int4.gpu_inner_tiles(workload["k"]) // 2 if is_int4 else 4,
         "ALIGNED": _is_aligned(workload),
