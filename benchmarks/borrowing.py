@@ -36,7 +36,7 @@ def times_us(borrowed: Resolution, own: Resolution, torch_device: torch.device) 
     arguments = problem.make_arguments(workload, torch.Generator(torch_device).manual_seed(0))
     sets = [copy_arguments(arguments) for _ in range(ARGUMENT_SETS)]
     own = replace(own, template=template_allowing(workload, own.race.candidate, device))  # even where torch won
-    calls = kernels.bind(borrowed, torch_device, arguments), kernels.bind(own, torch_device, arguments), problem.compute
+    calls = kernels.bind(borrowed, arguments), kernels.bind(own, arguments), problem.compute
     samplers = [timer.sampler(call, sets, racing=True) for call in calls]
     rounds = [[sample() for sample in samplers] for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*rounds, strict=True)]

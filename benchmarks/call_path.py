@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import tuner
+from search_spaces.matmul.operands import Operands
 from tuner.backends import toolchain
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.rows import Race
@@ -59,14 +60,15 @@ def warm_calls(db: Path) -> dict[str, float]:
         database.add([planted(own._call((a, b, 64), {}).resolve(db).workload)])
     tuner.use(db)
     policy, op = Policy.open(db), OPS["matmul"]
-    kernel, text = kernels.bind(policy.resolve(workload, cpu_device()), a.device, (a, b, None, "none")), policy.text
+    arguments = Operands(a, b, None, "none")
+    kernel = kernels.bind(policy.resolve(workload, cpu_device()), arguments)
     assert kernel and own.lookup(a, b, 64)
     us = interleaved_us(
         {
-            "kernel": lambda: kernel(a, b, None, "none"),
+            "kernel": lambda: kernel(*arguments),
             "matmul": lambda: tuner.ops.matmul(a, b),
             "linear": lambda: tuner.ops.linear(tokens, weight),
-            "op": lambda: op(a, b, None, "none", text),
+            "op": lambda: op(a, b, None, "none"),
             "torch": lambda: torch.matmul(untuned, b),
             "miss": lambda: tuner.ops.matmul(untuned, b),
             "bare": lambda: bare(a, b, 64, tile=1),

@@ -7,7 +7,6 @@ own loops, and any operator that torch won. Where `--db` already has the records
 """
 
 import argparse
-import ctypes
 import statistics
 import tempfile
 import time
@@ -20,7 +19,7 @@ import transformers
 
 import tuner
 from tuner.backends.cpu.hardware import cpu_device
-from tuner.runtime import direct
+from tuner.runtime import chain
 
 PROMPT_TOKENS, WARM_UP_STEPS = 64, 4
 
@@ -37,13 +36,11 @@ def decoder(model: Any, forward: Callable[..., Any], cache_kind: str, steps: int
 
 def measure(step: Callable[[], None], steps: int) -> list[tuple[float, float]]:
     """Of each step: its microseconds, and those within our kernels."""
-    timing, inside = (ctypes.c_long.in_dll(direct.library(), name) for name in ("timing", "kernel_nanoseconds"))
-    timing.value, samples = 1, []
+    inside_ns, samples = chain.extension().time_in_stages, []
     for _ in range(steps):
-        inside.value, start = 0, time.perf_counter_ns()
+        before, start = inside_ns(), time.perf_counter_ns()
         step()
-        samples.append(((time.perf_counter_ns() - start) / 1e3, inside.value / 1e3))
-    timing.value = 0
+        samples.append(((time.perf_counter_ns() - start) / 1e3, (inside_ns() - before) / 1e3))
     return samples
 
 

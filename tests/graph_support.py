@@ -25,9 +25,9 @@ class AsInductorWould(Interpreter):
     def run_node(self, node):
         if getattr(node.target, "namespace", None) != "tuner":
             return super().run_node(node)
-        (text, given, sizes), _ = self.fetch_args_kwargs_from_env(node)
+        (text, given, *rest), _ = self.fetch_args_kwargs_from_env(node)
         self.calls.append(site(text).operator.name)
-        return node.target(text, list(map(_with_strides_of, given, node.meta[PLANNED].tensors)), sizes)
+        return node.target(text, list(map(_with_strides_of, given, node.meta[PLANNED].tensors)), *rest)
 
 
 def _with_strides_of(value, wanted):

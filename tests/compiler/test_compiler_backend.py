@@ -20,7 +20,6 @@ from torch.nn import functional as F
 import tuner
 from tuner.backends.discovery import device_at
 from tuner.compiler.matching import Match, Output
-from tuner.runtime import library
 from tuner.workloads import registry
 from tuner.workloads.applicability import usable_templates
 
@@ -124,7 +123,6 @@ def test_an_added_operator_may_take_a_list_of_tensors_and_a_device(db, monkeypat
     pattern = SimpleNamespace(matches=matches)
     sums = replace(base, name="sums", problem=lambda: Sums(0), templates=(template,), pattern=lambda: pattern)
     monkeypatch.setattr(registry, "operators", lambda: {"sums": sums})
-    monkeypatch.setitem(library.OPS, "sums", library._define(sums))
     plant(db, "sums:size=64")
     x, y = tensors((64,), (64,))
     with calls_counted() as calls:

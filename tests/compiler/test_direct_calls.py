@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.nn import functional as F
 
 import tuner
-from tuner.runtime import direct, kernels
+from tuner.runtime import chain, kernels
 
 pytestmark = pytest.mark.slow
 plant_panels = panels.plant_panels
@@ -61,9 +61,9 @@ def test_a_warm_graph_runs_no_python_of_ours_for_a_site_and_follows_the_switches
     plant_panels(linear_of(16), "matmul:m=16,n=8,k=24")
     plant(db, "rms_norm:rows=16,cols=24,residual=true")
     fast, code = compiled_with_code(function, *inputs, db=db)
-    assert (code.count("# tuner: "), "torch.ops.tuner" in code) == (3, False)
+    assert (code.count("# tuner: "), code.count("= tuner_chain_"), "torch.ops.tuner" in code) == (3, 1, False)
     with calls_counted() as calls:
-        assert our_functions_run_by(lambda: fast(*inputs)) == ["follow_switches", "fingerprint"]
+        assert our_functions_run_by(lambda: fast(*inputs)) == []
     assert (calls.total(), {outcome for _, outcome in calls}) == (3, {"hit"})
     inputs[2].mul_(2)  # without freezing, weights may change
     for name, value, outcome in [("TUNER_DISABLE", "1", "disabled"), ("TUNER_VERIFY", "1", "hit")]:
@@ -74,7 +74,7 @@ def test_a_warm_graph_runs_no_python_of_ours_for_a_site_and_follows_the_switches
             ran = our_functions_run_by(lambda got=got: got.append(fast(*inputs)))
         close(got[0], expected)
         assert calls[linear_of(16), outcome] == 1
-        assert ("run_kernel" if outcome == "hit" else "run_torch") in ran
+        assert ("run_kernel" if outcome == "hit" else "as_declared") in ran
 
 
 @pytest.mark.parametrize("cpp_wrapper", [False, True])
@@ -86,7 +86,7 @@ def test_one_compile_serves_every_size_from_a_table_or_from_torch(db, plant_pane
     counters.clear()
     fast, _ = compiled_with_code(function, rows_of(100), db=db, cpp_wrapper=cpp_wrapper)
     monkeypatch.setattr(kernels, "build", lambda source: pytest.fail("built during a call"))
-    monkeypatch.setattr(direct, "MOST_SIZES", 3)
+    monkeypatch.setattr(chain, "MOST_SIZES", 3)
     with calls_counted() as calls:
         for rows in (16, 16, 20, 4, 4, 32, 500, 16):
             close(fast(rows_of(rows + 1)), function(rows_of(rows + 1)))
@@ -101,7 +101,7 @@ def test_one_compile_serves_every_size_from_a_table_or_from_torch(db, plant_pane
 def test_threads_share_a_table_that_keeps_starting_afresh(db, plant_panels, monkeypatch):
     plant_panels(linear_of(4), linear_of(16))
     fast, _ = compiled_with_code(linear, rows_of(8), db=db)
-    monkeypatch.setattr(direct, "MOST_SIZES", 4)
+    monkeypatch.setattr(chain, "MOST_SIZES", 4)
     inputs, right = [rows_of(rows) for rows in range(2, 20)], []
 
     def serve():
@@ -126,15 +126,15 @@ def test_any_other_callable_is_called_bound_if_its_win_pays_for_python(db, plant
     (x,) = tensors((16, 32))
     plant_panels(linear_of(16))
     fast, code = compiled_with_code(linear, x, db=db)
-    assert ("bound_function" in code, len(bound)) == (True, 1)
+    assert ("tuner_chain" in code, len(bound)) == (True, 1)
     assert "call_key" not in our_functions_run_by(lambda: fast(x))
     compiled_with_code(linear, x, db=db, cpp_wrapper=True)
     assert len(bound) == 3
     plant_panels(linear_of(16), wins_eagerly=False)
-    assert "tuner_site" not in compiled_with_code(linear, x, db=db)[1]
+    assert "tuner_chain" not in compiled_with_code(linear, x, db=db)[1]
     assert [site.outcome for site in tuner.explain_compile()] == ["torch won"]
     monkeypatch.setattr(kernels, "bind", bind)
-    assert "native_function" in compiled_with_code(linear, x, db=db)[1]
+    assert "tuner_chain" in compiled_with_code(linear, x, db=db)[1]
 
 
 def test_a_site_in_a_branch_is_called_directly(db, plant_panels):

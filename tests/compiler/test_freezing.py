@@ -51,7 +51,7 @@ def test_we_pack_what_we_take_and_inductor_packs_the_rest(db, plant_panels, by_o
     with nullcontext() if by_option else inductor_config.patch(freezing=True):
         _, code = compiled_with_code(model, x, db=db, **{"freezing": True} if by_option else {})
     assert outcomes() == [(linear_of(16), "hit"), ("matmul:m=16,n=8,k=24,bias=true,frozen=true", "miss")]
-    assert (panels.packs, "native_function" in code) == ([1], True)
+    assert (panels.packs, "tuner_chain" in code) == ([1], True)
     assert "_mkl_linear" in code or not torch.backends.mkl.is_available()
 
 
@@ -201,7 +201,7 @@ def test_slices_of_a_joined_matmul_are_read_in_place_and_outputs_keep_eagers_str
     model, (x,) = Attends().eval(), tensors((8, 32))
     plant(db, *(request.workload.text for request in tuner.extract(model, x, options={"freezing": True})))
     _, code = compiled_with_code(model, x, db=db, freezing=True)
-    assert (code.count("# tuner: "), bool(re.search(r"tuner_site_\w+\((buf\d+), \1, \1,", code))) == (2, True)
+    assert (code.count("# tuner: "), code.count("= tuner_chain_")) == (2, 1)  # a copy would come between them
 
 
 def test_quantised_weights_are_neither_expanded_nor_copied(db):

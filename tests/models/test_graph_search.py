@@ -133,16 +133,19 @@ def tune_with_two_finalists(requests, db, **_):
 
 @pytest.mark.slow
 def test_the_finalist_that_makes_the_model_fastest_is_found_without_compiling_and_then_served(db, monkeypatch):
-    """The times are made up from the schedule that was last bound, so the swap must really reach the site."""
-    inputs, bound, variants = tensors((16, 8), (8, 8)), [], []
+    """The times are made up from the schedule that last ran, so the swap must really reach the site."""
+    inputs, ran, variants = tensors((16, 8), (8, 8)), [], []
     bind, call_us = kernels.bind, ModelTimer.call_us
 
     def made_up_call_us(timer, variant):
         call_us(timer, variant)
         variants.append(variant)
-        return 9000.0 if variant is not variants[0] else 6000.0 if bound[-1] == bound[0] else 3000.0
+        return 9000.0 if variant is not variants[0] else 6000.0 if ran[-1] == ran[0] else 3000.0
 
-    monkeypatch.setattr(kernels, "bind", lambda found, *rest: bound.append(found.race.schedule) or bind(found, *rest))
+    def watched_bind(found, arguments):
+        return lambda *given: ran.append(found.race.schedule) or bind(found, given)(*given)
+
+    monkeypatch.setattr(kernels, "bind", watched_bind)
     monkeypatch.setattr(ModelTimer, "call_us", made_up_call_us)
     monkeypatch.setattr("tuner.models.timing._MOST_BUDGET_S", 0.01)
     monkeypatch.setattr("tuner.models.tuning.tune", tune_with_two_finalists)
@@ -152,7 +155,7 @@ def test_the_finalist_that_makes_the_model_fastest_is_found_without_compiling_an
     assert (result.tuned_us, verdict.vetoed, verdict.schedule) == (3000, False, race.finalists[1]["schedule"])
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(product, backend="tuner", options={"db": db})(*inputs), product(*inputs))
-    assert bound[-1] == verdict.schedule != race.schedule
+    assert ran[-1] == verdict.schedule != race.schedule
 
 
 @pytest.mark.slow

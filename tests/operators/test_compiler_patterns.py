@@ -5,11 +5,10 @@ import math
 import pytest
 import torch
 from graph_support import tensors
-from pattern_support import BOTH_TYPES, STRICT, matched, options_of
+from pattern_support import BOTH_TYPES, STRICT, find_sites, matched, options_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from tuner.compiler.sites import find_sites
 from tuner.errors import TunerWarning
 
 aten = torch.ops.aten

@@ -2,20 +2,17 @@
 
 from collections import Counter
 from copy import deepcopy
-from pathlib import Path
 
 import pytest
 import torch
 from decoder_support import decoder, step_inputs
 from fake_cuda import cudnn_attention, efficient_attention, on_fake_cuda
 from graph_support import Interpreted, tensors
-from pattern_support import STRICT, name_of
+from pattern_support import STRICT, name_of, swap_in_as_winners
 from torch.nn import functional as F
 
 from tuner.compiler.matching import is_constant, nodes_in
-from tuner.compiler.rewriting import swap_in
 from tuner.compiler.sites import find_subgraphs, without_overlap
-from tuner.runtime.policy import Policy
 
 pytestmark = STRICT
 LAYER = ["matmul", "decode_attention", "matmul", "matmul", "matmul"]
@@ -49,7 +46,7 @@ def compiled(function, freezing=False, dynamic=False):
 
     def swap(graph):
         found.append(largest(graph))
-        swap_in(graph, found[-1][0], Policy(Path("/nowhere/tuning.db")))
+        swap_in_as_winners(graph, found[-1][0])
 
     torch.compiler.reset()
     return torch.compile(function, backend=Interpreted(swap, freezing), dynamic=dynamic, fullgraph=True), found

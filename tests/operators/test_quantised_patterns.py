@@ -3,12 +3,10 @@
 import pytest
 import torch
 from graph_support import tensors
-from pattern_support import STRICT, first_options, matched
+from pattern_support import STRICT, find_sites, first_options, matched
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
-
-from tuner.compiler.sites import find_sites
 
 pytestmark = STRICT
 

@@ -16,7 +16,6 @@ from tuner import ops
 from tuner.backends.cuda.hardware import cuda_device
 from tuner.runtime import catalog, dispatch, kernels
 from tuner.runtime.library import OPS
-from tuner.runtime.policy import Policy
 from tuner.workloads import registry
 from tuner.workloads.workload import parse_workload
 
@@ -41,8 +40,8 @@ def launches(db, monkeypatch):
     """Serves from `db`, and lists the resolution behind each launch."""
     seen, bind = [], kernels.bind
 
-    def watched_bind(resolution, torch_device, arguments):
-        call = bind(resolution, torch_device, arguments)
+    def watched_bind(resolution, arguments):
+        call = bind(resolution, arguments)
         return call and (lambda *given: seen.append(resolution) or call(*given))
 
     monkeypatch.setattr(kernels, "bind", watched_bind)
@@ -317,19 +316,11 @@ def test_a_call_runs_with_its_tensors_card_current(monkeypatch):
     assert current[-1] == 0
 
 
-def test_an_op_serves_the_policy_that_it_carries(db, launches, tmp_path):
-    (race,) = plant(other := tmp_path / "other.db", LINEAR)
-    a, b = r(24, 16), r(32, 16).T
-    for policy, count in ((Policy.open(other, [race.id]), 0), (Policy.open(other), 1)):
-        close(torch.ops.tuner.matmul(a, b, None, "none", policy.text), [a @ b])
-        assert len(launches) == count
-
-
-def test_newer_arguments_follow_the_policy_and_a_template_gets_them_all(db, monkeypatch):
+def test_a_template_gets_all_of_an_ops_arguments(db, launches, monkeypatch):
     counts = []
     monkeypatch.setattr(kernels, "bind", lambda *_: lambda *given: counts.append(len(given)) or [given[0]])
     plant(db, LINEAR, f"{LINEAR},residual=true")
-    given = r(24, 16), r(32, 16).T, None, "none", Policy.open(db).text
+    given = r(24, 16), r(32, 16).T, None, "none"
     for more in ((), (None, None), (r(24, 32),)):
         torch.ops.tuner.matmul(*given, *more)
     assert counts == [len(Operands._fields)] * 3

@@ -86,12 +86,9 @@ def _plan(race: Race, devices: Sequence[Device], records: Catalog) -> _Plan:
         for sized in (workload, *other_binaries(template, race, device, varying))
     ]
     from tuner.program import executor  # it imports torch, which `tuner --help` must not
+    from tuner.runtime import chain
 
-    groups.append([executor.source()])
-    if backend(devices[0].kind).USES_HOST_CORES:
-        from tuner.runtime.direct import table_source
-
-        groups.append([table_source()])  # compiled graphs call kernels through it
+    groups.append([executor.source(), chain.extension_source()])
     return _Plan(race, sources=[source for group in groups for source in group])
 
 

@@ -18,6 +18,7 @@ from tuner.compiler.symbolic import SymbolicWorkload, size_arguments
 from tuner.runtime import traffic
 from tuner.runtime.catalog import lock
 from tuner.runtime.policy import Outcome, Policy
+from tuner.runtime.site import resolve
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Workload
 
@@ -32,23 +33,23 @@ class _LeftToInductor:
 
     def __call__(self, workload: Workload, device: Device) -> Outcome:
         with lock:
-            resolution = self.policy.resolve(workload, device)
+            resolution = resolve(self.policy, workload, device)
         return Outcome.MISS if resolution.template else resolution.outcome
 
 
-Site = tuple[SymbolicWorkload, Outcome | traffic.Judge | None, Path | None]  # with its `outcome` and `log_to`
+_Counted = tuple[SymbolicWorkload, Outcome | traffic.Judge | None, Path | None]  # with its `outcome` and `log_to`
 
 
-def _outcome(decision: Decision, policy: Policy) -> Outcome | traffic.Judge:
+def _outcome(decision: Decision) -> Outcome | traffic.Judge:
     if decision.subgraph.varying:
-        return _LeftToInductor(policy)
+        return _LeftToInductor(decision.policy)
     return Outcome.MISS if decision.resolution.template else decision.resolution.outcome
 
 
-def _sites(plan: Plan) -> Iterator[Site]:
+def _sites(plan: Plan) -> Iterator[_Counted]:
     for decision in plan.decisions:
         if not decision.served:  # a site that calls our kernels has tallies of its own
-            yield SymbolicWorkload.of(decision.subgraph), _outcome(decision, plan.policy), None
+            yield SymbolicWorkload.of(decision.subgraph), _outcome(decision), None
     for wanted, count in Counter(map(SymbolicWorkload.of, plan.wanted)).items():
         if usable_templates(wanted.traced, wanted.device) and (
             wanted.sizes or plan.policy.resolve(wanted.traced, wanted.device).wants_record
@@ -56,7 +57,7 @@ def _sites(plan: Plan) -> Iterator[Site]:
             yield from [(wanted, None, plan.policy.database)] * count
 
 
-def _collect(seen: deque[tuple[int, ...]], symbols: Sequence[Any], sites: Counter[Site]) -> Iterator[traffic.Calls]:
+def _collect(seen: deque[tuple[int, ...]], symbols: Sequence[Any], sites: Counter[_Counted]) -> Iterator[traffic.Calls]:
     for sizes, calls in Counter(seen.popleft() for _ in range(len(seen))).items():
         values = dict(zip(symbols, sizes, strict=True))
         workloads = {site: site.at(values) if site.sizes else site.traced for site in {site for site, _, _ in sites}}

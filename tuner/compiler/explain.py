@@ -25,8 +25,8 @@ _graphs: dict[tuple[str, tuple[str, ...]], list[CompiledSite]] = {}
 
 def _note(decision: Decision) -> str:
     resolution, notes = decision.resolution, []
-    if resolution.template and not decision.served:
-        notes.append("left to torch: the kernel did not load, or cannot take these strides")
+    if decision.why_not:
+        notes.append(f"left to torch: {decision.why_not}")
     if resolution.race and resolution.race.workload != resolution.workload.text:
         notes.append(f"from {resolution.race.workload}")
     if decision.passed_over:

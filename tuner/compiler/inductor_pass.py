@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import sys
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,18 @@ from torch.fx import Graph
 
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.compiler import explain, freezing
+from tuner.compiler.matching import value_of
 from tuner.compiler.planning import Plan, Planner
 from tuner.compiler.rewriting import swap_in
 from tuner.compiler.tables import store_tables
-from tuner.errors import TunerError
-from tuner.runtime import direct, settings
+from tuner.errors import TunerError, TunerWarning
+from tuner.runtime import settings
 from tuner.runtime.catalog import catalog
+from tuner.runtime.library import CHECK_INPUTS
 from tuner.runtime.policy import Policy
 from tuner.support.paths import PathLike
 from tuner.torch_internals.core import module_of
-from tuner.torch_internals.inductor import CustomGraphPass, inductor_config
+from tuner.torch_internals.inductor import CustomGraphPass, V, inductor_config
 from tuner.workloads import registry
 
 _EVERY_ROW = "SELECT " + ", ".join(
@@ -33,7 +36,11 @@ _EVERY_ROW = "SELECT " + ", ".join(
 def _code_digest() -> str:
     """Of the packages that decide what a graph becomes: this one, and those of the operators."""
     patterns = [operator.pattern() for operator in registry.operators().values() if operator.pattern]
-    files = {*Path(__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.h"), Path(direct.__file__)}
+    files = {
+        *Path(__file__).parent.glob("*.py"),
+        *Path(__file__).parent.glob("*.h"),
+        *Path(settings.__file__).parent.glob("*.py"),
+    }
     for module in filter(None, map(inspect.getmodule, patterns)):
         package = sys.modules[module.__name__.partition(".")[0]]
         files.add(Path(inspect.getfile(module)))
@@ -48,8 +55,18 @@ def passes_in(setting: Any) -> list[Any]:
 
 def apply_plan(graph: Graph, plan: Plan) -> None:
     if plan.swaps:
-        swap_in(graph, [decision.subgraph for decision in plan.swaps], plan.policy, plan.swaps)
+        swap_in(graph, plan.swaps)
         store_tables(graph)
+
+
+def _finish_package(graph: Graph, plan: Plan) -> None:
+    """Says what the package leaves out, and has it check its inputs."""
+    for workload, why_not in dict.fromkeys((x.subgraph.workload, x.why_not) for x in plan.decisions if x.why_not):
+        warnings.warn(f"the package leaves {workload} to Inductor: {why_not}", TunerWarning, stacklevel=1)
+    inputs = [node for node in graph.find_nodes(op="placeholder") if isinstance(value_of(node), torch.Tensor)]
+    if inputs:
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            graph.call_function(CHECK_INPUTS, (inputs[-1],)).meta["val"] = None
 
 
 class InductorPass(CustomGraphPass):
@@ -76,6 +93,8 @@ class InductorPass(CustomGraphPass):
         plan = self._planner.plan(graph)
         explain.report(plan)
         apply_plan(graph, plan)
+        if V.aot_compilation is True:
+            _finish_package(graph, plan)
 
     def uuid(self) -> str:
         """Inductor asks before it shows the graph, so every record counts as used."""

@@ -7,14 +7,13 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph
 
 from tuner.backends import backend
-from tuner.backends.cpu.launch import NativeCall
 from tuner.backends.discovery import device_at
 from tuner.compiler.covering import Cost, Covering
 from tuner.compiler.freezing import real_tensors, recipes_of, with_values
+from tuner.compiler.packaging import Packager
 from tuner.compiler.sites import (
     Subgraph,
     at_example,
@@ -27,9 +26,9 @@ from tuner.compiler.sites import (
 from tuner.database.misses import log_misses
 from tuner.database.rows import Verdict
 from tuner.definitions import Arguments, Call
-from tuner.runtime import direct, kernels
+from tuner.program import Program
+from tuner.runtime import chain, kernels
 from tuner.runtime.catalog import catalog
-from tuner.runtime.dispatch import call_key
 from tuner.runtime.policy import Choices, Policy, Resolution
 from tuner.runtime.site import NO_RECORD, is_frozen, resolve
 from tuner.space import Candidate
@@ -40,20 +39,22 @@ from tuner.torch_internals.inductor import V, inductor_config
 @dataclass(frozen=True)
 class Decision:
     subgraph: Subgraph
+    policy: Policy  # the graph's, plus this site's vetoes and whether it pays for a call through Python
     resolution: Resolution  # at the sizes of the example inputs
     served: Sequence[Resolution] = ()  # the records that it may run, at any size; with none, Inductor keeps the site
     passed_over: Sequence[Resolution] = ()  # larger fusions, or the frozen workload, skipped for lack of a record
     calls: Sequence[Call] = ()  # those records' kernels, bound only to show how they take their arguments
-    policy: Policy | None = None  # the graph's policy, plus this site's vetoes and its host-overhead check
+    packager: Any = None  # a `Packager`, under AOTInductor
+    why_not: str = ""  # why a record that won is not served
 
     @property
-    def is_native(self) -> bool:
-        return bool(self.calls) and all(isinstance(call, NativeCall) for call in self.calls)
+    def alignment_bytes(self) -> int:
+        return max(found.template.alignment_bytes for found in self.served if found.template)
 
     def calls_for(self, arguments: Arguments) -> list[Call]:
         """The calls of those served records that take arguments with these strides, at the example's sizes."""
         if not self.subgraph.varying:
-            return list(filter(None, [kernels.bind(self.resolution, self.subgraph.torch_device, arguments)]))
+            return list(filter(None, [kernels.bind(self.resolution, arguments)]))
         workload = self.subgraph.workload
         thawed = workload.replace(frozen=False) if is_frozen(workload) else workload
         calls = (
@@ -87,8 +88,8 @@ class Plan:
             log_misses(self.policy.database, self.graph, key, counts)
 
 
-def _reachable(subgraph: Subgraph, resolution: Resolution, policy: Policy) -> list[Resolution]:
-    """The records that the site may run. Their kernels are loaded now, and so never during a request or a capture."""
+def _winners(subgraph: Subgraph, resolution: Resolution, policy: Policy) -> list[Resolution]:
+    """The records that the site may run, at any size."""
     found = [resolution]
     if subgraph.varying:
         workload, ranges = subgraph.workload, dict.fromkeys(subgraph.varying, (1, inf))
@@ -96,9 +97,7 @@ def _reachable(subgraph: Subgraph, resolution: Resolution, policy: Policy) -> li
         if is_frozen(workload):
             unfrozen = policy.reachable(workload.replace(frozen=False), ranges, resolution.device)
             found += [resolve(policy, each.workload.replace(frozen=True), each.device) for each in unfrozen]
-    for variant in (variant for each in found for variant in each.variants(subgraph.varying)):
-        kernels.load(variant, subgraph.torch_device)
-    return [each for each in found if kernels.load(each, subgraph.torch_device) is not None]
+    return [each for each in found if each.template]
 
 
 def _is_captured(subgraph: Subgraph) -> bool:
@@ -106,25 +105,27 @@ def _is_captured(subgraph: Subgraph) -> bool:
     return inductor_config.triton.cudagraphs and not backend(subgraph.torch_device.type).USES_HOST_CORES
 
 
-def _decide(subgraph: Subgraph, arguments: Arguments, policy: Policy) -> Decision:
+def _decide(subgraph: Subgraph, policy: Policy) -> Decision:
+    """Kernels are loaded now, and so never during a request or a capture."""
     resolution = resolve(policy, subgraph.workload, device_at(subgraph.torch_device))
-    decision = Decision(subgraph, resolution, _reachable(subgraph, resolution, policy), policy=policy)
-    decision = replace(decision, calls=decision.calls_for(arguments) if decision.served else ())
-    if not decision.calls or (V.aot_compilation is True and not _can_be_packaged(decision)):
-        return Decision(subgraph, resolution)
-    if decision.is_native:
-        return decision if V.aot_compilation is True or direct.can_load(resolution) else Decision(subgraph, resolution)
-    return (
-        decision
-        if policy.counts_host_time or _is_captured(subgraph)
-        else _decide(subgraph, arguments, replace(policy, counts_host_time=True))
-    )
-
-
-def _can_be_packaged(decision: Decision) -> bool:
-    """Whether an AOTInductor package can hold the call. It has no Python, so sizes are fixed and nothing falls back."""
-    template = decision.resolution.template
-    return decision.is_native and decision.subgraph.is_static and template is not None and template.alignment_bytes == 1
+    left = Decision(subgraph, policy, resolution)
+    if not (winners := _winners(subgraph, resolution, policy)):
+        return left
+    if not (served := [each for each in winners if kernels.load(each, subgraph.torch_device) is not None]):
+        return replace(left, why_not="its kernel did not build or load")
+    for variant in (variant for each in served for variant in each.variants(subgraph.varying)):
+        kernels.load(variant, subgraph.torch_device)
+    if not (calls := replace(left, served=served).calls_for(at_example(subgraph.arguments))):
+        return replace(left, why_not="its kernel cannot take these strides")
+    decision, has_programs = replace(left, served=served, calls=calls), all(isinstance(x, Program) for x in calls)
+    if V.aot_compilation is True:
+        packager = Packager(policy, subgraph.workload, served, calls)
+        why_not = packager.programs(subgraph.arguments).why_not if has_programs else "its kernel is launched by Python"
+        return replace(left, why_not=why_not) if why_not else replace(decision, packager=packager)
+    if has_programs:
+        return decision if chain.extension() else replace(left, why_not="the executor did not build or load")
+    is_paid_for = policy.counts_host_time or _is_captured(subgraph)
+    return decision if is_paid_for else _decide(subgraph, replace(policy, counts_host_time=True))
 
 
 def _unsafe_records(subgraph: Subgraph, served: Sequence[Resolution]) -> frozenset[str]:
@@ -142,10 +143,6 @@ def _unsafe_records(subgraph: Subgraph, served: Sequence[Resolution]) -> frozens
         return frozenset(race for race, suits in checks.items() if not suits(arguments))
 
 
-def _geometry(value: Any) -> str:
-    return str((value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value)
-
-
 class _Decider:
     """Decides once for all the repeated layers of a model."""
 
@@ -155,9 +152,9 @@ class _Decider:
         self._by_subgraph: dict[Subgraph, Decision] = {}
 
     def _cached_decision(self, policy: Policy, subgraph: Subgraph) -> Decision:
-        key = call_key(subgraph.arguments, [policy, subgraph.workload], _geometry)
+        key = policy, subgraph.workload, subgraph.torch_device, str(kernels.geometry(subgraph.arguments))
         if key not in self._by_geometry:
-            self._by_geometry[key] = _decide(subgraph, at_example(subgraph.arguments), policy)
+            self._by_geometry[key] = _decide(subgraph, policy)
         return replace(self._by_geometry[key], subgraph=subgraph)
 
     def __call__(self, subgraph: Subgraph) -> Decision:

@@ -1,8 +1,9 @@
 """Puts sites into a graph, in place of the nodes that they compute."""
 
 import hashlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import getitem
 from pathlib import Path
@@ -16,15 +17,14 @@ from tuner.compiler.freezing import Recipe, is_weight_as_wanted, real_tensors, r
 from tuner.compiler.lowering import PLANNED, Planned
 from tuner.compiler.matching import Computed, InFormat, Output, Term, value_of
 from tuner.compiler.planning import Decision
-from tuner.compiler.sites import Subgraph, add_call, at_example, can_call_directly, without_guards
+from tuner.compiler.sites import add_call, at_example, without_guards
 from tuner.compiler.strides import update_strides
 from tuner.definitions import preparations_of
 from tuner.problem import dtype_name
-from tuner.runtime import direct, weights
-from tuner.runtime.library import OPS, SITE
-from tuner.runtime.policy import Policy
-from tuner.runtime.site import Description, is_frozen, reads_unprepared, site
-from tuner.torch_internals.core import detect_fake_mode, module_of, schema_of
+from tuner.runtime import weights
+from tuner.runtime.library import SITE, WRITING_SITE
+from tuner.runtime.site import Description, is_frozen, new_site, reads_unprepared
+from tuner.torch_internals.core import detect_fake_mode, fp32_precision, module_of
 from tuner.torch_internals.inductor import (
     enter_freezing,
     inductor_config,
@@ -38,27 +38,32 @@ aten = torch.ops.aten
 @cache
 def _lowering_digest() -> str:
     """Inductor's cache holds code that these files wrote, or that calls them."""
-    compiler = Path(__file__).parent
-    files = [
-        compiler / "lowering.py",
-        compiler / "tables.py",
-        *sorted(compiler.glob("wrapper*")),
-        Path(direct.__file__),
-    ]
+    compiler, runtime = Path(__file__).parent, Path(weights.__file__).parent
+    files = [compiler / name for name in ("formulas.py", "lowering.py", "tables.py", "wrappers.py", "wrapper_chain.h")]
+    files += runtime / "chain.py", runtime / "stages.py"
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
-def _add_term(graph: Graph, term: Term, call: Node | None = None) -> Any:
-    match term:
-        case Computed():
-            return add_call(graph, term.target, *(_add_term(graph, operand, call) for operand in term.operands))
-        case InFormat():
-            return _add_term(graph, term.source, call)
-        case Output():
-            return add_call(graph, getitem, call, term.position)
-        case list() | tuple():
-            return [_add_term(graph, item, call) for item in term]
-    return term
+class _Terms:
+    """Adds terms to a graph. One that several sites compute alike, such as a mask, is added once."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._added = graph, dict[Hashable, Node]()
+
+    def add(self, term: Term, call: Node | None = None) -> Any:
+        match term:
+            case Computed():
+                operands = self.add(term.operands, call)
+                if (key := (term.target, str(operands))) not in self._added:
+                    self._added[key] = add_call(self._graph, term.target, *operands)
+                return self._added[key]
+            case InFormat():
+                return self.add(term.source, call)
+            case Output():
+                return add_call(self._graph, getitem, call, term.position)
+            case list() | tuple():
+                return [self.add(item, call) for item in term]
+        return term
 
 
 class _Constants:
@@ -111,93 +116,81 @@ def _prepare(
         return {form: weights.shared((form, identity), partial(wanted[form].pack, *arguments)) for form in wanted}
 
 
-def _scalar(term: Any, value: Any, sizes: list[Any]) -> Any:
-    """Writes an argument that is no tensor as a `Description` holds it."""
-    if isinstance(value, list | tuple):
-        return [_scalar(item, each, sizes) for item, each in zip(term, value, strict=True)]
-    if isinstance(value, SymInt):
-        sizes.append(term)
-        return {"size": len(sizes) - 1}
-    return {"dtype": dtype_name(value)} if isinstance(value, torch.dtype) else value
+@dataclass
+class _Arguments:
+    """Writes a site's arguments as a `Description` holds them, and collects the nodes that the site is called with."""
+
+    tensors: list[Node] = field(default_factory=list)
+    fakes: list[Tensor] = field(default_factory=list)
+    sizes: list[Node] = field(default_factory=list)
+
+    def add(self, term: Any, value: Any) -> Any:
+        match value:
+            case Tensor():
+                self.tensors.append(term)
+                self.fakes.append(value)
+                return {"tensor": len(self.tensors) - 1}
+            case SymInt():
+                self.sizes.append(term)
+                return {"size": len(self.sizes) - 1}
+            case list() | tuple():
+                return list(map(self.add, term, value))
+            case torch.device():
+                return {"device": str(value)}
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return {"torch": str(value).removeprefix("torch.")}
+        return value
 
 
-def _add_op(graph: Graph, subgraph: Subgraph, policy: Policy) -> Node:
-    """Calls the operator's own op, which takes any argument that a schema can name, and no prepared weights."""
+def _add_site(graph: Graph, decision: Decision, terms: Sequence[Any], constants: _Constants) -> Node:
+    subgraph, policy = decision.subgraph, decision.policy
     operator, fakes = subgraph.workload.operator, subgraph.arguments
-    op, terms = OPS[operator.name], _add_term(graph, subgraph.match.arguments)
-    at = [argument.name for argument in schema_of(op).arguments].index("policy")
-    node = graph.call_function(op, (*terms[:at], policy.text, *terms[at:]))
-    node.meta["val"] = list(operator.problem().allocate(*fakes))
-    node.meta["eager_input_vals"] = (*fakes[:at], policy.text, *fakes[at:]), {}  # Inductor gives it these strides
-    return node
-
-
-def _add_site(
-    graph: Graph, subgraph: Subgraph, decision: Decision | None, policy: Policy, constants: _Constants
-) -> Node:
-    operator, fakes = subgraph.workload.operator, subgraph.arguments
-    policy = decision.policy if decision and decision.policy else policy
-    if not can_call_directly(fakes):
-        return _add_op(graph, subgraph, policy)
-    terms = _add_term(graph, subgraph.match.arguments)
     recipes = recipes_of(subgraph)
     values = {position: recipe() for position, recipe in recipes.items()}
-    prepared = _prepare(decision, recipes, values) if decision else {}
+    prepared = _prepare(decision, recipes, values)
     omitted = [
         position
-        for position in (operator.problem().constants() if decision and prepared else ())
-        if position in values and decision and not any(reads_unprepared(call, position) for call in decision.calls)
+        for position in (operator.problem().constants() if prepared else ())
+        if position in values and not any(reads_unprepared(call, position) for call in decision.calls)
     ]
     final = bool(omitted) and inductor_config.freezing_discard_parameters and subgraph.is_static
     if omitted and not final:
         weights.keep_recipes(next(iter(prepared.values())), {position: recipes[position] for position in omitted})
 
-    tensors: list[Node] = []
-    wanted: list[Tensor] = []
-    sizes: list[Node] = []
-    arguments: list[Any] = []
+    given, arguments = _Arguments(), list[Any]()
     for position, (term, fake) in enumerate(zip(terms, fakes, strict=True)):
         if position in omitted:
             arguments.append({"omitted": [dtype_name(fake.dtype), *at_example([fake.shape, fake.stride()])]})
-        elif isinstance(fake, Tensor):
-            if position in values and not is_weight_as_wanted(term, fake):
-                term = constants.node(_shared_copy(recipes[position], values[position]), fake)
-            arguments.append({"tensor": len(tensors)})
-            tensors.append(term)
-            wanted.append(fake)
-        else:
-            arguments.append(_scalar(term, fake, sizes))
-    forms = [[*form, index] for index, form in enumerate(prepared, len(tensors))]
-    tensors += [constants.node(tensor, fakes[0]) for tensor in prepared.values()]
-    wanted += map(value_of, tensors[len(wanted) :])
+            continue
+        if position in values and not is_weight_as_wanted(term, fake):
+            term = constants.node(_shared_copy(recipes[position], values[position]), fake)
+        arguments.append(given.add(term, fake))
+    nodes = {form: constants.node(tensor, fakes[0]) for form, tensor in prepared.items()}
+    forms = [[*form, given.add(node, value_of(node))["tensor"]] for form, node in nodes.items()]
 
+    context = f"{decision.resolution.device.key} {fp32_precision('cuda', 'matmul')} {_lowering_digest()}"
+    frozen = is_frozen(subgraph.workload)
     description = Description(
-        operator.name,
-        policy.text,
-        arguments,
-        forms,
-        is_frozen(subgraph.workload),
-        policy.counts_host_time,
-        final,
-        _lowering_digest(),
+        operator.name, policy.text, arguments, forms, frozen, policy.counts_host_time, final, context
     )
-    site(description.text).keep_current_records()
-    node = graph.call_function(SITE, (description.text, tensors, sizes))
+    site = new_site(description, policy, subgraph.workload, decision.resolution)
+    operands, written = (site.text, given.tensors, given.sizes), [given.tensors[index] for index in site.written]
+    node = graph.call_function(WRITING_SITE, (*operands, written)) if written else graph.call_function(SITE, operands)
     node.meta["val"] = list(operator.problem().allocate(*fakes))
-    node.meta[PLANNED] = Planned(wanted, decision)
+    node.meta[PLANNED] = Planned(site, decision, given.fakes)
     return node
 
 
-def swap_in(graph: Graph, subgraphs: Iterable[Subgraph], policy: Policy, decisions: Iterable[Decision] = ()) -> None:
-    """A subgraph with no decision gets a site that looks its workload up at run time, with no prepared weights."""
-    decided, constants = {decision.subgraph: decision for decision in decisions}, _Constants(graph)
-    replacements: dict[Node, Node] = {}
+def swap_in(graph: Graph, decisions: Iterable[Decision]) -> None:
+    constants, terms, replacements = _Constants(graph), _Terms(graph), dict[Node, Node]()
     with detect_fake_mode([value_of(node) for node in graph.nodes]) or nullcontext(), without_guards(graph):
-        for subgraph in subgraphs:  # all before any replacement, because one site's output may be another's argument
-            with graph.inserting_before(max(subgraph.match.replacements)):
-                call = _add_site(graph, subgraph, decided.get(subgraph), policy, constants)
-                replacements |= {old: _add_term(graph, new, call) for old, new in subgraph.match.replacements.items()}
-            for write in subgraph.match.writes:
+        for decision in decisions:  # all before any replacement, because one site's output may be another's argument
+            match = decision.subgraph.match
+            with graph.inserting_before(max(match.replacements)):
+                call = _add_site(graph, decision, terms.add(match.arguments), constants)
+                replacements |= {old: terms.add(new, call) for old, new in match.replacements.items()}
+            for write in match.writes:
+                write.replace_all_uses_with(write.all_input_nodes[0])
                 graph.erase_node(write)
         for old, new in replacements.items():
             old.replace_all_uses_with(new)

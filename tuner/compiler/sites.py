@@ -61,9 +61,6 @@ class Subgraph:
         return bool(self.nodes & (other.nodes | other.seen_through) or self.seen_through & other.nodes)
 
 
-Site = Sequence[Subgraph]  # the most fused first
-
-
 def prepared_graphs(module: GraphModule, inputs: Sequence[Any]) -> list[Graph]:
     """The module's graph and those nested in it, as Inductor hands them to a post-grad pass."""
     view_to_reshape(module)
@@ -155,17 +152,6 @@ def _has_known_sizes(node: Node) -> bool:
     return not any(has_free_unbacked_symbols(tensor) or 0 in tensor.shape for tensor in tensors)
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, str | int | float | SymInt | torch.dtype | None)
-
-
-def can_call_directly(arguments: Arguments) -> bool:
-    """Whether a site's text can hold the arguments. A list of tensors or a device needs torch's dispatcher."""
-    return all(isinstance(argument, Tensor) or _is_plain(argument) for argument in arguments)
-
-
 def patterns() -> list[tuple[Operator, Pattern]]:
     return [(operator, operator.pattern()) for operator in registry.operators().values() if operator.pattern]
 
@@ -236,7 +222,7 @@ class _Finder:
             return None
         weights = [term for position, term in enumerate(match.arguments) if position in problem.constants()]
         fields = {name: at_example(value) for name, value in described.items()}
-        if any(nodes_in(weights)) and is_constant(weights) and can_call_directly(arguments):
+        if any(nodes_in(weights)) and is_constant(weights):
             fields["frozen"] = True
         try:
             workload = make_workload(operator, fields)
@@ -298,12 +284,3 @@ def wanted_subgraphs(module: GraphModule, inputs: Sequence[Any]) -> list[Subgrap
     ]
     module.recompile()
     return subgraphs
-
-
-def find_sites(graph: Graph) -> Iterator[Site]:
-    """The largest subgraphs that do not overlap, each with the smaller ones that could take its place."""
-    subgraphs = find_subgraphs(graph)
-    largest = without_overlap(subgraphs, bool)
-    for head in largest:
-        rivals = [subgraph for subgraph in subgraphs if subgraph.anchor is head.anchor]
-        yield [subgraph for subgraph in rivals if not any(subgraph.overlaps(o) for o in largest if o is not head)]

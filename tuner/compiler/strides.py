@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from tuner.compiler.matching import value_of
 from tuner.compiler.sites import add_call, at_example, aten
-from tuner.runtime.library import SITE
+from tuner.runtime.library import SITE, WRITING_SITE
 from tuner.torch_internals.core import OpOverload, get_layout_constraint_tag, tree_leaves
 
 _READS_STRIDES = (
@@ -47,7 +47,7 @@ def _can_rerun(node: Node) -> bool:
 def _may_read_strides(node: Node) -> bool:
     """The graph's output may, and so may a higher-order operator, such as the one around a custom op that writes."""
     target = node.target
-    if not isinstance(target, OpOverload) or target is SITE or not _can_rerun(node):
+    if not isinstance(target, OpOverload) or target in (SITE, WRITING_SITE) or not _can_rerun(node):
         return not _can_rerun(node)
     is_listed = target.overloadpacket in _READS_STRIDES or target is aten.view.dtype
     return is_listed or get_layout_constraint_tag(target) in _WANTS_EAGERS_STRIDES

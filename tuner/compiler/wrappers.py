@@ -1,85 +1,159 @@
-"""Writes the calls of sites into Inductor's wrapper: in Python, in C++, or in the C++ of an AOTInductor package."""
+"""Writes the call of a chain into Inductor's wrapper: in Python, in C++, or in the C++ of an AOTInductor package."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
+import torch
 
-from tuner.backends.cpu.launch import NativeCall
-from tuner.runtime.site import Site
-from tuner.torch_internals.inductor import V
+from tuner.backends.cpu.compiler import instructions
+from tuner.backends.discovery import device_at
+from tuner.compiler.formulas import function_source
+from tuner.compiler.packaging import Programs, range_of
+from tuner.problem import dtype_name
+from tuner.program import Program, executor
+from tuner.runtime import chain
+from tuner.runtime.stages import Link, native, stage_words
+from tuner.torch_internals.inductor import V, ir
+
+_OCTAL = [f"\\{byte:o}" for byte in range(256)]
 
 
-def _is_new(owner: Any, name: str) -> bool:
+class ChainCall(NamedTuple):
+    links: Sequence[Link]  # whose sizes are formulas of the symbols
+    symbols: Sequence[sympy.Symbol]
+    inputs: Sequence[str]  # the names of buffers
+    outputs: Sequence[str]
+    torch_device: torch.device
+
+
+def is_new(owner: Any, name: Hashable) -> bool:
     """True the first time that it is asked about a name for this wrapper or graph."""
-    written = vars(owner).setdefault("_tuner_written", set())
+    written = vars(owner).setdefault("tuner_written", set())
     return name not in written and not written.add(name)
+
+
+def _name(kind: str, contents: object) -> str:
+    return f"tuner_{kind}_{hashlib.sha256(repr(contents).encode()).hexdigest()[:10]}"
 
 
 def _define(wrapper: Any, kind: str, definition: str) -> str:
     """Puts a definition, with NAME for its name, at the head of the wrapper. Equal ones are written once."""
-    name = f"tuner_{kind}_{hashlib.sha256(definition.encode()).hexdigest()[:10]}"
-    if _is_new(wrapper, name):
+    if is_new(wrapper, name := _name(kind, definition)):
         wrapper.header.writeline(definition.replace("NAME", name, 1))
     return name
 
 
-def _include(wrapper: Any, header: str) -> None:
-    if _is_new(wrapper, header):
-        wrapper.header.splice(Path(__file__).with_name(header).read_text())
+def _listed(items: Any) -> str:
+    return ", ".join(map(str, items))
 
 
-def _python_call(wrapper: Any, maker: str, text: str, geometry: str, values: Sequence[str], sizes: Any) -> str:
-    if _is_new(wrapper, "import"):
-        wrapper.header.writeline("from tuner.runtime import direct as tuner_direct")
-    if _is_new(V.graph, f"switches {id(wrapper)}"):
-        wrapper.writeline("tuner_direct.follow_switches()")
-    function = _define(wrapper, "site", f"NAME = tuner_direct.{maker}({text!r}, {geometry!r})")
-    return f"{function}({', '.join([*values, *map(wrapper.codegen_sizevar, sizes)])})"
+def _header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
 
 
-def write_bound_call(
-    wrapper: Any, text: str, geometry: str, result: str, views: Sequence[str], sizes: Sequence[sympy.Expr]
-) -> None:
-    wrapper.writeline(f"{result} = {_python_call(wrapper, 'bound_function', text, geometry, views, sizes)}")
-
-
-def write_native_call(
-    wrapper: Any, text: str, geometry: str, buffers: Sequence[str], sizes: Sequence[sympy.Expr]
-) -> None:
-    if not V.graph.cpp_wrapper:
-        wrapper.writeline(_python_call(wrapper, "native_function", text, geometry, buffers, sizes))
+def write_call(wrapper: Any, call: ChainCall) -> None:
+    counts = len(call.symbols), len(call.inputs), len(call.outputs), call.links[0].waits
+    source = f"Chain({function_source(call.links, call.symbols)}, '{call.torch_device}', {_listed(counts)})"
+    sizes, buffers = list(map(wrapper.codegen_sizevar, call.symbols)), [*call.inputs, *call.outputs]
+    if V.graph.cpp_wrapper:
+        if is_new(wrapper, "include"):
+            wrapper.header.splice(_header("wrapper_chain.h"))
+        name = _define(wrapper, "chain", f'static tuner::Chain NAME("{source}");')
+        wrapper.writeline(f"{name}.call({{{_listed(sizes)}}}, {{{_listed(buffers)}}});")
         return
-    _include(wrapper, "wrapper_tables.h")
-    table = _define(wrapper, "site", f'static tuner::Site NAME("{text}", "{geometry}");')
-    if _is_new(V.graph, "switches"):
-        wrapper.writeline(f"{table}.follow_switches();")
-    addresses = ", ".join(f"{buffer}.data_ptr()" for buffer in buffers)
-    numbers = ", ".join(f"static_cast<long>({wrapper.codegen_sizevar(size)})" for size in sizes)
-    wrapper.writeline(f"{table}.call({{{addresses}}}, {{{numbers}}});")
+    if is_new(wrapper, "import"):
+        wrapper.header.writeline("from tuner.runtime.chain import evaluated as tuner_evaluated")
+    line = _define(wrapper, "chain", f'NAME = tuner_evaluated("{source}").call') + f"({_listed([*sizes, *buffers])})"
+    outputs = _listed(call.outputs)
+    wrapper.writeline(f"{outputs}, = {line} or ({outputs},)" if outputs else line)
 
 
-def _string_literal(data: bytes) -> str:
-    return '"' + "".join(f"\\{byte:o}" for byte in data) + '"'
+def _literal(data: bytes) -> str:
+    return '"' + "".join(map(_OCTAL.__getitem__, data)) + '"'
 
 
-def write_packaged_call(
-    wrapper: Any, call: NativeCall, site: Site, buffers: Sequence[str], offsets_bytes: Sequence[int]
+def _include_package(wrapper: Any) -> None:
+    if is_new(wrapper, "package"):
+        stages = Path(chain.__file__).with_suffix(".h").read_text().replace('#include "executor.h"', "")
+        wrapper.header.splice(executor.header("package.h") + stages + _header("wrapper_package.h"))
+
+
+def _define_programs(wrapper: Any, programs: Sequence[Program]) -> str:
+    images, entries, lists = bytearray(), [], dict[Hashable, str]()
+    for program in programs:
+        if (modules := tuple(step.module for step in program.steps)) not in lists:
+            defined = (f"static TunerBinary NAME = {{{_literal(data)}, {len(data)}}};" for data in program.binaries)
+            binaries = _listed("&" + _define(wrapper, "binary", each) for each in defined)
+            lists[modules] = _define(wrapper, "binaries", f"static TunerBinary* const NAME[] = {{{binaries}}};")
+        entries.append((len(images), lists[modules]))
+        images += program.image + bytes(-len(program.image) % 16)
+    name = _define(wrapper, "images", f"alignas(16) static const char NAME[] = {_literal(bytes(images))};")
+    listed = _listed(f"{{{name} + {offset}, {binaries}}}" for offset, binaries in entries)
+    return _define(wrapper, "programs", f"static TunerPackaged NAME[] = {{{listed}}};")
+
+
+def _define_table(
+    wrapper: Any, name: str, call: ChainCall, ranges: Sequence[range], chosen: Sequence[Programs]
 ) -> None:
-    """The package holds the kernel's binary and its plan. `buffers` are those of the inputs and then the outputs."""
-    _include(wrapper, "wrapper_package.h")
-    binary = call.module.path.read_bytes()
-    kernel = _define(wrapper, "kernel", f"static tuner::Kernel NAME({_string_literal(binary)}, {len(binary)});")
-    plan = _define(wrapper, "plan", f"alignas(64) static const char NAME[] = {_string_literal(bytes(call.plan))};")
-    indices = site.indices(call)
-    inputs = [
-        f"static_cast<char*>({buffers[indices[at]]}.data_ptr()) + {offsets_bytes[indices[at]]}"
-        if at in indices
-        else "nullptr"
-        for at in call.inputs
-    ]
-    outputs = [f"{buffer}.data_ptr()" for buffer in buffers[len(offsets_bytes) :]]
-    addresses = ", ".join([*inputs, *outputs, f"tuner::scratch({call.scratch_bytes})"])
-    wrapper.writeline(f"{kernel}.run({plan}, {{{addresses}}});")
+    """For each point of the ranges in turn, the table has the offset of its stage, or -1."""
+    links_at, tensors = chain.evaluated(function_source(call.links, call.symbols)), len(call.inputs + call.outputs)
+    programs, stages, words, offsets = dict[Program, int](), dict[bytes, int](), bytearray(), []
+    for point in product(*ranges):
+        values = dict(zip(call.symbols, point, strict=True))
+        calls = [each.at.get(tuple(values[symbol] for symbol in each.symbols)) for each in chosen]
+        natives = [found for link, each in zip(links_at(*point), calls, strict=True) if (found := native(link, each))]
+        if len(natives) < len(calls):
+            offsets.append(-1)
+            continue
+        indices = [programs.setdefault(each.program, len(programs)) for each in natives]
+        if (stage := stage_words(natives, indices, range(tensors), call.torch_device)) not in stages:
+            stages[stage] = len(words)
+            words += stage
+        offsets.append(stages[stage])
+    stages_name = _define(wrapper, "stages", f"alignas(8) static const char NAME[] = {_literal(bytes(words))};")
+    offsets_name = _define(wrapper, "offsets", f"static const int32_t NAME[] = {{{_listed(offsets)}}};")
+    parts = stages_name, offsets_name, _define_programs(wrapper, list(programs))
+    wrapper.header.writeline(f"static const tuner::Table {name} = {{{_listed(parts)}}};")
+
+
+def write_packaged(wrapper: Any, call: ChainCall, chosen: Sequence[Programs]) -> None:
+    """`chosen` has the programs of each link. The package checks its sizes before it comes to this call."""
+    _include_package(wrapper)
+    on_cpu, device = call.torch_device.type == "cpu", device_at(call.torch_device)
+    if on_cpu and is_new(wrapper, "instructions"):
+        needed = _listed(f'"{name}"' for name in (*instructions(device.target), *device.features))
+        check = f"tuner::require_instructions({_literal(device.name.encode())}, {{{needed}}})"
+        wrapper.lines.insert(0, f"[[maybe_unused]] static const bool tuner_has_instructions = {check};")
+    ranges = list(filter(None, (range_of(symbol, V.graph.sizevars.shape_env) for symbol in call.symbols)))
+    if is_new(wrapper, name := _name("table", function_source(call.links, call.symbols))):
+        _define_table(wrapper, name, call, ranges, chosen)
+    index = "0"
+    for symbol, sizes in zip(call.symbols, ranges, strict=True):
+        index = f"({index}) * {len(sizes)} + {wrapper.codegen_sizevar(symbol)} - {sizes.start}"
+    buffers, gpu = _listed([*call.inputs, *call.outputs]), -1 if on_cpu else "this->device_idx_"
+    wrapper.writeline(f"{name}.run({index}, {{{buffers}}}, {gpu});")
+
+
+def write_input_checks(wrapper: Any) -> None:
+    """By default AOTInductor checks nothing, and reads any input as if it were laid out like the example."""
+    _include_package(wrapper)
+    lines = []
+    for position, (name, value) in enumerate(V.graph.graph_inputs.items()):
+        tensor = V.graph.graph_inputs_original.get(name)
+        for axis, size in enumerate(tensor.get_size() if isinstance(tensor, ir.IRNode) else [value]):
+            for symbol in getattr(size, "free_symbols", ()):
+                if is_new(wrapper, symbol) and (sizes := range_of(symbol, V.graph.sizevars.shape_env)):
+                    bounds = _listed(size.subs(symbol, end) for end in (sizes[0], sizes[-1]))
+                    what = f'"dimension {axis} of input {position}", {wrapper.codegen_sizevar(size)}'
+                    lines.append(f"tuner::require_range({what}, {bounds});")
+        if isinstance(tensor, ir.IRNode):
+            layout = tensor.get_layout()
+            dtype, kind = dtype_name(layout.dtype), layout.device.type
+            types = f'aoti_torch_dtype_{dtype}(), "{dtype}", aoti_torch_device_type_{kind}(), "{kind}"'
+            shape, strides = (_listed(map(wrapper.codegen_sizevar, each)) for each in (layout.size, layout.stride))
+            lines.append(f'tuner::require_layout("input {position}", {name}, {types}, {{{shape}}}, {{{strides}}});')
+    wrapper.lines[:0] = lines

@@ -79,7 +79,7 @@ def _open_device_runner(journal: Journal, **options: Any) -> Any:
 
 
 def _refresh_serving() -> None:
-    from tuner.runtime.lookup import refresh
+    from tuner.runtime.catalog import refresh
 
     refresh()
 

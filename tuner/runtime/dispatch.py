@@ -14,6 +14,7 @@ from tuner.backends.discovery import device_at
 from tuner.checking.check import Check
 from tuner.definitions import Arguments, Call, Operator, preparations_of
 from tuner.errors import BadInputError, TunerError
+from tuner.program import Program
 from tuner.runtime import kernels, settings
 from tuner.runtime.catalog import choices, lock, remember
 from tuner.runtime.policy import Outcome, Policy, Resolution
@@ -132,9 +133,9 @@ def left_to_torch(resolution: Resolution, log_to: Path | None = None) -> Kernel:
 def kernel_for(resolution: Resolution, arguments: Arguments, log_to: Path | None = None) -> Kernel:
     """`log_to` is the database whose miss log gets the calls, if the workload has no record."""
     torch_device = arguments[0].device
-    if not (resolution.template and (call := kernels.bind(resolution, torch_device, arguments))):
+    if not (resolution.template and (call := kernels.bind(resolution, arguments))):
         return left_to_torch(resolution, log_to)
-    if not backend(torch_device.type).USES_HOST_CORES:
+    if not (isinstance(call, Program) or backend(torch_device.type).USES_HOST_CORES):
         call = _on_card(call, torch_device.index)
     verifier = Verifier(resolution.workload) if settings.verifying() else None
     return Kernel(resolution, Tally(resolution, log_to), call, resolution.template.alignment_bytes - 1, verifier)

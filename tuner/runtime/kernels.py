@@ -1,10 +1,12 @@
 """Turns a resolution into a call. Loaded kernels are shared, and stay for the life of the process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tuner.backends import DEVICE_KINDS, hardware
 from tuner.backends.cache import build
@@ -12,7 +14,8 @@ from tuner.backends.cache import load as load_binary
 from tuner.definitions import Arguments, Call
 from tuner.errors import TunerError
 from tuner.runtime import settings
-from tuner.runtime.catalog import lock
+from tuner.runtime.catalog import choices, lock, remember
+from tuner.runtime.layouts import Layout
 from tuner.runtime.policy import Resolution
 from tuner.source import Source
 from tuner.workloads.workload import Workload
@@ -46,7 +49,7 @@ def load_source(source: Source, torch_device: torch.device) -> Any:
     return _modules[key]
 
 
-def or_torch(resolution: Resolution, step: Callable[[], Any]) -> Any:
+def or_torch(subject: Workload | str, step: Callable[[], Any]) -> Any:
     """Whatever goes wrong in a compiler, a driver or another package's template, the model must still run."""
     try:
         return step()
@@ -54,7 +57,7 @@ def or_torch(resolution: Resolution, step: Callable[[], Any]) -> Any:
         raise
     except Exception as error:
         cause = next((line for line in str(error).splitlines() if "error" in line), str(error).partition("\n")[0])
-        failure = TunerError(f"cannot load the kernel for {resolution.workload}: {cause or type(error).__name__}")
+        failure = TunerError(f"cannot load the kernel for {subject}: {cause or type(error).__name__}")
         settings.fall_back(("kernel", cause), failure)
         return None
 
@@ -71,17 +74,32 @@ def load(resolution: Resolution, torch_device: torch.device) -> Sequence[Any] | 
             raise NotLoadedError
         return [load_source(source, torch_device) for source in sources]
 
-    return or_torch(resolution, modules)
+    return or_torch(resolution.workload, modules)
 
 
-def bind(resolution: Resolution, torch_device: torch.device, arguments: Arguments) -> Call | None:
+def geometry(value: Any) -> Hashable:
+    """All that a template sees of some arguments."""
+    if isinstance(value, list | tuple):
+        return tuple(map(geometry, value))
+    return Layout.of(value) if isinstance(value, Tensor) else (type(value), value)
+
+
+def _bound(found: Resolution, modules: Sequence[Any], workload: Workload, arguments: Arguments) -> Call | None:
+    """The planner, the lowering and the first call of a site all ask for one call, which is bound only once."""
+    template, race = found.template, found.race
+    assert template and race
+    key = template, race.candidate, workload, found.device, *modules, geometry(arguments)
+    with lock, hardware(arguments[0].device.type).selected(arguments[0].device):
+        if key not in choices:
+            remember(key, template.implementation().bind(modules, workload, race.schedule, found.device, arguments))
+        return choices[key]
+
+
+def bind(resolution: Resolution, arguments: Arguments) -> Call | None:
     """As `load`, and None also for strides that the template cannot take. The arguments may be fake."""
-    template, race, modules = resolution.template, resolution.race, load(resolution, torch_device)
-    if not (template and race) or modules is None:
+    if (modules := load(resolution, arguments[0].device)) is None:
         return None
-    request = modules, resolution.workload, race.schedule, resolution.device, arguments
-    with hardware(torch_device.type).selected(torch_device):
-        return or_torch(resolution, lambda: template.implementation().bind(*request))
+    return or_torch(resolution.workload, partial(_bound, resolution, modules, resolution.workload, arguments))
 
 
 def bind_to_inspect(resolution: Resolution, workload: Workload, arguments: Arguments) -> Call | None:
@@ -89,8 +107,7 @@ def bind_to_inspect(resolution: Resolution, workload: Workload, arguments: Argum
 
     It tells the compiler, before a call of the record's own size exists, how such calls take their arguments.
     """
-    template, race, torch_device = resolution.template, resolution.race, arguments[0].device
-    if template and race and (modules := load(resolution, torch_device)) is not None:
-        with suppress(Exception), hardware(torch_device.type).selected(torch_device):
-            return template.implementation().bind(modules, workload, race.schedule, resolution.device, arguments)
+    if (modules := load(resolution, arguments[0].device)) is not None:
+        with suppress(Exception):
+            return _bound(resolution, modules, workload, arguments)
     return None

@@ -14,8 +14,6 @@ from tuner.support.paths import PathLike
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload, parse_workload
 
-__all__ = ["lookup", "refresh", "use"]
-
 
 def use(path: PathLike | None) -> None:
     """Serve calls from this database, as it is now. With None, from TUNER_DB or the default again."""

@@ -1,5 +1,6 @@
 """The switches that a deployment sets, and what happens when something has to be left to torch."""
 
+import ctypes
 import os
 import warnings
 from collections.abc import Hashable
@@ -10,7 +11,9 @@ from tuner import fields
 from tuner.errors import BadInputError, TunerError, TunerWarning
 from tuner.support.paths import PathLike, database_path
 
-_read = vars(os.environ)["_data"].get  # os.environ.get takes a microsecond for each unset name
+_SWITCHES = b"TUNER_DB", b"TUNER_STRICT", b"TUNER_DISABLE", b"TUNER_VERIFY", b"TUNER_BORROW"
+_getenv = ctypes.PyDLL(None).getenv  # os.environ writes through to it, and takes a microsecond for each unset name
+_getenv.restype = ctypes.c_char_p
 _chosen: Path | None = None
 _times_chosen = 0
 _warned: set[Hashable] = set()
@@ -18,13 +21,7 @@ _warned: set[Hashable] = set()
 
 def fingerprint() -> tuple[Any, ...]:
     """Changes with any switch, and is cheap enough to take on every call."""
-    return (
-        _read(b"TUNER_DB"),
-        _read(b"TUNER_STRICT"),
-        _read(b"TUNER_DISABLE"),
-        _read(b"TUNER_VERIFY"),
-        _read(b"TUNER_BORROW"),
-    )
+    return tuple(map(_getenv, _SWITCHES))
 
 
 def choose_database(path: PathLike | None) -> None:

@@ -1,43 +1,43 @@
 """A site is a place in a compiled graph where an operator of ours runs. This module chooses what it runs.
 
-A graph carries each site as text, so that it survives in Inductor's cache and is rebuilt in another process.
+The compiler hands each site its decision as a value. The graph names the site by a text that describes it, from which
+another process rebuilds the site if it finds the graph in Inductor's cache.
 """
 
+import ctypes
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 from urllib.parse import quote, unquote
 
 import torch
 from torch import Tensor
 
-from tuner.backends.cpu.launch import NativeCall
 from tuner.backends.device import Device
 from tuner.backends.discovery import device_at
 from tuner.definitions import Arguments, Call, preparations_of
-from tuner.runtime import dispatch, weights
-from tuner.runtime.catalog import catalog, choices, lock
+from tuner.program import Program
+from tuner.runtime import dispatch, kernels, weights
+from tuner.runtime.catalog import catalog, choices, lock, remember
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.finalists import runnable
+from tuner.runtime.layouts import Layout
 from tuner.runtime.policy import Outcome, Policy, Resolution
+from tuner.runtime.settings import fingerprint
 from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload
 
 NO_RECORD = (Outcome.MISS, Outcome.STALE)
-
-
-def as_text(value: Any) -> str:
-    """JSON with no quotes, spaces or backslashes, since it becomes a literal in generated Python and C++."""
-    return quote(json.dumps(value, separators=(",", ":")), safe="[]{}:,=/&")
-
-
-def from_text(text: str) -> Any:
-    return json.loads(unquote(text))
+Swaps = frozenset[tuple[str, Candidate]]
+generation = ctypes.c_int64()  # sites choose again when it changes, and C reads it on every call
+_swaps: Swaps = frozenset()
+_refused: dict[Swaps, set[str]] = defaultdict(set)
+_sites: dict[str, "Site"] = {}
 
 
 def is_frozen(workload: Workload) -> bool:
@@ -53,37 +53,26 @@ def resolve(policy: Policy, workload: Workload, device: Device) -> Resolution:
     return resolution
 
 
-_swaps: dict[str, Candidate] = {}
-_refused: set[str] = set()
+def _switch_swaps(to: Swaps) -> None:
+    global _swaps
+    with lock:
+        generation.value += hash(to) - hash(_swaps)  # so that earlier choices hold again when their swaps return
+        _swaps = to
 
 
 @contextmanager
 def running(swaps: Mapping[str, Candidate]) -> Iterator[set[str]]:
     """Compiled sites run these finalists of their records meanwhile. Yields the workloads whose sites cannot."""
-
-    def switch(to: Mapping[str, Candidate]) -> None:
-        with lock:
-            if to != _swaps:
-                _swaps.clear(), _refused.clear(), choices.clear()
-                _swaps.update(to)
-
-    switch(swaps)
+    _switch_swaps(frozenset(swaps.items()))
     try:
-        yield _refused
+        yield _refused[_swaps]
     finally:
-        switch({})
-
-
-def _swapped(resolution: Resolution) -> Resolution:
-    if not (resolution.race and (candidate := _swaps.get(resolution.race.workload))):
-        return resolution
-    template = template_allowing(resolution.workload, candidate, resolution.device, heuristics=False)
-    return replace(resolution, race=runnable(resolution.race)[candidate], template=template) if template else resolution
+        _switch_swaps(frozenset())
 
 
 def reads_unprepared(call: Call, position: int) -> bool:
     """Whether the call needs this argument as the operator's schema has it."""
-    is_read = not isinstance(call, NativeCall) or position in call.inputs
+    is_read = not isinstance(call, Program) or position in call.inputs
     return is_read and all(preparation.position != position for preparation in preparations_of(call))
 
 
@@ -93,126 +82,145 @@ class Description:
 
     operator: str
     policy: str
-    # Literals, and: {"tensor": index}, {"size": index}, {"dtype": name}, or {"omitted": [dtype, shape, strides]} for
-    # a weight that the graph holds only in prepared form.
+    # Literals, lists, and: {"tensor": index}, {"size": index}, {"device": name}, {"torch": name} for a dtype or a
+    # format, and {"omitted": [dtype, shape, strides]} for a weight that the graph holds only in prepared form.
     arguments: list[Any]
-    prepared: list[Any] = field(default_factory=list)  # of each: its position, its layout and its index
-    frozen: bool = False
-    eager: bool = False  # whether a win must also pay for a call through Python
-    final: bool = False  # whether the omitted weights are gone for good, so that torch cannot take over
-    code: str = ""  # changes with the code that lowers the site, and so keeps Inductor's cache right
+    prepared: list[Any]  # of each: its position, its layout and its index
+    frozen: bool
+    counts_host_time: bool
+    final: bool  # whether the omitted weights are gone for good, so that torch cannot take over
+    context: str  # whatever else Inductor's cache must tell apart: the device, TF32, and the code that lowers the site
 
     @property
     def text(self) -> str:
-        return as_text(asdict(self))
+        """JSON with no quotes, spaces or backslashes, since it becomes a literal in generated Python and C++."""
+        return quote(json.dumps(asdict(self), separators=(",", ":")), safe="[]{}:,=/&")
 
 
-def _decoded(argument: Any, sizes: Sequence[Any]) -> Any:
+def _decoded(argument: Any, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Any:
     match argument:
+        case {"tensor": index}:
+            return tensors[index]
         case {"size": index}:
             return sizes[index]
-        case {"dtype": name}:
+        case {"device": name}:
+            return torch.device(name)
+        case {"torch": name}:
             return getattr(torch, name)
-        case dict():
-            return None
+        case {"omitted": [dtype, shape, strides]}:
+            return tensors[0].new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
         case list():
-            return [_decoded(item, sizes) for item in argument]
+            return [_decoded(item, tensors, sizes) for item in argument]
     return argument
 
 
 class Site:
-    def __init__(self, description: Description) -> None:
-        self.description = description
+    """The repeated layers of a model share one, and so choose once for each size."""
+
+    def __init__(self, description: Description, policy: Policy) -> None:
+        self.description, self.text = description, description.text
         self.operator = registry.operator(description.operator)
-        self._policy = replace(Policy.from_text(description.policy), counts_host_time=description.eager)
+        self._policy = replace(policy, records=catalog(policy.database))  # the graph may lack what later ones need
         marked = {at: argument for at, argument in enumerate(description.arguments) if isinstance(argument, dict)}
         self._indices = {at: argument["tensor"] for at, argument in marked.items() if "tensor" in argument}
-        self._omitted = {at: argument["omitted"] for at, argument in marked.items() if "omitted" in argument}
+        self._omitted = [at for at, argument in marked.items() if "omitted" in argument]
         self._prepared = {(position, layout): index for position, layout, index in description.prepared}
-
-    def keep_current_records(self) -> None:
-        """Runs when a graph with this site is compiled or loaded. The graph may lack what a later record needs."""
-        with lock:
-            kept, current = self._policy.records, catalog(self._policy.database)
-            self._policy = replace(self._policy, records=current)
-            if kept not in (None, current):
-                choices.clear()  # an earlier graph has the same site, and may have chosen from the older records
+        self.written = [self._indices[at] for at in self.operator.problem().mutated() if at in self._indices]
+        self._decided: dict[tuple[Any, ...], Resolution] = {}
+        self._final: Kernel | None = None
 
     def arguments(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Arguments:
         """The operator's arguments, with uninitialised memory in place of omitted weights."""
-        arguments = _decoded(self.description.arguments, sizes)
-        for position, index in self._indices.items():
-            arguments[position] = tensors[index]
-        for position, (dtype, shape, strides) in self._omitted.items():
-            arguments[position] = tensors[0].new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
-        return tuple(arguments)
-
-    def choose(self, arguments: Arguments) -> Kernel | None:
-        """None if no workload describes the arguments, which may be fake."""
-        if not (workload := dispatch.workload_of(self.operator, arguments)):
-            return None
-        workload = workload.replace(frozen=True) if self.description.frozen else workload
-        resolution = _swapped(resolve(self._policy, workload, device_at(arguments[0].device)))
-        kernel = dispatch.kernel_for(resolution, arguments)
-        if kernel.call and any((p.position, p.layout) not in self._prepared for p in preparations_of(kernel.call)):
-            _refused.add(workload.text)
-            return dispatch.left_to_torch(kernel.resolution)  # a record that is newer than the graph
-        return kernel
+        return tuple(_decoded(self.description.arguments, tensors, sizes))
 
     def indices(self, call: Call) -> dict[int, int]:
         """By the position of an argument, the index of the tensor that the call takes there."""
         return self._indices | {p.position: self._prepared[p.position, p.layout] for p in preparations_of(call)}
 
-    def lacks_weights(self, call: Call) -> bool:
-        return any(reads_unprepared(call, position) for position in self._omitted)
+    def has_weights_for(self, call: Call) -> bool:
+        """Whether the graph holds the weights in the forms that the call takes."""
+        is_prepared = all((p.position, p.layout) in self._prepared for p in preparations_of(call))
+        return is_prepared and not any(reads_unprepared(call, position) for position in self._omitted)
 
-    def runner(self, kernel: Kernel | None, sizes: Sequence[int]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
-        """A function from the site's tensors to its outputs, through the kernel or else through torch."""
-        scalars = _decoded(self.description.arguments, sizes)
+    def _kernel(self, resolution: Resolution, arguments: Arguments) -> Kernel:
+        kernel = dispatch.kernel_for(resolution, arguments)
+        return dispatch.left_to_torch(resolution) if kernel.call and not self.has_weights_for(kernel.call) else kernel
 
-        def gather(tensors: Sequence[Tensor], indices: dict[int, int], recovered: Sequence[int]) -> Arguments:
-            arguments = scalars.copy()
-            for position in recovered:
-                arguments[position] = weights.original(tensors[self.description.prepared[0][2]], position)
-            for position, index in indices.items():
-                arguments[position] = tensors[index]
-            return tuple(arguments)
+    def _choose(self, arguments: Arguments) -> Kernel | None:
+        if not (workload := dispatch.workload_of(self.operator, arguments)):
+            return None
+        workload = workload.replace(frozen=True) if self.description.frozen else workload
+        device = device_at(arguments[0].device)
+        resolution = self._decided.get((workload, device, fingerprint())) or resolve(self._policy, workload, device)
+        if resolution.race and (swap := dict(_swaps).get(resolution.race.workload)):
+            template = template_allowing(resolution.workload, swap, device, heuristics=False)
+            swapped = replace(resolution, race=runnable(resolution.race)[swap], template=template)
+            if (kernel := self._kernel(swapped, arguments)).call:
+                return kernel
+            if template:  # a schedule need not be legal at the sizes that borrow from its record
+                _refused[_swaps].add(workload.text)
+        kernel = self._kernel(resolution, arguments)
+        if self.description.final:
+            self._final = kernel._replace(verifier=None) if kernel.call else self._final
+        return self._final or kernel
 
-        omitted = list(self._omitted)
+    def choose(self, layouts: tuple[Layout, ...], sizes: tuple[int, ...], torch_device: torch.device) -> Kernel | None:
+        """What runs for tensors like these. None if no workload describes them."""
+        key = self, generation.value, layouts, sizes, torch_device, fingerprint()
+        with lock:
+            if key not in choices:
+                remember(key, self._choose(self.arguments([each.fake(torch_device) for each in layouts], sizes)))
+            return choices[key]
 
-        def run_torch(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-            if kernel:
-                kernel.tally.calls.value += 1
-            return dispatch.as_declared(self.operator, gather(tensors, self._indices, omitted))
+    def _plain_arguments(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Arguments:
+        return tuple(
+            weights.original(tensors[self.description.prepared[0][2]], position)
+            if position in self._omitted
+            else _decoded(argument, tensors, sizes)
+            for position, argument in enumerate(self.description.arguments)
+        )
 
-        if not (kernel and kernel.call):
-            return run_torch
-        call, indices, misalignment = kernel.call, self.indices(kernel.call), kernel.misalignment
-        needed, tally = [position for position in omitted if reads_unprepared(call, position)], kernel.tally
-        verifier = None if self.description.final else kernel.verifier
+    def run(self, kernel: Kernel | None, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
+        """The outputs, by way of Python: from the kernel, or else from torch."""
+        if kernel:
+            kernel.tally.calls.value += 1
+        if not (kernel and (call := kernel.call)) or any(x.data_ptr() & kernel.misalignment for x in tensors):
+            return dispatch.as_declared(self.operator, self._plain_arguments(tensors, sizes))
+        indices = self.indices(call)
+        forms = {each.position: tensors[indices[each.position]] for each in preparations_of(call)}
 
-        def run_kernel(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-            if misalignment and any(tensor.data_ptr() & misalignment for tensor in tensors):
-                return run_torch(tensors)
-            tally.calls.value += 1
-            if not verifier:
-                return call(*gather(tensors, indices, needed))
-            forms = {p.position: tensors[indices[p.position]] for p in preparations_of(call)}
-            return verifier(
-                lambda *plain: call(*(forms.get(position, argument) for position, argument in enumerate(plain))),
-                gather(tensors, self._indices, omitted),
-            )
+        def run_kernel(*plain: Any) -> Sequence[Tensor]:
+            return call(*(forms.get(position, argument) for position, argument in enumerate(plain)))
 
-        return run_kernel
+        if kernel.verifier:
+            return kernel.verifier(run_kernel, self._plain_arguments(tensors, sizes))
+        described = enumerate(self.description.arguments)
+        return run_kernel(*(None if at in self._omitted else _decoded(each, tensors, sizes) for at, each in described))
 
     def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
-        """The path for tensors of any geometry, as when a graph is interpreted rather than lowered."""
-        runner = dispatch.remembered(
-            self, (*tensors, *sizes), lambda *_: self.runner(self.choose(self.arguments(tensors, sizes)), sizes)
-        )
-        return (runner or self.runner(None, sizes))(tensors)
+        """For a graph that is interpreted rather than lowered."""
+        try:
+            kernel = self.choose(tuple(map(Layout.of, tensors)), tuple(sizes), tensors[0].device)
+        except kernels.NotLoadedError:
+            kernel = None
+        return self.run(kernel, tensors, sizes)
 
 
-@cache
+def new_site(description: Description, policy: Policy, workload: Workload, resolution: Resolution) -> Site:
+    """The site of a graph that is being compiled, which has been decided for the workload of its example."""
+    with lock:
+        made = Site(description, policy)
+        known = _sites.setdefault(made.text, made)
+        if known._policy != made._policy:  # an earlier graph has the same site, and may have chosen from older records
+            known._policy, known._decided, known._final = made._policy, {}, None
+            generation.value += 1
+        known._decided[workload, resolution.device, fingerprint()] = resolution
+        return known
+
+
 def site(text: str) -> Site:
-    return Site(Description(**from_text(text)))
+    if text not in _sites:
+        description = Description(**json.loads(unquote(text)))
+        policy = replace(Policy.from_text(description.policy), counts_host_time=description.counts_host_time)
+        _sites.setdefault(text, Site(description, policy))
+    return _sites[text]

@@ -14,10 +14,10 @@ from torch import _weight_int4pack_mm_for_cpu as weight_int4pack_mm_for_cpu
 from torch._C import _any_requires_grad as any_requires_grad
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, parse_schema
 from torch._C import _AutoDispatchBelowAutograd as below_autograd
-from torch._C import _construct_storage_from_data_pointer as storage_at_address
 from torch._C import _DisableAutocast as without_autocast
 from torch._C import _get_fp32_precision_getter as fp32_precision
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C._aoti import alloc_tensors_by_stealing_from_void_ptrs as tensors_from_capsules
 from torch._C._dynamo import guards as _guards
 from torch._C._dynamo.guards import dict_version
 from torch._guards import detect_fake_mode
@@ -27,6 +27,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
     is_fake,
 )

@@ -4,6 +4,7 @@ from torch import _TorchCompileInductorWrapper as InductorBackend
 from torch._inductor import CompiledArtifact, decomposition, ir, lowering, standalone_compile
 from torch._inductor import compile as compile_graph
 from torch._inductor import config as inductor_config
+from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner, fake_tensor_prop
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table

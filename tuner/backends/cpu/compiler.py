@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sysconfig
 import tempfile
 from collections.abc import Mapping
 from functools import cache
@@ -58,6 +59,11 @@ def flags(target: str) -> list[str]:
     return _FLAGS + _TARGET_FLAGS[target]
 
 
+def instructions(target: str) -> list[str]:
+    """The instruction sets that a binary for the target may use, as Linux names them."""
+    return [flag.removeprefix("-m") for flag in _TARGET_FLAGS[target]]
+
+
 def libraries(source: Source) -> list[str]:
     """Threads come from GNU's OpenMP runtime, which torch has loaded. Only directives need the compiler's own."""
     return ["-lm", "-fopenmp" if any(_USES_OPENMP.search(text) for _, text in source.files) else "-lgomp"]
@@ -75,7 +81,7 @@ def compile_source(source: Source) -> tuple[bytes, Mapping[str, int]]:
             (folder / name).write_text(text, encoding="utf-8")
         defines = [f"-D{name}={value}" for name, value in source.defines]
         command = [*_compiler(), *flags(source.target), *defines, "-I.", source.files[0][0], "-o", "kernel.so"]
-        command += libraries(source)
+        command += [*libraries(source), f"-I{sysconfig.get_path('include')}"]  # chain.c is an extension module
         try:
             done = subprocess.run(
                 command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_BUILD_TIMEOUT_S

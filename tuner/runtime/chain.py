@@ -1,0 +1,166 @@
+"""What Inductor's generated code calls for a chain: sites that follow one another with nothing in between.
+
+A chain has a table from its dynamic sizes to a stage, which C runs in one entry. Python runs only the first time that
+the chain meets a size, and where some site has no program. The programs around such a site are then stages again.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
+from importlib.machinery import ExtensionFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuner.backends.cache import build, store
+from tuner.program import executor, first_launch_waits
+from tuner.runtime import kernels
+from tuner.runtime.dispatch import Kernel
+from tuner.runtime.layouts import Layout
+from tuner.runtime.settings import fingerprint
+from tuner.runtime.site import generation, site
+from tuner.runtime.stages import Link, NativeLink, View, last_uses, native, stage_words
+from tuner.source import Source
+from tuner.torch_internals.core import DATA_POINTER_FUNCTION, reinterpret_tensor, tensors_from_capsules
+
+MOST_SIZES = 2048  # of one chain; a full table starts afresh
+Key = tuple[int, ...]  # a number that changes with the switches, and then the sizes
+
+
+def extension_source() -> Source:
+    headers = {"executor.h": executor.header("executor.h")}
+    return Source.from_file(Path(__file__).with_name("chain.c"), "generic", {}, headers)
+
+
+@cache
+def _load_extension() -> Any:
+    loader = ExtensionFileLoader("tuner_chain", str(store(build(extension_source()))))
+    module: Any = module_from_spec(spec_from_loader(loader.name, loader))  # type: ignore[arg-type]
+    module.connect(DATA_POINTER_FUNCTION, ctypes.addressof(generation))
+    return module
+
+
+def extension() -> Any:
+    """The module of chain.c. None, after a warning, if it does not build or load."""
+    return kernels.or_torch("compiled graphs", _load_extension)
+
+
+def evaluated(source: str) -> Any:
+    """The value of an expression that the compiler wrote."""
+    return eval(source, {each.__name__: each for each in (math, torch, site, Chain, Layout, Link, View)})
+
+
+class _Stage(NamedTuple):
+    """Adjacent links that either C or Python runs."""
+
+    words: bytes  # empty if Python runs them
+    kernels: Sequence[Kernel | None]
+    links: Sequence[Link]
+    last_used: Sequence[Sequence[int]]  # by each link: the chain's own buffers that are not needed afterwards
+    tensors: Sequence[int] = ()  # the buffers that C is given
+    made: Sequence[View] = ()  # those of them that are the chain's own, and that a later stage reads
+
+
+class Chain:
+    """`call` takes the dynamic sizes, and then the buffers of the inputs and of the outputs that others read.
+
+    It returns None, or else buffers that replace those outputs, so that a result of torch needs no copy.
+    """
+
+    def __init__(
+        self, links: Callable[..., Sequence[Link]], device: str, sizes: int, inputs: int, outputs: int, is_first: bool
+    ) -> None:
+        """The first chain of a graph reads the switches, for all of them."""
+        self._links, self._device = links, torch.device(device)
+        self._outputs = range(inputs, inputs + outputs)
+        self._table: dict[Key, _Stage] = {}  # where one stage runs the whole chain
+        self._stages: dict[Key, list[_Stage]] = {}
+        self._extension = extension()
+        call = partial(self._extension.call if self._extension else _call_in_python, self._table, is_first, sizes)
+        self.call = partial(call, self._run)
+        # The C++ wrapper gives bytes of addresses in place of the buffers. If it gets a key, it calls `run_handles`.
+        self.call_on_addresses = partial(call, lambda key, _: key)
+
+    def _choose(self, link: Link) -> tuple[Kernel | None, NativeLink | None]:
+        kernel = link.site.choose(tuple([view.layout for view in link.inputs]), link.sizes, self._device)
+        if not (kernel and self._extension) or kernel.verifier:
+            return kernel, None
+        return kernel, native(link, kernel.call, kernel.misalignment, kernel.tally.address)
+
+    def _split(self, sizes: Sequence[int], choose: Callable[[Link], tuple[Kernel | None, Any]]) -> list[_Stage]:
+        links, given, stages = self._links(*sizes), range(self._outputs.stop), []
+        chosen, last_use, last_used = list(map(choose, links)), last_uses(links), [list[int]() for _ in links]
+        for buffer in last_use.keys() - given:
+            last_used[last_use[buffer]].append(buffer)
+        for is_native, group in groupby(range(len(links)), lambda index: bool(chosen[index][1])):
+            indices = list(group)
+            part = slice(indices[0], indices[-1] + 1)
+            found, natives = zip(*chosen[part], strict=True)
+            stage = _Stage(b"", found, links[part], last_used[part])
+            if is_native:
+                own = [view for link in stage.links for view in link.outputs if view.buffer not in given]
+                made = [view for view in own if last_use[view.buffer] >= part.stop]
+                inside = {view.buffer for view in own} - {view.buffer for view in made}
+                tensors = given if len(indices) == len(links) else sorted(last_uses(stage.links).keys() - inside)
+                programs = [each.program.handle(self._device.index or 0) for each in natives]
+                words = stage_words(natives, programs, tensors, self._device)
+                stage = stage._replace(words=words, tensors=tensors, made=made)
+            stages.append(stage)
+        return stages
+
+    def _stages_for(self, key: Key) -> list[_Stage]:
+        if stages := self._stages.get(key):
+            return stages
+        try:
+            stages = self._split(key[1:], self._choose)
+        except kernels.NotLoadedError:
+            return self._split(key[1:], lambda link: (None, None))
+        if len(self._stages) >= MOST_SIZES:
+            self._stages.clear()
+            self._table.clear()
+        if len(stages) == 1 and stages[0].words:
+            self._table[key] = stages[0]
+        return self._stages.setdefault(key, stages)
+
+    def _run(self, key: Key, tensors: Sequence[Tensor]) -> list[Tensor]:
+        buffers = dict(enumerate(tensors))
+        for stage in self._stages_for(key):
+            for buffer, layout, _ in stage.made:
+                buffers[buffer] = torch.empty(layout.extent, dtype=layout.dtype, device=self._device)
+            has_run = stage.words and self._extension.run(stage.words, *[buffers[each] for each in stage.tensors])
+            for link, kernel, last_used in zip(stage.links, stage.kernels, stage.last_used, strict=True):
+                if not has_run:
+                    buffers.update(_run_in_python(link, kernel, buffers))
+                for buffer in last_used:
+                    buffers.pop(buffer, None)
+        return [buffers[each] for each in self._outputs]
+
+    def run_handles(self, key: Key, capsules: list[Any]) -> None:
+        """For the C++ wrapper, whose tensors cannot be replaced, but can be given other memory."""
+        tensors = tensors_from_capsules(capsules)
+        for index, result in zip(self._outputs, self._run(key, tensors), strict=True):
+            tensors[index].set_(result)
+
+
+def _call_in_python(table: object, is_first: bool, size_count: int, otherwise: Callable[..., Any], *values: Any) -> Any:
+    """Stands in for the extension's `call`, where a cached graph runs on a machine that cannot build it."""
+    return otherwise((hash((generation.value, fingerprint())), *values[:size_count]), values[size_count:])
+
+
+def _run_in_python(link: Link, kernel: Kernel | None, buffers: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Returns the buffers of the link's outputs."""
+    tensors = [
+        reinterpret_tensor(buffers[at], layout.shape, layout.strides, offset) for at, layout, offset in link.inputs
+    ]
+    with first_launch_waits() if link.waits else nullcontext():
+        results = link.site.run(kernel, tensors, link.sizes)
+    return {
+        buffer: reinterpret_tensor(layout.holding(result), (layout.extent,), (1,), 0)
+        for (buffer, layout, _), result in zip(link.outputs, results, strict=True)
+    }
