@@ -1,8 +1,10 @@
 """The graph that the matcher would see on a GPU, traced on fake CUDA tensors."""
 
 import math
+from itertools import compress
 from unittest.mock import patch
 
+import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch._guards import TracingContext, tracing
@@ -13,9 +15,14 @@ from torch.fx.node import map_aggregate
 from torch.nn import functional as F
 
 from tuner.compiler.backend import compile_through
+from tuner.compiler.freezing import mark_constants
 from tuner.compiler.sites import prepared_graphs
 
 aten, CUDA = torch.ops.aten, torch.device("cuda", 0)
+
+
+class _TracedError(Exception):
+    pass
 
 
 def _added(mask, q, hidden):
@@ -36,24 +43,41 @@ def efficient_attention(q, k, v, attn_mask, dropout_p=0.0, is_causal=False, scal
 
 
 def _dynamo_graph(function, arguments, keywords):
-    captured = []
+    """Nothing is run, since the function may call what only a GPU has."""
 
     def capture(module, inputs):
-        captured.append((module, inputs))
-        return module.forward
+        def stop(*_):
+            raise _TracedError(module, inputs)
+
+        return stop
 
     torch.compiler.reset()
-    torch.compile(function, backend=capture, fullgraph=True, dynamic=False)(*arguments, **keywords)
-    return captured[0]
+    with pytest.raises(_TracedError) as stopped:
+        torch.compile(function, backend=capture, fullgraph=True, dynamic=False)(*arguments, **keywords)
+    return stopped.value.args
 
 
-def on_fake_cuda(inspect, function, *arguments, attention=cudnn_attention, config=(), **keywords):
-    """Runs the function once on a CPU. Returns `inspect(graph)` for the same trace with every tensor on a GPU."""
+def _attach(module, inputs, are_weights):
+    """Makes the weights attributes of the module, as freezing does, and returns the other inputs."""
+    graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
+    for node, weight in compress(zip(placeholders, inputs, strict=True), are_weights):
+        module.register_buffer(node.name, weight)
+        with graph.inserting_before(min(node.users, default=graph.output_node())):
+            node.replace_all_uses_with(graph.get_attr(node.name))
+        graph.erase_node(node)
+    module.recompile()
+    return [x for x, is_weight in zip(inputs, are_weights, strict=True) if not is_weight]
+
+
+def on_fake_cuda(inspect, function, *arguments, attention=cudnn_attention, config=(), frozen=False, **keywords):
+    """Traces the function on a CPU, and returns `inspect(graph)` for that trace with every tensor on a GPU."""
 
     def moved(value):
         return CUDA if isinstance(value, torch.device) else value
 
     def compile_graph(module, inputs, **_):
+        if frozen:
+            mark_constants(module)
         found.append(inspect(prepared_graphs(module, inputs)[0]))
         return make_boxed_func(module)
 
@@ -71,6 +95,9 @@ def on_fake_cuda(inspect, function, *arguments, attention=cudnn_attention, confi
         module.recompile()
         with FakeTensorMode(shape_env=ShapeEnv()) as mode:
             fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=CUDA) for x in inputs]
+        if frozen:
+            weights = {*function.parameters(), *function.buffers()}
+            fakes = _attach(module, fakes, [x in weights for x in inputs])
         copying = patch.object(torch.Tensor, "copy_", lambda *pair: aten.copy_(*pair))
         with tracing(TracingContext(mode)), copying, patch("torch._inductor.fx_passes.joint_graph.lazy_init"):
             compile_through(compile_graph, module, fakes, {**dict(config), "joint_graph_constant_folding": False})

@@ -105,6 +105,7 @@ def _gated(gate: Linear, up: Linear) -> Iterator[Linear]:
     step = activation and next_step(activation[1], aten.mul.Tensor)
     if activation and step and step[1] is up.node and has_shape(up.node, value_of(gate.node).shape):
         second = {"b2": up.operands.b, "b2_scale": up.operands.b_scale}
+        second["fast_accum"] = gate.operands.fast_accum and up.operands.fast_accum
         yield gate.taking(step[0], a=_shared_a(gate, up), activation=activation[0], **second)
 
 

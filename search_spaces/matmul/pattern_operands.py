@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.nn.functional import ScalingType
 
+from search_spaces.common import ceil_div
+from search_spaces.matmul import SCALE_BLOCK
 from search_spaces.matmul.operands import Operands
 from search_spaces.nodes import (
     aten,
@@ -25,9 +28,14 @@ from search_spaces.nodes import (
     sizes_of,
     sole_user,
 )
-from tuner.compiler.matching import Computed, InFormat, Term, value_of
+from tuner.compiler.matching import Computed, InFormat, Term, is_gathered, value_of
 
 _QUANTISED = (torch.int8, torch.float8_e4m3fn)
+_RECIPES = (  # how `scaled_mm` may scale A and B
+    (ScalingType.TensorWise, ScalingType.TensorWise),
+    (ScalingType.RowWise, ScalingType.RowWise),
+    (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128),
+)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -114,7 +122,7 @@ def _stored_weights(b: Node) -> tuple[Term, Node | None] | None:
 
 
 def _with_float_inputs(a: Node, b: Node, node: Node, can_scale_after: bool) -> Linear | None:
-    if expands_weights(a):
+    if expands_weights(a) or is_gathered(a) or is_gathered(b):
         return None
     if value_of(b).ndim != 2 or not is_dequantised(b):
         return None if expands_weights(b) else _plain(a, b, node)
@@ -164,6 +172,27 @@ def _with_int8_inputs(a: Node, b: Node, node: Node) -> Linear | None:
     return _plain(a, b, node).taking(node, a=signed, dtype=value_of(node).dtype, **scales).after_narrowing()
 
 
+def _block_scales(a: Node, b: Node, a_scale: Node, b_scale: Node) -> tuple[Term, Term] | None:
+    """For blocks of 1×128 in A and 128×128 in B. cuBLASLt wants B's padded along k, to a multiple of four."""
+    (m, k), n = value_of(a).shape, value_of(b).shape[1]
+    if not (type(k) is type(n) is int and has_shape(a_scale, (m, blocks := ceil_div(k, SCALE_BLOCK)))):
+        return None
+    if not any(has_shape(b_scale, (rows, ceil_div(n, SCALE_BLOCK))) for rows in (blocks, 4 * ceil_div(blocks, 4))):
+        return None
+    return a_scale, Computed(aten.slice.Tensor, b_scale, 0, 0, blocks)
+
+
+def _with_float8_inputs(a: Node, b: Node, node: Node, a_scale: Node, b_scale: Node, fast: bool) -> Linear | None:
+    if {value_of(scale).dtype for scale in (a_scale, b_scale)} != {torch.float32}:
+        return None
+    scales = _row_scale(a_scale, a), _column_scale(b_scale, b, torch.float32)
+    if not all(scales):
+        if not (by_blocks := _block_scales(a, b, a_scale, b_scale)):
+            return None
+        scales, fast = by_blocks, False  # the sums of each block are scaled in float32
+    return _plain(a, b, node, a_scale=scales[0], b_scale=scales[1], dtype=value_of(node).dtype, fast_accum=fast)
+
+
 def linear_at(node: Node) -> tuple[Linear | None, Node | None]:
     """The matmul that starts at a node, with its scales, and the tensor that the node itself adds to it, if any."""
     match parts(node):
@@ -178,8 +207,9 @@ def linear_at(node: Node) -> tuple[Linear | None, Node | None]:
                 return _plain(a, packed, node, b_scale=InFormat(scales)), None
         case (aten._int_mm.default, a, b):
             return _with_int8_inputs(a, b, node), None
-        case (aten._scaled_mm.default, a, b, row_scale, column_scale, bias, None, _, _):
-            a_scale, b_scale = _row_scale(row_scale, a), _column_scale(column_scale, b, torch.float32)
-            if a_scale and b_scale:
-                return _plain(a, b, node, a_scale=a_scale, b_scale=b_scale, dtype=value_of(node).dtype), bias
+        case (aten._scaled_mm.default, a, b, a_scale, b_scale, bias, None, _, fast):
+            return _with_float8_inputs(a, b, node, a_scale, b_scale, fast), bias
+        case (aten._scaled_mm_v2.default, a, b, [a_scale], [of_a], _, [b_scale], [of_b], _, bias, _, [] | None, fast):
+            if (ScalingType(of_a), ScalingType(of_b)) in _RECIPES:
+                return _with_float8_inputs(a, b, node, a_scale, b_scale, fast), bias
     return None, None

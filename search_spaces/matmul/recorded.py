@@ -1,5 +1,6 @@
 """Matmuls in profiler traces and TunableOp files."""
 
+import math
 import re
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ _SCALAR_TYPES = {5: "float16", 6: "float32", 15: "bfloat16"}  # as a trace numbe
 _FLOAT8 = {"inputs": "float8", "weights": "float8"}
 _SIZE = "_([0-9]{1,18})"
 _PARAMETERS = re.compile(f"([nt])([nt]){_SIZE * 3}(?:_b{_SIZE})?(?:_ld{_SIZE * 3})?")
-_SCALED_PARAMETERS = re.compile(r"(.*?)(?:_rw_[01])?(?:_bias_(\w+))?")
+_SCALED_PARAMETERS = re.compile(r"(.*?)(?:_rw_([01]))?(?:_bias_(\w+))?")
 
 
 def _layout(matrix: RecordedTensor, usual: str) -> str:
@@ -89,7 +90,9 @@ def _float8_inputs(a: RecordedTensor, b: RecordedTensor, *options: Any) -> Entry
         raise InexpressibleError("it has a scale for each block")
     if output_type not in _SCALAR_TYPES:
         raise InexpressibleError("its output is quantised")
-    return {**_matmul(a, b), **_FLOAT8, "bias": bias is not None, "dtype": _SCALAR_TYPES[output_type]}
+    scaling = "tensor" if math.prod((*a_scale.shape, *b_scale.shape)) == 1 else "row"
+    fields = {"bias": bias is not None, "scaling": scaling, "fast_accum": options[5:6] == (True,)}
+    return {**_matmul(a, b), **_FLOAT8, **fields, "dtype": _SCALAR_TYPES[output_type]}
 
 
 def _tunableop_row(signature: str, parameters: str, bias: bool = False, batched: bool = False) -> Entry:
@@ -123,7 +126,8 @@ def _scaled_tunableop_row(signature: str, parameters: str) -> Entry:
     match = _SCALED_PARAMETERS.fullmatch(parameters)
     if plain_signature == signature or not match:
         raise InexpressibleError(f"operands other than float8_e4m3fn in {signature[:120]}")
-    return {**_tunableop_row(plain_signature, match[1], bias=match[2] not in (None, "none")), **_FLOAT8}
+    row = _tunableop_row(plain_signature, match[1], bias=match[3] not in (None, "none"))
+    return {**row, **_FLOAT8, "scaling": "row" if match[2] == "1" else "tensor"}
 
 
 EVENTS = {

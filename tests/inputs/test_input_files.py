@@ -156,7 +156,7 @@ def test_tunableop_rows_are_column_major(read):
         ("matmul:m=20,n=30,k=10,layout=tn,tf32=true,dtype=float32", 1),
         ("matmul:m=20,n=30,k=10,batch=4,layout=nn,dtype=float32", 1),
         ("matmul:m=1,n=30,k=10,dtype=float16", 1),
-        ("matmul:m=16,n=32,k=64,weights=float8,inputs=float8,dtype=bfloat16", 1),
+        ("matmul:m=16,n=32,k=64,weights=float8,inputs=float8,scaling=tensor,dtype=bfloat16", 1),
         ("matmul:m=16,n=32,k=64,bias=true,weights=float8,inputs=float8,dtype=float16", 1),
     ]
     assert [line.split()[:2] for line in found.skipped] == [

@@ -97,7 +97,7 @@ def test_addends_quantised_weights_experts_and_conv1d_are_read(tmp_path):
         torch.ones(4, 32).addmm_(x, w.T)
         torch._weight_int8pack_mm(x, w.to(torch.int8), torch.ones(32))
         torch._weight_int4pack_mm_for_cpu(x, packed, 64, torch.ones(1, 32, 2))
-        torch._scaled_mm(x.to(float8), w.to(float8).T, one, one, out_dtype=torch.bfloat16)
+        torch._scaled_mm(x.to(float8), w.to(float8).T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
         torch._grouped_mm(x.bfloat16(), torch.ones(2, 32, 64).bfloat16().mT, torch.tensor([1, 4], dtype=torch.int32))
         functional.conv1d(torch.ones(1, 3, 9), torch.ones(4, 3, 3), stride=2, padding=1)
 
@@ -107,7 +107,7 @@ def test_addends_quantised_weights_experts_and_conv1d_are_read(tmp_path):
         "matmul:m=4,n=32,k=64,residual=true,dtype=float32",
         "matmul:m=4,n=32,k=64,weights=int8,dtype=float32",
         "matmul:m=4,n=32,k=64,weights=int4,group=64,dtype=float32",
-        "matmul:m=4,n=32,k=64,weights=float8,inputs=float8,dtype=bfloat16",
+        "matmul:m=4,n=32,k=64,weights=float8,inputs=float8,scaling=tensor,fast_accum=true,dtype=bfloat16",
         "grouped_matmul:groups=2,m=4,n=32,k=64,dtype=bfloat16",
         "conv2d:batch=1,channels=3,height=1,width=9,filters=4,window=1x3,stride=1x2,padding=0x1,dtype=float32",
     ]

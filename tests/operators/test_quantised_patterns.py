@@ -5,7 +5,6 @@ import torch
 from graph_support import tensors
 from pattern_support import STRICT, find_sites, first_options, matched
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 pytestmark = STRICT
@@ -106,20 +105,6 @@ def test_int8_weights_in_other_spellings():
     codes = torch.randint(-3, 4, (16, 32), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
     found = first_options(function, *tensors((2, 3, 32), (16,)), codes)
     assert found == ["matmul:m=6,n=16,k=32,weights=int8", "matmul:m=3,n=16,k=32,weights=int8"]
-
-
-@pytest.mark.parametrize("by_row", [False, True])
-def test_scaled_float8_matmul_as_it_arrives_on_a_gpu(by_row):
-    a, b = (x.to(torch.float8_e4m3fn) for x in tensors((16, 32), (48, 32)))
-    scales = tensors((16, 1), (1, 48)) if by_row else tensors((), ())
-
-    def function(a, b, a_scale, b_scale, bias):
-        return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, out_dtype=torch.bfloat16)
-
-    graph = make_fx(function, tracing_mode="fake")(a, b, *scales, torch.zeros(48, dtype=torch.bfloat16)).graph
-    ((option, *_),) = find_sites(graph)
-    fields = [option.workload[name] for name in ("m", "n", "k", "inputs", "weights", "bias", "dtype")]
-    assert fields == [16, 48, 32, "float8", "float8", True, "bfloat16"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

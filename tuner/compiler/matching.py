@@ -86,6 +86,17 @@ def nodes_in(term: Term) -> Iterator[Node]:
                 yield from nodes_in(item)
 
 
+def is_gathered(node: Node) -> bool:
+    """Whether the node holds matrices that were picked from a stack by index, as each token's experts may be.
+
+    Inductor can read those where they lie, but a call of ours would need them copied out.
+    """
+    if getattr(node.target, "is_view", False):
+        return is_gathered(node.all_input_nodes[0])
+    is_picked = node.target is torch.ops.aten.index.Tensor and len(node.args[1]) == 1  # type: ignore[arg-type]
+    return is_picked and value_of(node).ndim == value_of(node.args[0]).ndim == 3
+
+
 def is_constant(term: Term) -> bool:
     """Whether the term depends only on literals and frozen weights, so that it is computed once, at compile time.
 

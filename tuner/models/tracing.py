@@ -14,12 +14,11 @@ from torch.fx import GraphModule
 
 from tuner.compiler.backend import compile_through
 from tuner.compiler.covering import worth_tuning
-from tuner.compiler.matching import value_of
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError
 from tuner.models.example import NEEDS_VALUES, Example, Model
 from tuner.models.generation import Generation
-from tuner.models.heavy import HeavyOperator, heavy_operator, is_heavy
+from tuner.models.heavy import HeavyOperator, heavy_node, heavy_operator, is_heavy
 from tuner.models.inputs import Span
 from tuner.torch_internals.core import TorchDispatchMode
 from tuner.torch_internals.dynamo import (
@@ -143,8 +142,7 @@ class Trace:
                 self.generated_operators.add(subgraph.workload.operator.name)
         matched = {node for subgraph in subgraphs for node in subgraph.nodes}
         nodes = (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
-        left = (node for node in nodes if is_heavy(node.target) and node not in matched)
-        heavy = (heavy_operator(node.target, value_of(node.args), value_of(node)) for node in left)
+        heavy = (heavy_node(node) for node in nodes if node not in matched)
         graph = TracedGraph(Counter(map(SymbolicWorkload.of, subgraphs)), Counter(filter(None, heavy)), self._spans)
         graph.rivals.update(map(SymbolicWorkload.of, rivals))
         symbols, model = size_arguments(module), self.example.model
