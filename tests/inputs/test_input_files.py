@@ -113,6 +113,21 @@ def test_a_foreign_column_is_reported_and_left_out(read):
     assert found.skipped == ["a.csv:1: the column 'tflops', which is no field"]
 
 
+@pytest.mark.parametrize(
+    ("table", "fields"),
+    [
+        ("B,M,N,K\n4,8,16,32", "batch=4,dtype=float32"),
+        ("M,N,K,bias,dtype,outdtype\n8,16,32,False,torch.bfloat16,torch.bfloat16", "dtype=bfloat16"),
+        ("M,N,K,dtype,outdtype\n8,16,32,torch.float8_e4m3fn,half", "weights=float8,inputs=float8,dtype=float16"),
+        ("M,N,K,outdtype\n8,16,32,bf16", "dtype=bfloat16"),
+        ("M,N,K,q_dtype_w\n8,16,32,torch.int8", "weights=int8,dtype=float32"),
+    ],
+)
+def test_other_tuners_names_for_columns_are_read(read, table, fields):
+    found = read("a.csv", f"{table}\n{table}\n")
+    assert (counts(found), found.skipped) == ([(f"matmul:m=8,n=16,k=32,{fields}", 2)], [])
+
+
 def test_toml_lists_multiply_out(read):
     found = read("job.toml", f'trials = 7\nTime = "2m"\n\n{TOML_TABLE}k = [1, 2.0]\nbias = [false, true]\ncount = 5\n')
     texts = [f"matmul:m=8,n=16,k={k}{bias},dtype=float32" for k in (1, 2) for bias in ("", ",bias=true")]
@@ -176,6 +191,10 @@ def test_tunableop_rows_are_column_major(read):
         ("a.csv", TABLE.replace("1024", "2**10"), r"a\.csv:2: .*'2\*\*10'"),
         ("a.csv", TABLE[:-12], r"a\.csv:3: the row has 5 cells"),
         ("a.csv", TABLE.replace("dtype", "dtpye"), r"a\.csv:1: unknown column 'dtpye': did you mean 'dtype'"),
+        ("a.csv", "B,M,N,K,batch\n1,2,3,4,5\n", "column batch is given twice"),
+        ("a.csv", "M,N,K,acc_dtype\n1,2,3,half\n", "'acc_dtype' holds a type"),
+        ("a.csv", "M,N,K,dtype,outdtype\n1,2,3,half,float\n", "weights must be int8, int4, float8 or the dtype"),
+        ("a.csv", "M,N,K,q_dtype_w\n1,2,3,torch.float8_e4m3fnuz\n", "weights must be .* not 'torch.float8_e4m3fnuz'"),
         ("a.csv", TABLE.replace(",n,", ",m,"), "column m is given twice"),
         ("a.csv", TABLE.replace(",3\n", ",0\n"), r"a\.csv:2: count must be"),
         ("a.csv", 'm,n,k,name\n1,2,3,"a\n4,5,6,b\n', r"a\.csv:2: a quote opens here"),

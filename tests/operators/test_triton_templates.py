@@ -172,6 +172,7 @@ def test_grouped_matmul_stays_within_its_tensors_whatever_the_offsets():
         ("heads=2,kv_heads=1,queries=21,keys=75,dim=64,mask=full", 2),
         ("heads=1,queries=133,keys=40,dim=128,causal=true,dtype=float16", 1),
         ("heads=1,queries=17,keys=65,dim=256", 1),
+        ("heads=2,queries=3,keys=9,dim=32,mask=full", 8),  # as when it is borrowed: most splits have no keys
         ("heads=2,queries=9,keys=35,dim=72,mask=full,dtype=float32", 1),
     ],
 )

@@ -1,6 +1,5 @@
 """`tuner explain`."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,20 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from tuner.cli.common import db_option, device_filter, device_option, json_option, print_json
-from tuner.database.rows import Race
+from tuner.database.rows import ModelResult, Race
 from tuner.database.store import Database
 from tuner.errors import BadInputError
 from tuner.report.explanation import explain, find_searches, local_devices
 from tuner.report.findings import limits_of, limits_sentence, resource_words, schedule_title, winner_us
-from tuner.report.searches import Search
+from tuner.report.models import advice, model_contents
+from tuner.report.searches import Search, read_searches
 from tuner.report.standalone import winning_source
-from tuner.support.paths import database_path
+from tuner.support.paths import with_database
 from tuner.support.units import flops_unit, format_us
 from tuner.terminal.output import console, plain
 from tuner.terminal.tables import Listing, schedule_words
 
-_CAUSES_SHOWN = 8
+_CAUSES_SHOWN, _STEPS_SHOWN = 8, 3
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -94,18 +94,75 @@ def _one_of(searches: Sequence[Search]) -> Search:
     raise BadInputError(f"choose a record with --device: {'; '.join(recorded)}")
 
 
+def _print_model(facts: Mapping[str, Any]) -> None:
+    terminal = console()
+    terminal.print(_text(f"{facts['name']}: {facts['inputs']}\n{facts['device']}\n", "bold"))
+    if facts["tuned_us"]:
+        times = {"eager": facts["eager_us"], "Inductor": facts["inductor_us"], "tuner": facts["tuned_us"]}
+        terminal.print(_text(", ".join(f"{name} {format_us(us)}" for name, us in times.items() if us) + "."))
+    served = sum(row["share"] for row in facts["operators"] if row["is_served"])
+    terminal.print(_text(f"{served:.0%} of its FLOPs ran on tuned schedules when it was tuned."))
+    if left := [row for row in facts["operators"] if not row["is_served"]][:_CAUSES_SHOWN]:
+        rows = [[f"{x['share']:.1%}", x["workload"] or x["operator"], x["reason"] or x["outcome"]] for x in left]
+        terminal.print(_section("Left to torch", Listing(("share", "operator", "why"), rows, numeric=["share"])))
+    terminal.print(_section("What to tune next"))
+    for step in facts["advice"][:_STEPS_SHOWN]:
+        terminal.print(_text(f"{step['workload']}\n{step['reason']}"))
+        terminal.print(_text(f"Run: {step['command']}\n", "yellow"), soft_wrap=True)
+    if not facts["advice"]:
+        terminal.print(_text("Further tuning has nothing to gain for this model's operators."))
+
+
+def _explained_models(database: Database, name: str, device: str | None) -> list[dict[str, Any]]:
+    """The newest result of `tune_model` under this name, for each device and inputs."""
+    devices = database.devices()
+    named = (model for model in database.rows(ModelResult) if model.name.lower() == name.lower())
+    if not (newest := {(model.device, model.inputs): model for model in named}):
+        return []
+    if not (chosen := [model for model in newest.values() if device_filter(devices, device)(model.device)]):
+        raise BadInputError(f"nothing is known of {name} on {device}, only on {next(iter(newest))[0]}")
+    searches = {(search.workload, search.device): search for search in read_searches(database)}
+    return [
+        model_contents(model, searches, devices.get(model.device))
+        | {
+            "advice": [
+                step._asdict() | {"command": with_database(step.command, database.path)}
+                for step in advice(model, searches, devices.get(model.device))
+            ]
+        }
+        for model in chosen
+    ]
+
+
+def _searches(database: Database, text: str) -> list[Search]:
+    try:
+        return find_searches(database, text)
+    except BadInputError as error:
+        names = sorted({model.name for model in database.rows(ModelResult)}) if ":" not in text else []
+        raise BadInputError(f"{error}; or a model: {', '.join(names)}" if names else str(error)) from None
+
+
 @click.command()
-@click.argument("workload")
+@click.argument("workload", metavar="(WORKLOAD | MODEL)")
 @device_option
 @click.option("--source", is_flag=True, help="Print the winning kernel as one file, with its compile command.")
 @json_option
 @db_option
 def command(workload: str, device: str | None, source: bool, as_json: bool, db: Path) -> None:
-    """Say why a workload's winner won and what is left to gain, or why there is no usable record."""
+    """Say why a workload's winner won and what is left to gain, or why there is no usable record.
+
+    For a model that tuner.tune_model has tuned, named by its class or function, say what to tune next.
+    """
     if source and as_json:
         raise BadInputError("give --source or --json, not both")
     with Database.read(db, missing_ok=True) as database:
-        searches = find_searches(database, workload)
+        if not source and (models := _explained_models(database, workload, device)):
+            if as_json:
+                print_json(models)
+            for facts in () if as_json else models:
+                _print_model(facts)
+            return
+        searches = _searches(database, workload)
         devices = {known.key: known for known in local_devices()} | database.devices()
         device_matches = device_filter(devices, device)
     chosen = [search for search in searches if device_matches(search.device)]
@@ -117,8 +174,7 @@ def command(workload: str, device: str | None, source: bool, as_json: bool, db: 
         return
     explained = [explain(search, searches, devices.get(search.device)) for search in chosen]
     for facts in explained:
-        if facts["command"] and db != database_path():
-            facts["command"] += f" --db {shlex.quote(str(db))}"
+        facts["command"] = with_database(facts["command"], db)
     if as_json:
         print_json(explained)
         return

@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
-from tuner import fields
 from tuner.backends.device import Device
 from tuner.cli import jobs
 from tuner.cli.common import print_json
+from tuner.cli.workloads import pop_described, with_models_traced, workload_parameters
 from tuner.errors import BadInputError
 from tuner.inputs import Job, read_inputs
 from tuner.job.settings import Settings, read_settings
@@ -18,51 +17,6 @@ from tuner.search import SAMPLERS
 from tuner.terminal.output import console, say
 from tuner.terminal.tables import Listing
 from tuner.workloads.workload import Request
-
-_HUB_PREFIX, _ARCHIVE_SUFFIX = "hf:", ".pt2"
-
-
-def _read_range(context: click.Context, option: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    first, dots, last = text.partition("..")
-    try:
-        least, greatest = fields.read_size(first.strip()), fields.read_size((last if dots else first).strip())
-    except ValueError:
-        raise BadInputError(f"--{option.name} must be a size or a range such as 1..8, not {text[:80]!r}") from None
-    if least > greatest:
-        raise BadInputError(f"--{option.name} {text} is reversed: write {greatest}..{least}")
-    return least, greatest
-
-
-def _read_dtype(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
-    try:
-        return text and fields.read_dtype(text)
-    except ValueError as expected:
-        raise BadInputError(f"--dtype must be {expected}, not {str(text)[:80]!r}") from None
-
-
-def _is_model(argument: str) -> bool:
-    return argument.startswith(_HUB_PREFIX) or argument.endswith(_ARCHIVE_SUFFIX)
-
-
-def _with_models_traced(arguments: Sequence[str], described: dict[str, Any], device: str) -> list[str | Request]:
-    """Replaces each model among the arguments by its workloads."""
-    for name in (name for name, value in described.items() if value):
-        if not any(map(_is_model, arguments) if name == "freezing" else (a.startswith(_HUB_PREFIX) for a in arguments)):
-            raise BadInputError(f"--{name} describes a model, so it needs an argument such as hf:NAME")
-    if not any(map(_is_model, arguments)):
-        return list(arguments)
-    from tuner.models.named import ModelOptions, archive_requests, hub_model_requests
-
-    options = ModelOptions(**described, device="cpu" if device == "cpu" else "auto")  # a GPU may be on another machine
-    inputs: list[str | Request] = []
-    for argument in arguments:
-        if argument.startswith(_HUB_PREFIX):
-            inputs += hub_model_requests(argument.removeprefix(_HUB_PREFIX), options)
-        else:
-            inputs += archive_requests(Path(argument), options) if _is_model(argument) else [argument]
-    return inputs
 
 
 def _read(
@@ -109,12 +63,8 @@ def _list(job: Job, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("arguments", metavar="(WORKLOAD | FILE | suite:NAME | hf:NAME | MODEL.pt2)...", nargs=-1)
+@workload_parameters
 @click.option("--misses", is_flag=True, help="Add a cover of the sizes that programs ran without a record.")
-@click.option("--batch", metavar="1..8", callback=_read_range, help="Batch sizes of an hf: model. Default: 1.")
-@click.option("--tokens", metavar="16..512", callback=_read_range, help="Its sequence lengths. Default: 16..512.")
-@click.option("--dtype", metavar="float32", callback=_read_dtype, help="Its type. Default: that of its configuration.")
-@click.option("--freezing", is_flag=True, help="Tune a model for torch.compile's freezing option.")
 @click.option("--trials", type=int, help="Each workload's total, earlier runs included. Default: until it converges.")
 @click.option("--time", metavar="90s", help="Limit on the whole job.")
 @click.option("--seed", type=int, default=0, help="Seed of the search.")
@@ -136,10 +86,10 @@ def command(
         raise BadInputError(
             "name a workload, such as matmul:m=128,n=3072,k=768, a file, suite:NAME, hf:NAME or --misses"
         )
-    described = {name: options.pop(name) for name in ("batch", "tokens", "dtype", "freezing")}
+    described = pop_described(options)
     settings = read_settings(**options)
     before_tracing = time.monotonic()
-    inputs = _with_models_traced(arguments, described, settings.device)
+    inputs = with_models_traced(arguments, described, settings.device)
     started_at += time.monotonic() - before_tracing  # --time bounds the tuning, as in tune_model
     if dry_run:
         _list(_dry_run(inputs, misses, settings), as_json)

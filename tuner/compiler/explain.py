@@ -4,6 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tuner.compiler.planning import Decision, Plan
+from tuner.runtime import settings
+from tuner.runtime.policy import Outcome
+from tuner.support.paths import with_database
 from tuner.torch_internals.dynamo import on_reset
 
 
@@ -36,9 +39,20 @@ def _note(decision: Decision) -> str:
     return "; ".join(notes)
 
 
+def _warn_if_untuned(plan: Plan) -> None:
+    """A graph that no record bears on would be plain Inductor without a word."""
+    found, database = [decision.resolution for decision in plan.decisions], plan.policy.database
+    is_untuned = all(each.outcome == Outcome.MISS for each in found) and not plan.swaps
+    if is_untuned and any(each.wants_record for each in found) and not settings.has_warned_of(database):
+        command = with_database("tuner tune --misses", database)
+        cause = f"{database} has no record for this graph, so it runs as under plain Inductor"
+        settings.warn_once(("untuned", database), f"{cause}: run `{command}` afterwards, or call tuner.tune_model")
+
+
 def report(plan: Plan) -> None:
     """Notes the plan for `explain_compile`, replacing that of an earlier compile of the graph, and logs its misses."""
     plan.log_misses()
+    _warn_if_untuned(plan)
     # torch.compiler.reset() resets the backends that Dynamo has seen, and with InductorPass ours is not among them.
     on_reset(_graphs, _graphs.clear)
     sites = Counter(

@@ -11,6 +11,8 @@ from tuner.inputs.job import COMMENT_KEYS, COMMON_KEYS, LABEL_KEYS, OPERATOR_KEY
 from tuner.workloads import registry
 
 _MISSPELLING = 0.65  # the least likeness to a known column
+# As other tuners' shape lists name them. Beside `outdtype`, their `dtype` is the type of both operands.
+_ALIASES = {"b": "batch", "q_dtype_w": "weights", "q_dtype_a": "inputs", "out_dtype": "outdtype"}
 _COMMENT = re.compile(r"#+(?![#\d]).")  # "#" may head a column, and "#1" may be a label
 _DECIMAL_COMMA = re.compile(r"^(\d+),(00?)$")
 _SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]{1,30})?e\+?[0-9]{1,2}", re.IGNORECASE)
@@ -19,14 +21,18 @@ _SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]{1,30})?e\+?[0-9]{1,2}", re.IGNORECASE
 @cache
 def _known_columns() -> tuple[str, ...]:
     names = [field.name for operator in registry.operators().values() for field in operator.fields]
-    return tuple(dict.fromkeys([*COMMON_KEYS, *names]))
+    return tuple(dict.fromkeys([*COMMON_KEYS, *names, "outdtype"]))
+
+
+def _columns(cells: list[str]) -> list[str]:
+    return [_ALIASES.get(column, column) for column in column_names(cells)]
 
 
 def _is_header(cells: list[str]) -> bool:
     """A header names several known columns; one or two may also occur in a title or a comment."""
     if _COMMENT.match(cells[0]):
         return False
-    columns = set(column_names(cells)) - {""}
+    columns = set(_columns(cells)) - {""}
     known = columns.intersection(_known_columns())
     least = 3 if known != columns else 2
     return len(known) + ("workload" in known) >= least
@@ -53,6 +59,8 @@ def _foreign_columns(columns: list[str]) -> list[str]:
     """The columns that are not fields, and so are left out. One that looks like a misspelt field is refused."""
     foreign = [column for column in columns if column and column not in _known_columns()]
     for column in filter(None, columns):
+        if column in foreign and re.search("._dtype|dtype_.", column):
+            raise BadInputError(f"the column {column[:80]!r} holds a type, and only dtype, weights and inputs can")
         if column in foreign and get_close_matches(column, _known_columns(), cutoff=_MISSPELLING):
             raise unknown("column", column, _known_columns())
         if column not in foreign and columns.count(column) > 1:
@@ -81,6 +89,9 @@ def _entry(columns: list[str], cells: list[str]) -> dict[str, str]:
     entry = {column: _plain_number(column, cell) for column, cell in zip(columns, cells, strict=False) if cell}
     if "" in entry:
         raise BadInputError(f"{entry[''][:80]!r} is in a column with no name")
+    if output := entry.pop("outdtype", None):
+        entry = dict.fromkeys(("weights", "inputs") if "dtype" in entry else (), entry.get("dtype", "")) | entry
+        entry["dtype"] = output
     return entry
 
 
@@ -91,14 +102,14 @@ def read(text: str, name: str, draft: Draft) -> None:
     with located(name):
         draft.require_room(sum(1 for _ in rows(text, name, delimiter, header_line)) - 1)
     table = rows(text, name, delimiter, header_line)
-    columns = column_names(next(table)[1])
+    columns = _columns(next(table)[1])
     numbered = not columns[0]  # pandas writes its index under a blank heading
     with located(f"{name}:{header_line}"):
         foreign = _foreign_columns(columns)
         implied = {} if set(columns).intersection(OPERATOR_KEYS) else {"op": _implied_operator(columns)}
     draft.skipped += [f"{name}:{header_line}: the column {column[:80]!r}, which is no field" for column in foreign]
     for number, cells in table:
-        if cells[0].lower() == columns[0] and column_names(cells) == columns:
+        if _columns(cells[:1]) == columns[:1] and _columns(cells) == columns:
             continue  # files were joined
         with located(f"{name}:{number}"):
             refuse_swallowed_rows(cells, delimiter, len(cells) - 1)  # a label may have several lines

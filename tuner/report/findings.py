@@ -69,12 +69,15 @@ def is_installed(workload: str) -> bool:
     return workload.partition(":")[0] in registry.operators()
 
 
+def device_words(device: Device | None) -> list[str]:
+    """The options that make a job measure on this device."""
+    if device is None:
+        return []
+    return ["--device", device.kind, *(["--threads", str(device.cores)] * backend(device.kind).USES_HOST_CORES)]
+
+
 def tune_command(workload: str, device: Device | None) -> str:
-    words = ["tuner", "tune", workload]
-    if device:
-        threads = ["--threads", str(device.cores)] if backend(device.kind).USES_HOST_CORES else []
-        words += ["--device", device.kind, *threads]
-    return shlex.join(words) if is_installed(workload) else ""
+    return shlex.join(["tuner", "tune", workload, *device_words(device)]) if is_installed(workload) else ""
 
 
 def race_outcome(race: Race) -> str:

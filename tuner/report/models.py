@@ -16,21 +16,21 @@ _BEYOND_TUNING = ("left to torch", "vetoed", "disabled")
 _FEWEST_TRIALS_TO_ADD = 30
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     stake_us: float  # the most that the command could save in one call of the model
     workload: str
     reason: str
     command: str
 
 
-def _step(search: Search, device: Device | None, calls: int, share: float, model_us: float) -> _Step | None:
+def _step(search: Search, device: Device | None, calls: int, share: float, model_us: float) -> Step | None:
     race, finding = search.race, finding_of(search, device)
     if race is None:
         reason = f"It has no record of its own, and does {share:.0%} of the model's FLOPs."
         is_hopeless = search.attempts and all(attempt.status != "ok" for attempt in search.attempts)
-        return None if is_hopeless else _Step(share * model_us, search.workload, reason, finding.command)
+        return None if is_hopeless else Step(share * model_us, search.workload, reason, finding.command)
     if finding.outcome in ("stale", "withdrawn"):
-        return _Step(calls * race.baseline_us, search.workload, finding.headline, finding.command)
+        return Step(calls * race.baseline_us, search.workload, finding.headline, finding.command)
     limits = limits_of(race)
     if finding.outcome == "pinned" or limits is None:
         return None
@@ -40,10 +40,10 @@ def _step(search: Search, device: Device | None, calls: int, share: float, model
         f"{limits.bound} limit. More trials could save at most {format_us(stake_us)} in each call of the model."
     )
     trials = race.trials + max(race.trials, _FEWEST_TRIALS_TO_ADD)
-    return _Step(stake_us, search.workload, reason, f"{tune_command(search.workload, device)} --trials {trials}")
+    return Step(stake_us, search.workload, reason, f"{tune_command(search.workload, device)} --trials {trials}")
 
 
-def _steps(model: ModelResult, searches: Mapping[tuple[str, str], Search], device: Device | None) -> Iterator[_Step]:
+def _steps(model: ModelResult, searches: Mapping[tuple[str, str], Search], device: Device | None) -> Iterator[Step]:
     """The steps are judged by today's records, which may be newer than the model's row."""
     calls: Counter[str] = Counter()
     shares: dict[str, float] = {}
@@ -60,6 +60,11 @@ def _steps(model: ModelResult, searches: Mapping[tuple[str, str], Search], devic
             yield step
 
 
+def advice(model: ModelResult, searches: Mapping[tuple[str, str], Search], device: Device | None) -> list[Step]:
+    """What to tune next for the model, with the most time at stake first. `searches` are by workload and device."""
+    return sorted(_steps(model, searches, device), reverse=True)
+
+
 def _operator(row: ModelOperator) -> dict[str, Any]:
     return {**row, **short_name(row["workload"] or "")._asdict(), "is_served": row["outcome"] in _SERVED}
 
@@ -67,7 +72,7 @@ def _operator(row: ModelOperator) -> dict[str, Any]:
 def model_contents(
     model: ModelResult, searches: Mapping[tuple[str, str], Search], device: Device | None
 ) -> dict[str, Any]:
-    step = max(_steps(model, searches, device), default=None)
+    step = next(iter(advice(model, searches, device)), None)
     return vars(model) | {
         "date": model.created_at[:19],
         "operators": list(map(_operator, model.operators)),

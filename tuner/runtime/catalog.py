@@ -17,7 +17,7 @@ from tuner.runtime import settings
 from tuner.runtime.finalists import without_withdrawn
 from tuner.runtime.neighbours import Neighbours
 from tuner.support.files import fork_safe_lock
-from tuner.support.paths import network_mount
+from tuner.support.paths import network_mount, with_database
 from tuner.workloads import registry
 from tuner.workloads.filters import parse_filter
 
@@ -91,7 +91,8 @@ class Catalog:
             except UnusableDatabaseError as error:
                 self._failure = error
         if settings.strict() or self.signature or not settings.is_unnamed_default(self.path):
-            settings.fall_back(("unusable", self.path), self._failure)
+            hint = "" if self.signature else f" (`{with_database('tuner tune --misses', self.path)}` makes it)"
+            settings.fall_back(("unusable", self.path), UnusableDatabaseError(f"{self._failure}{hint}"))
         return []
 
     def _workloads_by_device(self, name: str) -> dict[str, set[str]]:

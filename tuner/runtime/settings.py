@@ -77,6 +77,10 @@ def warn_once(topic: Hashable, message: str) -> None:
         warnings.warn(message, TunerWarning, stacklevel=2)
 
 
+def has_warned_of(database: Path) -> bool:
+    return any(isinstance(topic, tuple) and database in topic for topic in _warned)
+
+
 def fall_back(topic: Hashable, error: TunerError) -> None:
     """Warn once about the topic, or raise under TUNER_STRICT."""
     if strict():

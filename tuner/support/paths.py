@@ -1,6 +1,7 @@
 """Where the database, the binary cache and the locks live."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,3 +42,8 @@ def network_mount(path: Path) -> NetworkMount | None:
     if not (mount and (name := mount.fstype.removeprefix("fuse.")).startswith(_NETWORK_FILE_SYSTEMS)):
         return None
     return NetworkMount(name, _LOCAL_LOCKS.isdisjoint([name, *getattr(mount, "opts", "").split(",")]))
+
+
+def with_database(command: str, path: Path) -> str:
+    """A `tuner` command for a user to run, which names the database unless that is the default."""
+    return f"{command} --db {shlex.quote(str(path))}" if command and path != database_path() else command
