@@ -16,7 +16,9 @@ from tuner.measuring.inductor import build_baseline
 from tuner.measuring.journal import Journal
 from tuner.measuring.race import Comparison
 from tuner.measuring.requests import Entry, RaceRequest, RaggedCheck, TrialRequest
+from tuner.program.overlap import overlap
 from tuner.space import Candidate
+from tuner.workloads.workload import parse_workload
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,16 @@ def test_the_best_limit_that_was_ever_measured_holds(runner):
     workload, limits = doubling("fast"), {(runner.device.key, "float32"): (1e18, 2e18)}
     buffers = WorkloadBuffers(workload, hardware("cpu").timer(runner.device), 1 << 30, limits)
     assert (buffers.arithmetic, buffers.flops_per_s, buffers.bytes_per_s) == ("float32", 1e18, 2e18)
+
+
+def test_a_trial_is_timed_with_the_weights_settled_and_nothing_else(runner):
+    buffers, seen = (
+        WorkloadBuffers(parse_workload("matmul:m=2,n=3,k=4"), hardware("cpu").timer(runner.device), 1 << 30),
+        [],
+    )
+    buffers.time(lambda *arguments: seen.append(overlap.settled_addresses), None)
+    assert seen[0] == {arguments[1].data_ptr() for arguments in buffers.sets}
+    assert not overlap.settled_addresses
 
 
 def test_a_race_gives_every_contender_the_highest_launch_count(runner, monkeypatch):

@@ -158,7 +158,8 @@ def run_packaged(folder, programs, body):
         static void run(int index, int device, void* const* tensors, void* stream = nullptr, int first_waits = 0) {{
           TunerProgram* program;
           int status = tuner_packaged_program(&packaged[index], device, &program);
-          if (status || (status = tuner_run(program, tensors, nullptr, stream, 0, first_waits))) puts(tuner_error(status));
+          if (!status) status = tuner_run(program, tensors, nullptr, stream, 0, first_waits);
+          if (status) puts(tuner_error(status));
         }}
         int main() {{ {body} }}"""
     command = ["g++", "-Wall", "-Werror", "-xc++", "-", "-o", folder / "main", "-ldl", "-pthread"]

@@ -60,7 +60,7 @@ def _compilers() -> Iterator[Finding]:
         try:
             yield Finding(name, "ok", backend(kind).compiler_version())
         except TunerError as error:
-            yield Finding(name, "problem" if kind == resolve_kind() else "absent", str(error))
+            yield Finding(name, "problem" if kind in ("cpu", resolve_kind()) else "absent", str(error))
     path = shutil.which(os.environ.get("CXX") or "g++")
     yield Finding("C++ compiler", "ok" if path else "absent", path or "Inductor needs one on a CPU: install g++")
 

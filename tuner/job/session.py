@@ -78,6 +78,13 @@ def _open_device_runner(journal: Journal, **options: Any) -> Any:
     return DeviceRunner(journal, **options)
 
 
+def _build_executor() -> None:
+    """Into the cache, so that no worker of this host compiles while it holds a device."""
+    from tuner.program import executor  # it imports torch
+
+    cache.build(executor.source())
+
+
 def _refresh_serving() -> None:
     from tuner.runtime.catalog import refresh
 
@@ -157,6 +164,8 @@ class Session(ExitStack):
         self._answer_signals(clock)
         local_toolchain = toolchain(self.device_kind) if self.local_devices else None
         cache.require_writable()
+        if self.local_devices:
+            _build_executor()
         database = self.enter_context(Database.write(self.settings.db))
         claims, builders = self.enter_context(closing(Claims(self.settings.db))), Builders()
         self.callback(_refresh_serving)

@@ -15,6 +15,7 @@ from tuner.measuring.preparing import KEPT_LAYOUTS, PreparedSets, preparing
 from tuner.measuring.requests import ReferenceTimes
 from tuner.measuring.statistics import Series, sample_until_stable
 from tuner.problem import dtype_name
+from tuner.program import settled
 from tuner.workloads.workload import Workload
 
 Limits = Mapping[tuple[str, str], tuple[float, float]]  # FLOP/s and bytes/s, by device key and arithmetic
@@ -85,7 +86,11 @@ class WorkloadBuffers:
         return best_us
 
     def time(self, call: Call, leader_us: float | None) -> Series:
-        series = Series(self._timer.sampler(call, self.sets_for(call)), self._timer.stalled_s)
+        """Each call follows itself, and may load early what it could in a model."""
+        sets, positions = self.sets_for(call), self.problem.settled()
+        self._timer.synchronize()  # the copying or packing of the arguments may still be in flight
+        with settled(x for each in sets for at, x in enumerate(each) if at in positions and isinstance(x, Tensor)):
+            series = Series(self._timer.sampler(call, sets), self._timer.stalled_s)
         return sample_until_stable(series, self._timer.trial_budget_s, leader_us)
 
     def _floor_us(self) -> float:
