@@ -18,6 +18,7 @@ EPILOGUE_FIELDS = (
     fields.flag("residual", extension=True),
 )
 NORMS = ("none", "rms", "rms_1p")  # the last multiplies by 1 + gain. Kernels number them in this order
+NORM_EXTENSIONS = ("plus_one", "addend")  # of rms_norm
 FROZEN = fields.flag("frozen")  # the weights never change, so a template may prepare them once
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 

@@ -1,7 +1,7 @@
 """The declarations of every operator's GPU templates."""
 
 from search_spaces import hopper, portable
-from search_spaces.common import built_in_template
+from search_spaces.common import NORM_EXTENSIONS, built_in_template
 from tuner.backends.cuda.triton_source import ALIGNMENT_BYTES
 from tuner.definitions import Template
 
@@ -119,6 +119,7 @@ TEMPLATES = (
             (*_16_BIT, "float32"),
             "rows.portable.template",
             "one pass in registers, by part of a warp, a block or a cluster; sm_80 and newer",
+            extensions=NORM_EXTENSIONS,
         )
         for operator in ("softmax", "layer_norm", "rms_norm")
     ),

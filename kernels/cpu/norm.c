@@ -1,4 +1,5 @@
-// Layer norm (CENTRED) or RMS norm of each row, of x or of x + residual (RESIDUAL).
+// Layer norm (CENTRED) or RMS norm of each row, of x or of x + residual (RESIDUAL). With PLUS_ONE the factor is
+// 1 + weight. With ADDEND the bias is a matrix, whose rows are `residual_stride` apart.
 #include "rows.h"
 
 #define BLOCK 4096  // columns summed in float before the sum moves to a double
@@ -34,8 +35,9 @@ INLINE Vector normalised(const void* state, long col, long count) {
   Vector values = inputs(row, col, count);
   if (CENTRED) values = values - row->shift - row->offset;
   values *= row->scale;
-  if (row->weight) values *= load_elements_up_to(row->weight + col, count);
-  return CENTRED && row->bias ? values + load_elements_up_to(row->bias + col, count) : values;
+  if (PLUS_ONE) values *= load_elements_up_to(row->weight + col, count) + 1;
+  else if (row->weight) values *= load_elements_up_to(row->weight + col, count);
+  return (CENTRED || ADDEND) && row->bias ? values + load_elements_up_to(row->bias + col, count) : values;
 }
 
 INLINE Moments moments_about(float shift, const Row* row, long cols, Prefetch ahead) {
@@ -89,7 +91,7 @@ static void work(const void* argument, Thread thread) {
   const Range rows = share_of(plan.rows, thread);
   for (long index = rows.first; index < rows.end; ++index) {
     const Element *x = tensors.x + index * plan.x_stride, *residual = tensors.residual + index * plan.residual_stride;
-    Row row = {x, residual, tensors.weight, tensors.bias};
+    Row row = {x, residual, tensors.weight, tensors.bias + ADDEND * index * plan.residual_stride};
     Element *out = tensors.out + index * plan.cols, *total = tensors.total + index * plan.cols;
     measure(&row, &plan, STREAM ? next_row(&row, &plan, 0) : (Prefetch){out, total, 1 + RESIDUAL, 1});
     if (RESIDUAL) write_row(total, plan.cols, inputs, &row, next_row(&row, &plan, STREAM), STREAM);

@@ -4,10 +4,12 @@
 //
 // ALIGNED promises that every row of every tensor is whole aligned vectors. Without it, vectors follow the alignment
 // of the output's row, and the elements before and after them go one to a thread.
+//
+// With PLUS_ONE the factor is 1 + weight. With ADDEND the bias is a matrix, whose rows are `residual_stride` apart.
 #include "row_statistics.cuh"
 
 using Summary = OPERATOR;
-constexpr bool HAS_WEIGHT = !is_same<Summary, softmax>, HAS_BIAS = is_same<Summary, layer_norm>;
+constexpr bool HAS_WEIGHT = !is_same<Summary, softmax>, HAS_BIAS = is_same<Summary, layer_norm> || ADDEND;
 constexpr int THREADS = ROW_LANES * BLOCK_ROWS, TEAM = ROW_LANES * CLUSTER, ROUND = TEAM * VECTORS;
 static_assert(CLUSTER == 1 || BLOCK_ROWS == 1);
 static_assert(ALIGNED || TEAM >= Run::EDGES, "each element at an edge needs a thread");
@@ -44,8 +46,9 @@ struct Row {
   INLINE void write(int column, const Packed<COUNT>& values, const Affine<COUNT>& affine, Scaling scaled) const {
     if constexpr (RESIDUAL) values.store(total + column);
     Packed<COUNT>::of([&](int i) {
-      if constexpr (HAS_BIAS) return scaled(values[i]) * affine.weight[i] + affine.bias[i];
-      else if constexpr (HAS_WEIGHT) return scaled(values[i]) * affine.weight[i];
+      const float factor = PLUS_ONE ? 1 + affine.weight[i] : affine.weight[i];
+      if constexpr (HAS_BIAS) return scaled(values[i]) * factor + affine.bias[i];
+      else if constexpr (HAS_WEIGHT) return scaled(values[i]) * factor;
       else return scaled(values[i]);
     }).store(output + column);
   }
@@ -153,8 +156,8 @@ rows(const Element* x, const Element* residual, const Element* weight, const Ele
   const int member = blockIdx.x % CLUSTER * ROW_LANES + threadIdx.x % ROW_LANES;
   const int columns = index < sizes.rows ? sizes.columns : 0;  // a team with no row still joins the barriers
   const Run run(ALIGNED ? 0 : start, columns);
-  const Row row = {x + index * sizes.x_stride, residual + index * sizes.residual_stride, weight, bias,
-                   output + start, total + start};
+  const Row row = {x + index * sizes.x_stride, residual + index * sizes.residual_stride, weight,
+                   bias + (ADDEND ? index * sizes.residual_stride : 0), output + start, total + start};
   await_previous_kernel();
   allow_next_kernel();
 

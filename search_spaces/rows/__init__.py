@@ -1,6 +1,10 @@
-"""Reductions along each row of a matrix: softmax, layer_norm and rms_norm."""
+"""Reductions along each row of a matrix: softmax, layer_norm and rms_norm.
 
-from search_spaces.common import built_in_template, element_bytes
+A norm's `residual` is added before it. An RMS norm may instead have an `addend`, which is added after it, and with
+`plus_one` it multiplies by 1 + weight. Gemma has both.
+"""
+
+from search_spaces.common import NORM_EXTENSIONS, built_in_template, element_bytes
 from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
@@ -14,7 +18,12 @@ _CPU_SUMMARIES = {
 
 
 def _bytes_moved(w: Workload) -> float:
-    return (4 if w.values.get("residual") else 2) * element_bytes(w) * w["rows"] * w["cols"]
+    matrices = 2 + 2 * w.values.get("residual", 0) + w.values.get("addend", 0)
+    return matrices * element_bytes(w) * w["rows"] * w["cols"]
+
+
+def _contradiction(w: Workload) -> str | None:
+    return "a norm takes a residual or an addend, not both" if w.values.get("addend") and w["residual"] else None
 
 
 def _operator(name: str, flops_per_element: float, *more_fields: fields.Field) -> Operator:
@@ -32,9 +41,11 @@ def _operator(name: str, flops_per_element: float, *more_fields: fields.Field) -
                 ("float32", "bfloat16", "float16"),
                 f"rows.cpu.template:{name.upper()}",
                 _CPU_SUMMARIES[name],
+                extensions=NORM_EXTENSIONS,
             ),
             *gpu_templates(name),
         ),
+        contradiction=_contradiction,
         functions={name: lazy(f"search_spaces.rows.functions:{name}")},
         pattern=lazy(f"search_spaces.rows.pattern:{name.upper()}"),
         readers=lazy("search_spaces.rows.recorded"),
@@ -45,5 +56,5 @@ def _operator(name: str, flops_per_element: float, *more_fields: fields.Field) -
 OPERATORS = [
     _operator("softmax", 5),
     _operator("layer_norm", 8, fields.flag("residual")),
-    _operator("rms_norm", 4, fields.flag("residual")),
+    _operator("rms_norm", 4, fields.flag("residual"), *(fields.flag(name, extension=True) for name in NORM_EXTENSIONS)),
 ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from search_spaces.rows.operands import Operands
 from tuner.definitions import Arguments
 from tuner.runtime.eager import EagerEntry, Route
 
@@ -30,12 +31,12 @@ def _norm_route(
         return None
     cols, eps = math.prod(normalised), float(eps)
     if x.ndim == 2 and len(normalised) == 1:
-        return Route(lambda *given: (*given[:4], eps))
+        return Route(lambda *given: Operands(*given[:4])._replace(eps=eps))
 
     def arrange(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, *_: Any) -> Arguments:
         if len(normalised) > 1:
             weight, bias = (None if vector is None else vector.view(cols) for vector in (weight, bias))
-        return x.view(-1, cols), None if residual is None else residual.view(-1, cols), weight, bias, eps
+        return Operands(x.view(-1, cols), None if residual is None else residual.view(-1, cols), weight, bias, eps)
 
     return Route(arrange, tuple(x.shape))
 

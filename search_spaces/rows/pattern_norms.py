@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from search_spaces.epilogue_pattern import residual_after
 from search_spaces.nodes import (
     aten,
     broadcasts_as,
@@ -20,8 +21,9 @@ from search_spaces.nodes import (
     unwidened,
     with_conversions,
 )
+from search_spaces.rows.operands import Operands
 from search_spaces.rows.pattern_shapes import as_matrix, output_like, trailing_count
-from tuner.compiler.matching import InFormat, Match, Term, value_of
+from tuner.compiler.matching import InFormat, Match, Term, nodes_in, value_of
 
 
 class _Rows(NamedTuple):
@@ -127,9 +129,9 @@ def _centred_quotients(node: Node) -> Iterator[tuple[_Rows, float]]:
             yield rows, eps
 
 
-def _is_parameter(node: Node | None) -> bool:
+def _is_parameter(node: Node) -> bool:
     """Whether the node comes from one input of the graph by steps that cannot involve a residual sum."""
-    return not node or all(len(node.all_input_nodes) == 1 and _is_parameter(n) for n in node.all_input_nodes)
+    return all(len(node.all_input_nodes) == 1 and _is_parameter(n) for n in node.all_input_nodes)
 
 
 def _summands(node: Node) -> tuple[Node, Node] | None:
@@ -181,6 +183,26 @@ def rms_norm_before(result: Node) -> RmsNorm | None:
     return None
 
 
+def _with_and_without_residual(x: Node, result: Node, reduced: int, operands: Operands) -> Iterator[Match]:
+    """`operands` has the norm's parameters."""
+    if (summands := _summands(x)) and all(map(_is_parameter, nodes_in([operands.weight, operands.bias]))):
+        first, second = (as_matrix(summand, summand, reduced) for summand in summands)
+        like = summands[0]
+        yield Match(operands._replace(x=first, residual=second), {result: output_like(like), x: output_like(like, 1)})
+    yield Match(operands, {result: output_like(x)})
+
+
+def _as_in_gemma(result: Node, norm: RmsNorm) -> Iterator[Match]:
+    """With a sum after it, or with a factor of 1 + gain."""
+    x = norm.source
+    operands = Operands(as_matrix(x, x), None, norm.gain, None, norm.eps, plus_one=norm.norm == "rms_1p")
+    if step := residual_after(result):
+        total, addend = step
+        yield Match(operands._replace(addend=as_matrix(addend, addend)), {total: output_like(x)})
+    if operands.plus_one:
+        yield from _with_and_without_residual(x, result, 1, operands)
+
+
 @dataclass(frozen=True)
 class Norm:
     centred: bool
@@ -188,6 +210,8 @@ class Norm:
     def matches(self, node: Node) -> Iterator[Match]:
         for rows, eps in (_centred_quotients if self.centred else _rms_quotients)(node):
             yield from self._matches(node, rows, eps)
+        if not self.centred and is_tensor(node) and (norm := rms_norm_before(node)):
+            yield from _as_in_gemma(node, norm)
 
     def _matches(self, quotient: Node, rows: _Rows, eps: float) -> Iterator[Match]:
         # Under autocast the result stays in float32, and so the workload is of float32 too.
@@ -203,12 +227,8 @@ class Norm:
         row_shape = value_of(x).shape[-rows.reduced :]
         if rows.reduced > 1 and not (weight and all(isinstance(size, int) for size in row_shape)):
             return  # such as a group norm, whose scale Inductor would be left to apply in a second pass
-        parameters = _vector(weight), _vector(bias), eps
-        if (summands := _summands(x)) and _is_parameter(weight) and _is_parameter(bias):
-            first, second = (as_matrix(summand, summand, rows.reduced) for summand in summands)
-            like = summands[0]
-            yield Match((first, second, *parameters), {result: output_like(like), x: output_like(like, 1)})
-        yield Match((as_matrix(x, x, rows.reduced), None, *parameters), {result: output_like(x)})
+        operands = Operands(as_matrix(x, x, rows.reduced), None, _vector(weight), _vector(bias), eps)
+        yield from _with_and_without_residual(x, result, rows.reduced, operands)
 
     def _affine(self, quotient: Node, dtype: torch.dtype, row_shape: torch.Size) -> _Affine | None:
         """The longest part of the scale and shift whose result and parameters have the type `dtype`."""

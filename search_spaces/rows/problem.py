@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from search_spaces.rows.operands import Operands
 from tuner.definitions import Arguments
 from tuner.problem import Problem, alike, dtype_name, random_tensor
 from tuner.workloads.workload import Workload
@@ -49,39 +50,48 @@ class Softmax(RowProblem):
 class Norm(RowProblem):
     """With a residual, the outputs are the norm of x + residual, and that sum."""
 
-    schema = "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps) -> Tensor[]"
+    schema = (
+        "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool plus_one=False,"
+        " Tensor? addend=None) -> Tensor[]"
+    )
     has_bias: bool
 
     @abstractmethod
     def normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor: ...
 
     def describe(self, *arguments: Any) -> Mapping[str, Any] | None:
-        x, residual, weight, bias, _ = arguments
+        x, residual, weight, bias, _, plus_one, addend = Operands(*arguments)
         matrix = super().describe(x)
-        if not matrix or not alike(x, residual, weight, bias) or (bias is not None and not self.has_bias):
+        if not matrix or not alike(x, residual, weight, bias, addend) or (bias is not None and not self.has_bias):
             return None
-        shapes = (residual, x.shape), (weight, x.shape[1:]), (bias, x.shape[1:])
+        shapes = (residual, x.shape), (addend, x.shape), (weight, x.shape[1:]), (bias, x.shape[1:])
         if any(tensor is not None and tensor.shape != shape for tensor, shape in shapes):
             return None
-        return {**matrix, "residual": residual is not None}
+        extensions = {name: True for name, is_set in (("plus_one", plus_one), ("addend", addend is not None)) if is_set}
+        return None if plus_one and weight is None else {**matrix, "residual": residual is not None, **extensions}
 
     def make_arguments(self, workload: Workload, generator: torch.Generator) -> Arguments:
         rows, cols = workload["rows"], workload["cols"]
         x = random_tensor(workload, generator, rows, cols).add_(0.5)  # a mean of zero would hide a missing mean
         residual = random_tensor(workload, generator, rows, cols) if workload["residual"] else None
         bias = random_tensor(workload, generator, cols) if self.has_bias else None
-        return x, residual, random_tensor(workload, generator, cols), bias, 1e-5
+        weight, plus_one = random_tensor(workload, generator, cols), workload.values.get("plus_one", False)
+        addend = random_tensor(workload, generator, rows, cols) if workload.values.get("addend") else None
+        return Operands(x, residual, weight, bias, 1e-5, plus_one, addend)
 
     def allocate(self, *arguments: Any) -> Sequence[Tensor]:
         x, residual = arguments[:2]
         return [x.new_empty(x.shape) for _ in range(1 if residual is None else 2)]
 
     def compute(self, *arguments: Any) -> Sequence[Tensor]:
-        x, residual, *parameters = arguments
-        if residual is None:
-            return [self.normalise(x, *parameters)]
-        total = x + residual
-        return [self.normalise(total, *parameters), total]
+        x, residual, weight, bias, eps, plus_one, addend = Operands(*arguments)
+        total = x if residual is None else x + residual
+        if plus_one and weight is not None:
+            wide = torch.promote_types(x.dtype, torch.float32)
+            result = self.normalise(total.to(wide), 1 + weight.to(wide), bias, eps).to(x.dtype)
+        else:
+            result = self.normalise(total, weight, bias, eps)
+        return [result if addend is None else result + addend, *([] if residual is None else [total])]
 
 
 class LayerNorm(Norm):

@@ -232,7 +232,8 @@ def test_norms_in_every_spelling(dtype):
         )
 
     layer_norms = ["layer_norm:rows=6,cols=8"] * 5 + ["layer_norm:rows=2,cols=24"]
-    assert matched(function, (2, 3, 8), (8,), (8,), (3, 8), dtype=dtype) == layer_norms + ["rms_norm:rows=6,cols=8"] * 4
+    rms_norms = [f"rms_norm:rows=6,cols=8{more}" for more in ("", "", ",plus_one=true", "")]
+    assert matched(function, (2, 3, 8), (8,), (8,), (3, 8), dtype=dtype) == layer_norms + rms_norms
 
 
 def test_look_alikes_of_the_row_reductions_are_left():

@@ -76,10 +76,11 @@ def test_rows_of_any_width_stride_and_type(operator, target, stream, dtype):
         fields = {"rows": generator.choice((2, 7, 20) if cols < 9999 else (2,)), "cols": cols, "dtype": dtype}
         if operator != "softmax":
             fields["residual"] = (target == "avx2") == stream
+        if gemma := operator == "rms_norm" and dtype == "bfloat16":
+            fields |= {"plus_one": True, "addend": not fields["residual"]}
         workload = make_workload(registry.operator(operator), fields)
-        arguments = make_arguments(workload)
-        arguments[:2] = [x if x is None else restrided(x, generator) for x in arguments[:2]]
-        arguments[2:4] = [generator.choice((x, x, None)) for x in arguments[2:4]]
+        arguments = [restrided(x, generator) if getattr(x, "ndim", 0) == 2 else x for x in make_arguments(workload)]
+        arguments[2:4] = [generator.choice((x, x, x if gemma else None)) for x in arguments[2:4]]
         assert fault("cpu_rows", workload, arguments, pretend(target), generator, **compiled) is None, workload
 
 

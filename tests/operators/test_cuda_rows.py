@@ -50,6 +50,17 @@ def test_wide_rows(torch_device, operator, cols, cluster, lanes, most_held):
 
 
 @everywhere
+@pytest.mark.parametrize(("cols", "addend"), [(1104, True), (301, True), (1104, False)])
+def test_gemmas_norms(torch_device, cols, addend):
+    bench = Bench(BY_OPERATOR["rms_norm"], torch_device)
+    workload = cuda_workload("rms_norm", rows=5, cols=cols, plus_one=True, addend=addend, residual=not addend)
+    x = bench.arguments(workload)
+    bench.check(workload, WARP, x)
+    for pitch in (cols + 8, cols + 3) if addend else ():
+        bench.check(workload, WARP, [*x[:-1], relaid(x[-1], (pitch, 1))])
+
+
+@everywhere
 def test_any_address_and_row_stride(torch_device):
     bench = Bench(BY_OPERATOR["layer_norm"], torch_device)
     workload = cuda_workload("layer_norm", rows=5, cols=1104, residual=True)

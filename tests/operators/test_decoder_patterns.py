@@ -99,6 +99,14 @@ def test_a_layer_is_five_calls_on_a_gpu(family, attention, config):
     assert {subgraph.torch_device.type for subgraph in chosen} == {"cuda"}
 
 
+def test_gemmas_extra_norms_are_two_more_calls():
+    layer = ["matmul", "decode_attention", "matmul", "rms_norm", "matmul", "matmul", "rms_norm"]
+    model = decoder("Gemma3Text", torch.float32)
+    on_cpu = decoded(model, step_inputs(model, 2))
+    for chosen, left in (on_cpu, on_fake_cuda(largest, model.bfloat16(), **step_inputs(model))):
+        assert (operators(chosen), left) == ([*layer, *layer, "matmul"], [])
+
+
 def test_a_growing_cache_keeps_the_norms_in_the_matmuls():
     model = decoder("Llama", torch.float32, num_hidden_layers=1)
     chosen, _ = decoded(model, step_inputs(model, capacity=None), dynamic=True)

@@ -18,6 +18,11 @@ pytestmark = STRICT
 FLOAT8 = "matmul:m=16,n=256,k=256,bias=true,weights=float8,inputs=float8"
 
 
+@pytest.fixture(autouse=True, scope="module")
+def scaled_mm_is_traced():
+    torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 would break the graph there
+
+
 def names(graph):
     return [name_of(subgraph) for subgraph in without_overlap(find_subgraphs(graph), bool)]
 

@@ -29,6 +29,7 @@ _FOREIGN_MATMULS = {
         "another package's kernel, which no setting replaces; the same model quantised by torchao can be tuned"
     ),
 }
+TO_BE_TRACED = {"aten._scaled_mm_v2": "; torch 2.11 traces it after torch.compiler.allow_in_graph(torch._scaled_mm_v2)"}
 _GATHERED = "it multiplies gathered copies of experts; transformers' experts_implementation='grouped_mm' can be tuned"
 _SCALED = "only float8_e4m3fn is tuned, with float32 scales for each tensor, each row, or blocks of 1×128 and 128×128"
 

@@ -18,7 +18,7 @@ from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError
 from tuner.models.example import NEEDS_VALUES, Example, Model
 from tuner.models.generation import Generation
-from tuner.models.heavy import HeavyOperator, heavy_node, heavy_operator, is_heavy
+from tuner.models.heavy import TO_BE_TRACED, HeavyOperator, heavy_node, heavy_operator, is_heavy
 from tuner.models.inputs import Span
 from tuner.torch_internals.core import TorchDispatchMode
 from tuner.torch_internals.dynamo import (
@@ -70,7 +70,7 @@ class _OutsideGraphs(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if not self.is_inside and (heavy := heavy_operator(func, args, result)):
-            self.operators[replace(heavy, reason=_NOT_TRACED)] += 1
+            self.operators[replace(heavy, reason=_NOT_TRACED + TO_BE_TRACED.get(heavy.name, ""))] += 1
         return result
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from search_spaces.common import KERNELS
+from search_spaces.common import KERNELS, NORM_EXTENSIONS
 from search_spaces.cpu.common import element_define, useful_threads
+from search_spaces.rows.operands import Operands
 from tuner.backends.cpu.launch import Plan, cpu_program, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -109,18 +110,19 @@ class _Norm:
         return Space(_parameters(), _constraints(workload, device))
 
     def sources(self, workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-        defines = _defines(workload, schedule) | {"CENTRED": self._centred, "RESIDUAL": workload["residual"]}
+        flags = {name.upper(): workload.values.get(name, False) for name in ("residual", *NORM_EXTENSIONS)}
+        defines = _defines(workload, schedule) | {"CENTRED": self._centred, **flags}
         return [Source.from_file(KERNELS / "cpu/norm.c", device.target, defines)]
 
     def bind(
         self, modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
     ) -> Call | None:
-        x, residual, weight, bias, eps = arguments
-        if not all(map(_is_dense_in_last_dimension, (x, residual, weight, bias))):
+        x, residual, *_ = norm = Operands(*arguments)
+        if not all(map(_is_dense_in_last_dimension, norm.kernel_inputs)):
             return None
         outputs = [Output.dense(x.shape, x.dtype) for _ in range(1 if residual is None else 2)]
-        plan = _plan(workload, schedule, device, x, residual, eps)
-        return cpu_program(modules[0], plan, inputs_of(arguments[:4]), outputs)
+        plan = _plan(workload, schedule, device, x, norm.second_matrix, norm.eps)
+        return cpu_program(modules[0], plan, Operands(*inputs_of(arguments)).kernel_inputs, outputs)
 
 
 SOFTMAX, LAYER_NORM, RMS_NORM = _Softmax(), _Norm(centred=True), _Norm(centred=False)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from search_spaces.common import KERNELS, ceil_div, element_bytes
+from search_spaces.common import KERNELS, NORM_EXTENSIONS, ceil_div, element_bytes
 from search_spaces.portable import LARGEST_SIZE, VECTOR_BYTES, fields, nearest_first, too_old
+from search_spaces.rows.operands import Operands
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
 from tuner.program import Output, Program, Slot, Step, inputs_of
@@ -56,7 +57,8 @@ def _tuned(workload: Workload, lanes: int, cluster: int, block_rows: int, most_h
 
 def _registers(workload: Workload, variant: _Variant) -> int:
     """An upper estimate of a thread's registers, which are allocated in eights."""
-    fixed, for_ragged = {"softmax": (26, 2), "rms_norm": (32, 16), "layer_norm": (42, 20)}[workload.operator.name]
+    like = "layer_norm" if workload.values.get("addend") else workload.operator.name  # which holds a bias too
+    fixed, for_ragged = {"softmax": (26, 2), "rms_norm": (32, 16), "layer_norm": (42, 20)}[like]
     held = variant.vectors * (9 if workload.values.get("residual") else 5)
     return ceil_div(fixed + held + for_ragged * (not variant.aligned) + 8 * variant.in_rounds, 8) * 8
 
@@ -124,7 +126,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
         defines = {
             "ELEMENT": workload["dtype"],
             "OPERATOR": workload.operator.name,
-            "RESIDUAL": workload.values.get("residual", False),
+            **{name.upper(): workload.values.get(name, False) for name in ("residual", *NORM_EXTENSIONS)},
             "ALIGNED": variant.aligned,
             "BLOCK_ROWS": variant.block_rows,
             "ROW_LANES": variant.lanes,
@@ -154,13 +156,13 @@ def _step(module: Any, variant: _Variant, buffers: Sequence[Slot], sizes: _Sizes
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    x, residual, weight, bias, eps = arguments if len(arguments) > 1 else (arguments[0], None, None, None, 0.0)
+    x, residual, *_ = norm = Operands(*arguments)
     shape = rows, columns = workload["rows"], workload["cols"]
-    if columns > 1 and any(tensor is not None and tensor.stride(-1) != 1 for tensor in (x, residual, weight, bias)):
+    if columns > 1 and any(tensor is not None and tensor.stride(-1) != 1 for tensor in norm.kernel_inputs):
         return None
-    strides = [0 if matrix is None or rows == 1 else matrix.stride(0) for matrix in (x, residual)]
-    sizes = _Sizes(*strides, rows, columns, 1 / columns, eps)
-    inputs, variants = inputs_of((x, residual, weight, bias)), _variants(workload, schedule)
+    strides = [0 if matrix is None or rows == 1 else matrix.stride(0) for matrix in (x, norm.second_matrix)]
+    sizes = _Sizes(*strides, rows, columns, 1 / columns, norm.eps)
+    inputs, variants = Operands(*inputs_of(arguments)).kernel_inputs, _variants(workload, schedule)
     outputs = [Output.dense(shape, x.dtype) for _ in range(1 if residual is None else 2)]
     buffers = [*inputs, *outputs, None][:6]
 
