@@ -4,6 +4,10 @@
 #include "threads.h"
 #include "words.h"
 
+#ifndef SCALES
+#define SCALES ELEMENT  // the type of the scales of int8 weights, where the inputs are not quantised
+#endif
+
 enum { RUN_VECTORS = 32 };
 
 // Strides count values. The stride of scales is 0 or 1.
@@ -39,7 +43,7 @@ INLINE Vector clamped(Vector value, long activation) {
 INLINE Vector scaled(const Epilogue* e, int matrix, Vector sums, long row, long column, long available) {
   if (WEIGHTS != INT8) return sums;
   const void* scales = e->column_scales[matrix];
-  if (!INTEGER_SUMS) return sums * load_elements_up_to((const Element*)scales + column, available);
+  if (!INTEGER_SUMS) return sums * load_up_to_as(SCALES, (const char*)scales + column * BYTES_OF(SCALES), available);
   const float* floats = scales;
   const float row_scale = e->row_scales[row * e->plan->row_scale_stride];
   const Vector by_row = __builtin_convertvector((Integers)sums, Vector) * row_scale;

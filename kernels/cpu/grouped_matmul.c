@@ -21,12 +21,12 @@ static void multiply_group(const GroupedPlan* plan, const MatmulTensors* tensors
   if (rows <= plan->dots.m) {
     DotsPlan dots = plan->dots;
     dots.m = rows;
-    return multiply_by_dots(&dots, tensors);
+    return run_tasks(dot_parts, &(MatmulJob){&dots, tensors}, dots.column_parts, dots.threads);
   }
   TiledPlan tiled = plan->tiled;
   if (PACK_A) tiled.blocking.columns = rows, tiled.blocking.column_blocks = ceil_div(rows, plan->block_rows);
   else tiled.blocking.rows = rows, tiled.blocking.row_blocks = ceil_div(rows, plan->block_rows);
-  multiply_in_tiles(&tiled, tensors);
+  run_tasks(multiply_tiles, &(MatmulJob){&tiled, tensors}, tasks_of(&tiled.blocking), tiled.blocking.threads);
 }
 
 void run(const GroupedPlan* plan, const GroupedTensors* t) {

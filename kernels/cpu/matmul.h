@@ -13,6 +13,11 @@ typedef struct {
   float* scratch;
 } MatmulTensors;
 
+typedef struct {
+  const void* plan;
+  const MatmulTensors* tensors;
+} MatmulJob;
+
 INLINE Epilogue epilogue_of(const EpiloguePlan* plan, const MatmulTensors* t) {
   return (Epilogue){plan, t->output, t->bias, t->residual, t->a_scale, {t->b_scale, t->b2_scale}};
 }

@@ -1,3 +1,5 @@
 #include "matmul_dots.h"
 
-void run(const DotsPlan* plan, const MatmulTensors* tensors) { multiply_by_dots(plan, tensors); }
+#define PART_PLAN DotsPlan
+#define PART_WORK dot_parts
+#include "matmul_fused.h"

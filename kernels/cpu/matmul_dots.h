@@ -22,11 +22,6 @@ typedef struct {
   EpiloguePlan epilogue;
 } DotsPlan;
 
-typedef struct {
-  const DotsPlan* plan;
-  const MatmulTensors* tensors;
-} DotsJob;
-
 INLINE void add_products(Vector sums[DOT_ROWS][STREAMS], const float* const rows[DOT_ROWS], int height, long step,
                          const char* const columns[STREAMS], long offset, long available) {
   Vector factors[DOT_ROWS];
@@ -85,7 +80,7 @@ OUTLINED void dot_part(const DotsPlan* plan, const float* words, const char* b, 
 
 static void dot_parts(const void* tasks, Thread thread) {
   TaskCursor cursor = {tasks, thread.index};
-  const DotsJob* job = cursor.tasks->job;
+  const MatmulJob* job = cursor.tasks->job;
   const DotsPlan* plan = job->plan;
   const MatmulTensors* t = job->tensors;
   const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
@@ -106,8 +101,4 @@ static void dot_parts(const void* tasks, Thread thread) {
     const Range rows = {batch * plan->m, (batch + 1) * plan->m};
     write_output(&epilogue, rows, part, (Sums){sums, plan->sums_stride, gate_offset});
   }
-}
-
-INLINE void multiply_by_dots(const DotsPlan* plan, const MatmulTensors* tensors) {
-  run_tasks(dot_parts, &(DotsJob){plan, tensors}, plan->batch * plan->column_parts, plan->threads);
 }

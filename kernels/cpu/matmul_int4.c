@@ -20,11 +20,6 @@ typedef struct {
 } Int4Plan;
 
 typedef struct {
-  const Int4Plan* plan;
-  const MatmulTensors* tensors;
-} Job;
-
-typedef struct {
   const char* codes;
   const Element* pairs;  // of a scale and a zero
   const float* rows;
@@ -122,7 +117,7 @@ OUTLINED void widen_rows(const Int4Plan* plan, const char* a, float* rows) {
 
 static void multiply_parts(const void* tasks, Thread thread) {
   TaskCursor cursor = {tasks, thread.index};
-  const Job* job = cursor.tasks->job;
+  const MatmulJob* job = cursor.tasks->job;
   const Int4Plan* plan = job->plan;
   const MatmulTensors* t = job->tensors;
   const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
@@ -138,6 +133,6 @@ static void multiply_parts(const void* tasks, Thread thread) {
   }
 }
 
-void run(const Int4Plan* plan, const MatmulTensors* tensors) {
-  run_tasks(multiply_parts, &(Job){plan, tensors}, plan->column_parts, plan->threads);
-}
+#define PART_PLAN Int4Plan
+#define PART_WORK multiply_parts
+#include "matmul_fused.h"

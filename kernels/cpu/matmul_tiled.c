@@ -1,3 +1,5 @@
 #include "matmul_tiled.h"
 
-void run(const TiledPlan* plan, const MatmulTensors* tensors) { multiply_in_tiles(plan, tensors); }
+#define PART_PLAN TiledPlan
+#define PART_WORK multiply_tiles
+#include "matmul_fused.h"

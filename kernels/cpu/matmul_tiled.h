@@ -49,8 +49,14 @@ INLINE void find_strip(const Matmul* matmul, const Block* block, long row, Strip
   point_at_rows(strip, buffer, stride);
 }
 
-INLINE void multiply_in_tiles(const TiledPlan* plan, const MatmulTensors* t) {
+static void multiply_tiles(const void* given, Thread thread) {
+  Tasks tasks = *(const Tasks*)given;
+  const MatmulJob* job = tasks.job;
+  const TiledPlan* plan = job->plan;
+  const MatmulTensors* t = job->tensors;
   const Epilogue epilogue = epilogue_of(&plan->epilogue, t);
-  if (PACK_A) multiply((Matmul){&plan->blocking, {t->b, t->b2}, {t->a, t->a}, epilogue, t->scratch});
-  else multiply((Matmul){&plan->blocking, {t->a, t->a}, {t->b, t->b2}, epilogue, t->scratch});
+  const Matmul matmul = PACK_A ? (Matmul){&plan->blocking, {t->b, t->b2}, {t->a, t->a}, epilogue, t->scratch}
+                               : (Matmul){&plan->blocking, {t->a, t->a}, {t->b, t->b2}, epilogue, t->scratch};
+  tasks.job = &matmul;
+  multiply_tasks(&tasks, thread);
 }

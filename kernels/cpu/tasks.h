@@ -32,9 +32,15 @@ OUTLINED long take_task(TaskCursor* cursor) {
   return -1;
 }
 
+// `queues` has room for one for each thread.
+INLINE Tasks new_tasks(const void* job, long count, long threads, TaskQueue* queues) {
+  for (long owner = 0; owner < threads; ++owner) queues[owner].taken = 0;
+  return (Tasks){job, count, threads, queues};
+}
+
 // `work` is given the Tasks, and takes from them until none is left.
 INLINE void run_tasks(Work* work, const void* job, long count, long threads) {
   TaskQueue queues[threads];
-  for (long owner = 0; owner < threads; ++owner) queues[owner].taken = 0;
-  run_threads(work, &(Tasks){job, count, threads, queues}, MIN(threads, count) > 1 ? threads : 1);
+  const Tasks tasks = new_tasks(job, count, threads, queues);
+  run_threads(work, &tasks, MIN(threads, count) > 1 ? threads : 1);
 }

@@ -1,9 +1,10 @@
 """The instructions that can multiply a workload's types, as kernels/cpu/words.h implements them, and its epilogue."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from search_spaces.common import ALL_ACTIVATIONS, ceil_div
+from search_spaces.common import ALL_ACTIVATIONS, NORMS, ceil_div
 from search_spaces.cpu.common import element_define
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
@@ -67,7 +68,16 @@ def words(k: int, instruction: str) -> int:
 def type_defines(workload: Workload, instruction: str = "fma") -> dict[str, str]:
     inputs, weights = operand_types(workload)
     types = {"INPUTS": inputs.upper(), "WEIGHTS": weights.upper(), "WORD": INSTRUCTIONS[instruction].word}
-    return element_define(workload["dtype"]) | types
+    scales = {"SCALES": "FLOAT32"} if workload.values.get("float32_scales") else {}
+    return element_define(workload["dtype"]) | types | scales
+
+
+class Norm(Plan):
+    _fields_ = (*longs("kind"), ("eps", ctypes.c_double))
+
+    @classmethod
+    def of(cls, norm: str, eps: float) -> "Norm":
+        return cls(kind=NORMS.index(norm), eps=eps)
 
 
 class EpiloguePlan(Plan):

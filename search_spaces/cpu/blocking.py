@@ -47,6 +47,10 @@ class Blocking(Plan):
     )
 
     @property
+    def tasks(self) -> int:
+        return self.batch * self.row_parts * self.column_blocks * self.row_blocks
+
+    @property
     def scratch_bytes(self) -> int:
         return self.threads * self.thread_floats * FLOAT_BYTES
 

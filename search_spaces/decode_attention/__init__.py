@@ -4,11 +4,20 @@
 `interleaved`, and else each of the first half with its counterpart in the second. `norm` comes before the rotation.
 """
 
-from search_spaces.common import NORMS, element_bytes
+from search_spaces.common import FLOAT_TYPES, NORMS, built_in_template, element_bytes
 from search_spaces.gpu_templates import gpu_templates
 from tuner import fields
 from tuner.definitions import Operator, lazy
 from tuner.workloads.workload import Workload
+
+_CPU_TEMPLATE = built_in_template(
+    "cpu_decode",
+    "decode_attention",
+    "cpu",
+    FLOAT_TYPES,
+    "decode_attention.cpu.template",
+    "rotation and cache append, then attention over the visible keys, which are read in place",
+)
 
 
 def timed_position(w: Workload) -> int:
@@ -41,7 +50,7 @@ OPERATORS = [
         problem=lazy("search_spaces.decode_attention.problem:PROBLEM"),
         flops=lambda w: 4.0 * w["batch"] * w["heads"] * (timed_position(w) + 1) * w["dim"],
         bytes_moved=_bytes_moved,
-        templates=gpu_templates("decode_attention"),
+        templates=(_CPU_TEMPLATE, *gpu_templates("decode_attention")),
         contradiction=_contradiction,
         pattern=lazy("search_spaces.decode_attention.pattern"),
         left_to_torch="several new tokens; a cache that grows or rolls; a mask that is added, or differs by head",

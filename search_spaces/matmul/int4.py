@@ -5,6 +5,8 @@ depends on the instruction set. On a GPU it is int32 [n / 8, k / (16 * tiles), 3
 lanes of a warp feed tensor cores.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,10 +21,9 @@ def cpu_block(target: str) -> tuple[int, bool]:
     return (64 if target == "avx512" else 32), target in ("avx512", "avx2")
 
 
-def why_not_packed_on_cpu(n: int) -> str | None:
-    return (
-        f"torch packs int4 weights on a CPU in {CPU_COLUMN_MULTIPLE}s of columns" if n % CPU_COLUMN_MULTIPLE else None
-    )
+def why_not_packed_on_cpu(widths: Sequence[int]) -> str | None:
+    is_ragged = any(n % CPU_COLUMN_MULTIPLE for n in widths)
+    return f"torch packs int4 weights on a CPU in {CPU_COLUMN_MULTIPLE}s of columns" if is_ragged else None
 
 
 def is_packed(packed: Tensor, n: int, k: int) -> bool:

@@ -61,6 +61,17 @@ def repacked(packed, target):
     return torch.cat(blocks).view(packed.shape)
 
 
+def draw_fusions(generator, fields):
+    fusions = {"norm": generator.choice(("none", "rms", "rms_1p"))} if fields["layout"][0] == "n" else {}
+    if fields.get("weights") == "int8":
+        fusions["float32_scales"] = generator.random() < 0.5
+    if not fields.get("gated") and generator.random() < 0.4:
+        unit = 16 if fields.get("weights") == "int4" else 7
+        fusions |= {"n2": unit * generator.randint(1, 9), "n3": unit * generator.randint(0, 5)}
+        fusions |= {"activation": "none", "residual": False}
+    return fusions
+
+
 def draw_matmul(generator, template, types, rows, layouts):
     n, k = (generator.choice((1, generator.randint(2, 40), generator.randint(41, most))) for most in (300, 1200))
     fields = TYPES[types] | {"layout": generator.choice(layouts)}
@@ -72,6 +83,9 @@ def draw_matmul(generator, template, types, rows, layouts):
         fields |= {"gated": True, "bias": False, "residual": False}
     elif not fields.keys() & {"weights", "frozen"}:
         fields["batch"] = generator.choice((1, 1, 2, 3))
+    if template != "cpu_sweep" and "inputs" not in fields and fields.get("batch", 1) == 1:
+        fields |= draw_fusions(generator, fields)
+        n += fields.get("n2", 0) + fields.get("n3", 0)
     return matmul(f"m={generator.choice(rows)},n={n},k={k}").replace(**fields)
 
 

@@ -27,6 +27,7 @@ WORKLOADS = [
     "conv2d:batch=1,channels=16,height=8,width=8,filters=16,window=3,groups=16",
     "attention:batch=1,heads=2,queries=1,keys=64,dim=64",
     "attention:batch=1,heads=2,queries=64,keys=64,dim=64",
+    "decode_attention:batch=1,heads=2,keys=64,dim=64",
     *(f"{name}:rows=4,cols=64" for name in ("softmax", "layer_norm", "rms_norm")),
 ]
 CASES = {
@@ -42,6 +43,7 @@ def assertions(structure):
     for member, kind in structure._fields_:
         yield f"__builtin_offsetof({name}, {member}) == {getattr(structure, member).offset}"
         yield f"sizeof((({name}*)0)->{member}) == {ctypes.sizeof(kind)}"
+        kind = kind._type_ if issubclass(kind, ctypes.Array) else kind
         if issubclass(kind, ctypes.Structure):
             yield from assertions(kind)
 

@@ -34,7 +34,7 @@ def space(workload: Workload, device: Device) -> Space:
         {
             "a vector holds a score of each row": lambda s: s.rows <= lanes(device),
             "most rows of a tile are queries": Heuristic(lambda s: s.rows < 2 * rows),
-            "a KV head has at most four tiles": Heuristic(lambda s: 4 * s.rows >= rows),
+            "tiles are not needlessly small": Heuristic(lambda s: 4 * s.rows >= min(rows, _MOST_ROWS)),
             "a block of keys is under twice their number": Heuristic(
                 lambda s: s.key_block == _SMALLEST_KEY_BLOCK or s.key_block < 2 * workload["keys"]
             ),
@@ -52,11 +52,18 @@ def _parts(workload: Workload, device: Device) -> int:
     return min(parts, ceil_div(workload["keys"], _SMALLEST_KEY_BLOCK))
 
 
+def division(workload: Workload, schedule: Schedule, device: Device) -> dict[str, int]:
+    parts = _parts(workload, device) if schedule["split_keys"] else 1
+    threads = min(useful_threads(workload, device), workload["batch"] * workload["kv_heads"] * parts)
+    return {"threads": threads, "key_block": schedule["key_block"], "parts": parts}
+
+
+def defines(workload: Workload, schedule: Schedule) -> dict[str, object]:
+    return {name.upper(): schedule[name] for name in ("rows", "prefetch")} | element_define(workload["dtype"])
+
+
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    defines = {name.upper(): schedule[name] for name in ("rows", "prefetch")}
-    return [
-        Source.from_file(KERNELS / "cpu/attention_decode.c", device.target, defines | element_define(workload["dtype"]))
-    ]
+    return [Source.from_file(KERNELS / "cpu/attention_decode.c", device.target, defines(workload, schedule))]
 
 
 def bind(
@@ -64,8 +71,4 @@ def bind(
 ) -> Call | None:
     if workload["dim"] > 1 and any(tensor.stride(3) != 1 for tensor in arguments[1:3]):
         return None
-    parts = _parts(workload, device) if schedule["split_keys"] else 1
-    threads = min(useful_threads(workload, device), workload["batch"] * workload["kv_heads"] * parts)
-    return attention_call(
-        modules[0], workload, arguments, threads=threads, key_block=schedule["key_block"], parts=parts
-    )
+    return attention_call(modules[0], workload, arguments, **division(workload, schedule, device))

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from tuner.definitions import Arguments
 from tuner.program import Output, Program, inputs_of
 from tuner.workloads.workload import Workload
 
+_TENSORS = ("q", "k", "v", "out", "mask")
+
 
 class Strides(Plan):
     _fields_ = longs("batch head position last")
@@ -20,7 +23,7 @@ class Strides(Plan):
 class AttentionPlan(Plan):
     _fields_ = (
         *longs("batch kv_heads group queries keys dim"),
-        *((tensor, Strides) for tensor in ("q", "k", "v", "out", "mask")),
+        *((tensor, Strides) for tensor in _TENSORS),
         *longs("causal mask_bytes threads key_block parts"),
         ("scale", ctypes.c_double),
     )
@@ -30,7 +33,7 @@ def rows_per_kv_head(workload: Workload) -> int:
     return workload["heads"] // workload["kv_heads"] * workload["queries"]
 
 
-def _strides(strides: Sequence[int]) -> Strides:
+def strides_of(strides: Sequence[int]) -> Strides:
     return Strides(batch=strides[0], head=strides[1], position=strides[2], last=strides[3])
 
 
@@ -40,19 +43,28 @@ def _broadcast_strides(mask: Tensor | None) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.stride(), strict=True)]
 
 
+def attention_plan(w: Workload, strides: Sequence[Sequence[int]], **others: Any) -> AttentionPlan:
+    """`strides` are those of q, k, v, the output and the mask."""
+    return AttentionPlan(
+        **{name: w[name] for name in ("batch", "kv_heads", "queries", "keys", "dim")},
+        group=w["heads"] // w["kv_heads"],
+        **dict(zip(_TENSORS, map(strides_of, strides), strict=True)),
+        **others,
+    )
+
+
+def scratch_bytes(module: CpuModule, plan: AttentionPlan) -> int:
+    return module.function("scratch_bytes", ctypes.c_void_p, returns=ctypes.c_long)(ctypes.addressof(plan))
+
+
 def attention_call(
     module: CpuModule, w: Workload, arguments: Arguments, *, threads: int, key_block: int, parts: int
 ) -> Program:
     q, k, v, mask, causal, scale = arguments
     out = Output(tuple(q.shape), tuple(output_strides(q)), q.dtype)
-    plan = AttentionPlan(
-        **{name: w[name] for name in ("batch", "kv_heads", "queries", "keys", "dim")},
-        group=w["heads"] // w["kv_heads"],
-        q=_strides(q.stride()),
-        k=_strides(k.stride()),
-        v=_strides(v.stride()),
-        out=_strides(out.strides),
-        mask=_strides(_broadcast_strides(mask)),
+    plan = attention_plan(
+        w,
+        (q.stride(), k.stride(), v.stride(), out.strides, _broadcast_strides(mask)),
         causal=causal,
         mask_bytes=0 if mask is None else mask.itemsize,
         threads=threads,
@@ -60,5 +72,4 @@ def attention_call(
         parts=parts,
         scale=w["dim"] ** -0.5 if scale is None else scale,
     )
-    scratch_bytes = module.function("scratch_bytes", ctypes.c_void_p, returns=ctypes.c_long)
-    return cpu_program(module, plan, inputs_of(arguments[:4]), [out], scratch_bytes(ctypes.addressof(plan)))
+    return cpu_program(module, plan, inputs_of(arguments[:4]), [out], scratch_bytes(module, plan))

@@ -13,7 +13,8 @@ from search_spaces.cpu.arithmetic import (
     words,
 )
 from search_spaces.cpu.common import FLOAT_BYTES, LINE_FLOATS, lanes, odd_lines, useful_threads
-from search_spaces.matmul.cpu.operands import STREAM_PARAMETERS, Geometry, column_parts, geometry, matmul_call
+from search_spaces.matmul.cpu.fused import Part, fused_call
+from search_spaces.matmul.cpu.operands import STREAM_PARAMETERS, Geometry, column_parts
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -97,8 +98,10 @@ def make_plan(workload: Workload, schedule: Schedule, device: Device, strides: G
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    strides = geometry(workload, arguments)
-    if not strides or strides.a.k != 1 or strides.b.k != 1:
-        return None
-    plan = make_plan(workload, schedule, device, strides, workload["m"])
-    return matmul_call(modules[0], plan, plan.scratch_bytes, workload, arguments)
+    def part(number: int, own: Workload, strides: Geometry) -> Part | None:
+        if strides.a.k != 1 or strides.b.k != 1:
+            return None
+        plan = make_plan(own, schedule, device, strides, own["m"])
+        return Part(plan, plan.batch * plan.column_parts, plan)
+
+    return fused_call(modules[0], workload, arguments, part)

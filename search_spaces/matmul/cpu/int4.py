@@ -5,9 +5,10 @@ from typing import Any
 
 from search_spaces.common import KERNELS
 from search_spaces.cpu.arithmetic import EpiloguePlan, type_defines
-from search_spaces.cpu.common import FLOAT_BYTES, LINE_FLOATS, odd_lines, useful_threads
-from search_spaces.matmul import int4
-from search_spaces.matmul.cpu.operands import STREAM_PARAMETERS, column_parts, geometry, matmul_call
+from search_spaces.cpu.common import LINE_FLOATS, odd_lines, useful_threads
+from search_spaces.matmul import int4, widths
+from search_spaces.matmul.cpu.fused import Part, fused_call
+from search_spaces.matmul.cpu.operands import STREAM_PARAMETERS, Geometry, column_parts
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -30,7 +31,7 @@ class Int4Plan(Plan):
 def declines(workload: Workload, device: Device) -> str | None:
     if workload["weights"] != "int4" or workload["m"] > _MOST_ROWS:
         return f"cpu_int4 takes int4 weights, and at most {_MOST_ROWS} rows"
-    return int4.why_not_packed_on_cpu(workload["n"])
+    return int4.why_not_packed_on_cpu(widths(workload))
 
 
 def space(workload: Workload, device: Device) -> Space:
@@ -52,11 +53,9 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
     return [Source.from_file(KERNELS / "cpu/matmul_int4.c", device.target, defines)]
 
 
-def bind(
-    modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
-    strides, m, k = geometry(workload, arguments), workload["m"], workload["k"]
-    if not strides or strides.a.k != 1:
+def _part(workload: Workload, schedule: Schedule, device: Device, strides: Geometry) -> Part | None:
+    m, k = workload["m"], workload["k"]
+    if strides.a.k != 1:
         return None
     parts, part_columns = column_parts(
         workload, schedule, device, schedule["streams"] * int4.cpu_block(device.target)[0]
@@ -74,4 +73,10 @@ def bind(
         thread_floats=m * (row_floats + (2 if workload["gated"] else 1) * part_columns) + LINE_FLOATS,
         epilogue=strides.epilogue,
     )
-    return matmul_call(modules[0], plan, plan.threads * plan.thread_floats * FLOAT_BYTES, workload, arguments)
+    return Part(plan, parts, plan)
+
+
+def bind(
+    modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
+) -> Call | None:
+    return fused_call(modules[0], workload, arguments, lambda _, own, strides: _part(own, schedule, device, strides))

@@ -12,11 +12,10 @@ from search_spaces.cpu.blocking import MatrixStrides
 from search_spaces.cpu.common import even_cuts, is_dense, round_up, useful_threads
 from search_spaces.matmul.operands import Operands
 from tuner import fields
-from tuner.backends.cpu.launch import Plan, cpu_program
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Preparation
+from tuner.definitions import Arguments
 from tuner.problem import torch_dtype
-from tuner.program import Output, Program, inputs_of
+from tuner.program import Output
 from tuner.space import Schedule, Value
 from tuner.workloads.workload import Workload
 
@@ -77,15 +76,10 @@ def column_parts(workload: Workload, schedule: Schedule, device: Device, unit: i
     return parts, ceil_div(units, parts) * unit
 
 
-def matmul_call(
-    module: Any,
-    plan: Plan,
-    scratch_bytes: int,
-    workload: Workload,
-    arguments: Arguments,
-    preparations: Sequence[Preparation] = (),
-) -> Program:
-    shape = (workload["batch"], workload["m"], workload["n"])[-arguments[0].ndim :]
-    x, output = Operands(*inputs_of(arguments)), Output.dense(shape, torch_dtype(workload["dtype"]))
-    inputs = x.a, x.b, x.bias, x.residual, x.b_scale, x.a_scale, x.b2, x.b2_scale
-    return cpu_program(module, plan, inputs, [output], scratch_bytes, preparations)
+def plain_inputs(x: Operands) -> tuple[Any, ...]:
+    """In the order of matmul.h."""
+    return x.a, x.b, x.bias, x.residual, x.b_scale, x.a_scale, x.b2, x.b2_scale
+
+
+def matmul_output(workload: Workload, x: Operands) -> Output:
+    return Output.dense(x.output_shape, torch_dtype(workload["dtype"]))

@@ -6,10 +6,12 @@ from typing import Any
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.cpu.arithmetic import EpiloguePlan, type_defines, why_no_instruction
 from search_spaces.cpu.common import FLOAT_BYTES, LINE_FLOATS, divisors, even_cuts, odd_lines, useful_threads
-from search_spaces.matmul.cpu.operands import STREAM_PARAMETERS, geometry, matmul_call
-from tuner.backends.cpu.launch import Plan, longs
+from search_spaces.matmul.cpu.operands import STREAM_PARAMETERS, geometry, matmul_output, plain_inputs
+from search_spaces.matmul.operands import Operands
+from tuner.backends.cpu.launch import Plan, cpu_program, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
+from tuner.program import inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -71,4 +73,5 @@ def bind(
         epilogue=strides.epilogue,
     )
     scratch_floats = workload["batch"] * depth_parts * workload["m"] * plan.sums_stride
-    return matmul_call(modules[0], plan, scratch_floats * FLOAT_BYTES, workload, arguments)
+    inputs, output = plain_inputs(Operands(*inputs_of(arguments))), matmul_output(workload, Operands(*arguments))
+    return cpu_program(modules[0], plan, inputs, [output], scratch_floats * FLOAT_BYTES)

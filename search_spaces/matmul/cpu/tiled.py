@@ -9,8 +9,9 @@ from search_spaces.cpu import tiles as cpu_tiles
 from search_spaces.cpu.arithmetic import INSTRUCTIONS, EpiloguePlan, instructions, type_defines, why_no_instruction
 from search_spaces.cpu.blocking import Blocking, MatrixStrides
 from search_spaces.cpu.common import lanes
-from search_spaces.matmul import int4
-from search_spaces.matmul.cpu.operands import Geometry, geometry, matmul_call
+from search_spaces.matmul import int4, widths
+from search_spaces.matmul.cpu.fused import Part, fused_call, why_no_norm
+from search_spaces.matmul.cpu.operands import Geometry
 from search_spaces.matmul.operands import WEIGHTS
 from tuner.backends.cpu.launch import Plan
 from tuner.backends.device import Device
@@ -30,7 +31,10 @@ def declines(workload: Workload, device: Device) -> str | None:
     layout, beyond_a_sweep = workload["layout"], workload["gated"] or workload["inputs"] == "int8"
     if workload["m"] == 1 and (layout == "nt" or (layout[1] == "n" and not beyond_a_sweep)):
         return "one row does not repay packing"
-    return int4.why_not_packed_on_cpu(workload["n"]) if workload["weights"] == "int4" else why_no_instruction(workload)
+    is_int4 = workload["weights"] == "int4"
+    return why_no_norm(workload) or (
+        int4.why_not_packed_on_cpu(widths(workload)) if is_int4 else why_no_instruction(workload)
+    )
 
 
 def _packed_operands(workload: Workload) -> Sequence[str]:
@@ -83,12 +87,13 @@ def make_plan(workload: Workload, schedule: Schedule, device: Device, strides: G
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    if not (strides := geometry(workload, arguments)):
-        return None
-    has_whole_words = strides.a.k == 1 and (strides.b.k == 1 or workload["weights"] == "int4")
-    if INSTRUCTIONS[schedule["instruction"]].values > 1 and not has_whole_words:
-        return None
-    plan, width = make_plan(workload, schedule, device, strides), schedule["tile_vectors"] * lanes(device)
-    positions = WEIGHTS[: plan.blocking.matrices] if cpu_tiles.is_prepacked(workload) else ()
-    packings = [cpu_blocking.prepacking(at, lambda b: b.flatten(0, -2), plan.blocking, width) for at in positions]
-    return matmul_call(modules[0], plan, plan.blocking.scratch_bytes, workload, arguments, packings)
+    def part(number: int, own: Workload, strides: Geometry) -> Part | None:
+        has_whole_words = strides.a.k == 1 and (strides.b.k == 1 or own["weights"] == "int4")
+        if INSTRUCTIONS[schedule["instruction"]].values > 1 and not has_whole_words:
+            return None
+        plan, width = make_plan(own, schedule, device, strides), schedule["tile_vectors"] * lanes(device)
+        positions = WEIGHTS[number:][: plan.blocking.matrices] if cpu_tiles.is_prepacked(workload) else ()
+        packings = [cpu_blocking.prepacking(at, lambda b: b.flatten(0, -2), plan.blocking, width) for at in positions]
+        return Part(plan, plan.blocking.tasks, plan.blocking, packings)
+
+    return fused_call(modules[0], workload, arguments, part)
