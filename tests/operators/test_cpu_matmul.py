@@ -1,6 +1,8 @@
 import mmap
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +25,7 @@ from search_spaces.matmul import int4
 from search_spaces.matmul.operands import WEIGHTS, Operands
 from tuner.backends import cache
 from tuner.backends.cpu.hardware import cpu_device
+from tuner.backends.cpu.module import CpuModule
 from tuner.backends.cpu.timer import as_in_a_graph
 from tuner.checking.check import Check
 from tuner.workloads.applicability import usable_templates
@@ -209,8 +212,10 @@ def test_all_schedules_and_sizes_of_frozen_weights_share_one_layout():
     for m in (2, 24, 500):
         workload = matmul(f"m={m},n=200,k=2100,frozen=true")
         tiled, arguments = implementation_of(workload, "cpu_tiled"), arguments_of(workload)
+        module = mock.Mock(device_kind="cpu")
+        module.step = partial(CpuModule.step, module)
         for schedule in tiled.space(workload, device).legal():
-            layouts |= {one.layout for one in tiled.bind([None], workload, schedule, device, arguments).preparations}
+            layouts |= {one.layout for one in tiled.bind([module], workload, schedule, device, arguments).preparations}
     assert len(layouts) == 1
 
 
@@ -238,7 +243,7 @@ def test_every_size_has_a_schedule(target):
 @pytest.mark.parametrize("activation", ALL_ACTIVATIONS)
 def test_nan_and_infinities_spread_as_in_float64(template, activation):
     workload, device = matmul(f"{FEW_ROWS[template]},n=37,k=45,bias=true,activation={activation}"), cpu_device(1)
-    a, b, bias, _ = arguments = arguments_of(workload)
+    a, b, bias, *_ = arguments = arguments_of(workload)
     a[0, 44], a[1, 3], b[7, 36], bias[2], bias[5] = torch.inf, torch.nan, -torch.inf, 1e30, -1e30
     [ours] = bound(workload, template, default_schedule(workload, template, device), device, arguments)(*arguments)
     [expected] = workload.operator.problem().reference(*arguments)
@@ -257,9 +262,9 @@ def test_a_batch_may_share_its_weights(template):
 def test_strides_that_a_kernel_cannot_take_are_refused(template):
     workload, device = matmul(f"{FEW_ROWS[template]},n=8,k=8,bias=true"), cpu_device(1)
     schedule = default_schedule(workload, template, device)
-    a, b, bias, activation = arguments_of(workload)
-    assert bound(workload, template, schedule, device, (a, torch.ones(16, 16)[::2, ::2], bias, activation)) is None
-    assert bound(workload, template, schedule, device, (a, b, torch.ones(16)[::2], activation)) is None
+    x = arguments_of(workload)
+    assert bound(workload, template, schedule, device, x._replace(b=torch.ones(16, 16)[::2, ::2])) is None
+    assert bound(workload, template, schedule, device, x._replace(bias=torch.ones(16)[::2])) is None
 
 
 @pytest.mark.parametrize("template", FEW_ROWS)

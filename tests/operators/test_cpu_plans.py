@@ -23,7 +23,7 @@ WORKLOADS = [
     "matmul:m=2,n=32,k=32,layout=nn",
     "matmul:m=2,n=32,k=32,weights=int4",
     "grouped_matmul:groups=2,m=20,n=32,k=32",
-    "conv2d:batch=1,channels=16,height=8,width=8,filters=16,window=3",
+    "conv2d:batch=1,channels=16,height=8,width=8,filters=16,window=3,frozen=true",
     "conv2d:batch=1,channels=16,height=8,width=8,filters=16,window=3,groups=16",
     "attention:batch=1,heads=2,queries=1,keys=64,dim=64",
     "attention:batch=1,heads=2,queries=64,keys=64,dim=64",
