@@ -3,7 +3,7 @@
 import pytest
 import torch
 from graph_support import tensors
-from pattern_support import STRICT, find_sites, first_options, matched
+from pattern_support import STRICT, first_options, matched
 from torch import nn
 from torch.nn import functional as F
 

@@ -14,7 +14,7 @@ from host.mock_driver import mock_driver
 from search_spaces.common import KERNELS
 from tuner.backends.cache import build, load
 from tuner.backends.cuda.tensor_maps import tiled_map
-from tuner.errors import BadInputError
+from tuner.errors import BadInputError, DriverError
 from tuner.program import (
     Geometry,
     Input,
@@ -35,6 +35,7 @@ typedef struct { long count, addend; } Plan;
 void run(const Plan* plan, long* const* tensors) {
   for (long i = 0; i < plan->count; i++) tensors[2][i] = tensors[0][i] + (tensors[1] ? tensors[1][i] : plan->addend);
 }
+const char* count_down(const Plan* plan, long* const* tensors) { return --*tensors[0] < 0 ? "none is left" : 0; }
 """
 REPORT = """
 #include "common.cuh"
@@ -72,6 +73,13 @@ def test_a_step_may_write_an_argument_and_give_no_output(adder):
     counter = torch.tensor([3])
     assert Program([adder.step(plan(1, 1), [Input(0), None, Input(0)])], [])(counter) == []
     assert counter.item() == 4
+
+
+def test_a_step_that_refuses_its_data_raises_with_the_cause(adder):
+    program, left = Program([adder.step(plan(1), [Input(0)], "count_down", may_fail=True)], []), torch.tensor(1)
+    program(left)
+    with pytest.raises(DriverError, match="could not run 'count_down': none is left"):
+        program(left)
 
 
 def test_threads_that_hand_in_no_scratch_each_get_their_own(adder):

@@ -83,7 +83,11 @@ static inline int tuner_run_on_cpu(const TunerProgram* program, void* const* ten
     const TunerSlot* slots = TUNER_AT(TunerSlot, image, step->slots);
     void* addresses[step->slot_count];
     for (int s = 1; s < step->slot_count; s++) addresses[s - 1] = tuner_address(&slots[s], tensors, scratch);
-    ((void (*)(const void*, void* const*))program->kernels[i])(TUNER_AT(void, image, slots[0].data), addresses);
+    const void* plan = TUNER_AT(void, image, slots[0].data);
+    const char* cause = NULL;
+    if (step->may_fail) cause = ((const char* (*)(const void*, void* const*))program->kernels[i])(plan, addresses);
+    else ((void (*)(const void*, void* const*))program->kernels[i])(plan, addresses);
+    if (cause) return tuner_fail("run", TUNER_AT(char, image, step->entry), cause);
   }
   return 0;
 }

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
   uint32_t grid[3], threads[3], cluster[3], shared_bytes;
-  int32_t dependent;
+  int32_t dependent, may_fail;
   int32_t carveout;  // negative where the driver chooses
   int32_t binary;    // an index among the program's binaries
   int32_t entry;     // the offset of the kernel's name

@@ -32,7 +32,7 @@ class _Step(ctypes.Structure):
     _fields_ = (
         *_members(c_uint32 * 3, "grid threads cluster"),
         ("shared_bytes", c_uint32),
-        *_members(c_int32, "dependent carveout binary entry slots slot_count map_count"),
+        *_members(c_int32, "dependent may_fail carveout binary entry slots slot_count map_count"),
     )
 
 
@@ -105,6 +105,7 @@ class _Writer:
             launch.cluster,
             launch.shared_bytes,
             launch.dependent,
+            step.may_fail,
             carveout=-1 if launch.carveout is None else launch.carveout,
             binary=self._modules.index(step.module),
             entry=self.add(step.entry.encode() + b"\0"),

@@ -120,6 +120,7 @@ class Step:
     entry: str
     slots: Sequence[Slot]
     geometry: Geometry = field(default_factory=Geometry)
+    may_fail: bool = False  # whether a C kernel returns a `const char*`: why it refused its data, or null
 
     def buffers(self) -> list[Buffer]:
         used = (slot.buffer if isinstance(slot, TensorMap) else slot for slot in self.slots)

@@ -36,5 +36,7 @@ def cpu_program(
     outputs: Sequence[Output],
     scratch_bytes: int = 0,
     preparations: Sequence[Preparation] = (),
+    **step_options: Any,
 ) -> Program:
-    return Program([module.step(plan, [*inputs, *outputs, Scratch(scratch_bytes)])], outputs, preparations)
+    step = module.step(plan, [*inputs, *outputs, Scratch(scratch_bytes)], **step_options)
+    return Program([step], outputs, preparations)

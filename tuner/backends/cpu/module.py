@@ -29,10 +29,10 @@ class CpuModule:
     def kernel(self, name: str, device_index: int) -> int:
         return ctypes.cast(self._library[name], ctypes.c_void_p).value or 0
 
-    def step(self, plan: Any, buffers: Sequence[Buffer | None], entry: str = "run") -> Step:
+    def step(self, plan: Any, buffers: Sequence[Buffer | None], entry: str = "run", may_fail: bool = False) -> Step:
         """A call of `void run(const Plan* plan, void* const* addresses)`. The plan is a ctypes value."""
         self.kernel(entry, 0)  # a missing function fails here, and not in the first call
-        return Step(self, entry, (plan, *buffers))
+        return Step(self, entry, (plan, *buffers), may_fail=may_fail)
 
     def unload(self) -> None:
         _ctypes.dlclose(self._library._handle)
