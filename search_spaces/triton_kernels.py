@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from search_spaces.portable import too_old
 from tuner.backends.cuda import triton_version
 from tuner.backends.cuda.triton_source import ALIGNMENT_BYTES, Runtime
@@ -32,18 +30,6 @@ def size_like(size: int) -> Runtime:
 def stride_like(row_length: int, element_bytes: int) -> Runtime:
     """A stride that aligns rows as well as dense rows of this length are aligned. Wide loads depend on it."""
     return Runtime("i64", math.gcd(row_length, ALIGNMENT_BYTES // element_bytes))
-
-
-def strides_of(tensor: Tensor | None, count: int) -> Sequence[int]:
-    """The last `count` strides. A dimension that is missing or has one element may have any stride, and gets 0."""
-    own = (
-        [] if tensor is None else [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    )
-    return ([0] * count + own)[-count:]
-
-
-def has_dense_rows(tensor: Tensor | None) -> bool:
-    return tensor is None or tensor.shape[-1] == 1 or tensor.stride(-1) == 1
 
 
 def next_power_of_two(size: int) -> int:

@@ -7,6 +7,7 @@ powers of two, so a head of size 80 is a body of 64 columns and a tail of 16. Ke
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
@@ -77,12 +78,14 @@ def attend(
     v_batch_stride, v_head_stride, v_stride, mask_batch_stride, mask_head_stride, mask_stride,
     output_batch_stride, output_head_stride, output_stride,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, DIM: tl.constexpr, BODY: tl.constexpr, TAIL: tl.constexpr,
-    CAUSAL: tl.constexpr, MASK: tl.constexpr,
+    CAUSAL: tl.constexpr, MASK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows, splits of the keys).
 
     Splits write `partials`, [batch, heads, queries, splits, DIM + 4], where the top score and total follow each result.
     """
+    if DEPENDENT:
+        gdc_wait()
     row_tiles = tl.cdiv(queries * group, TILE_ROWS)
     batch, kv_head = tl.program_id(0) // row_tiles // kv_heads, tl.program_id(0) // row_tiles % kv_heads
     first_row = (row_tiles - 1 - tl.program_id(0) % row_tiles) * TILE_ROWS  # causal rows that see most go first
@@ -121,6 +124,8 @@ def attend(
             keys, scale, TILE_KEYS, DIM, TAIL, CAUSAL, MASK, at_edge == 1,
         )  # fmt: skip
     top, total, acc_body, acc_tail = state
+    if DEPENDENT:
+        gdc_launch_dependents()
 
     if partials is not None:
         flat_row = (batch * kv_heads * group + head).to(tl.int64) * queries + query
@@ -140,9 +145,12 @@ def attend(
 @triton.jit
 def merge_splits(
     partials, output, heads, queries, splits, output_batch_stride, output_head_stride, output_stride,
-    DIM: tl.constexpr, COLUMNS: tl.constexpr, MOST_SPLITS: tl.constexpr, MASK: tl.constexpr,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, MOST_SPLITS: tl.constexpr, MASK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """A block merges one row."""
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
     row, split, column = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, COLUMNS)
     parts = partials + (row.to(tl.int64) * splits + split) * (DIM + 4)
     tops = tl.load(parts + DIM, split < splits, MINUS_INFINITY)

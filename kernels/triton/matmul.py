@@ -7,6 +7,7 @@ so the compiler removes what a variant does not need. Strides have 64 bits, and 
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -145,9 +146,11 @@ def matmul(
     m, n, k, band, a_batch_stride, a_stride_m, a_stride_k, b_batch_stride, b_stride_k, b_stride_n,
     residual_batch_stride, residual_stride, a_scale_stride, b_scale_stride,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    GROUP: tl.constexpr, RUNS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    GROUP: tl.constexpr, RUNS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of all batches, splits of k). Splits write `partials`, [splits, batch, 1 + GATED, m, n]."""
+    if DEPENDENT:
+        gdc_wait()
     tiles_m, tiles_n = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
     batch = (tl.program_id(0) // (tiles_m * tiles_n)).to(tl.int64)
     tile_row, tile_column = _locate(tl.program_id(0) % (tiles_m * tiles_n), tiles_m, tiles_n, band)
@@ -162,6 +165,8 @@ def matmul(
         a + batch * a_batch_stride, a_stride_m, a_stride_k, b + batch * b_batch_stride, b2, b_stride_k, b_stride_n,
         int4_scales, int4_scales2, rows, columns, m, n, k, first_k, end_k, TILE_K, EVEN_K, PRECISION, GROUP, RUNS,
     )  # fmt: skip
+    if DEPENDENT:
+        gdc_launch_dependents()
 
     inside = (rows[:, None] < m) & (columns[None, :] < n)
     if partials is not None:
@@ -183,9 +188,12 @@ def matmul(
 def add_splits(
     partials, output, bias, residual, a_scale, b_scale, b2_scale,
     m, n, batches, split_k, residual_batch_stride, residual_stride, a_scale_stride, b_scale_stride,
-    TILE_N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    TILE_N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """A block finishes part of one row. It adds the splits in a fixed order, so results repeat exactly."""
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
     tiles_n = tl.cdiv(n, TILE_N)
     batch = (tl.program_id(0) // tiles_n // m).to(tl.int64)
     rows = tl.program_id(0) // tiles_n % m + tl.arange(0, 1)
@@ -224,12 +232,15 @@ def persistent_matmul(
     m, n, k, band, residual_stride, a_scale_stride, b_scale_stride,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, A_ROW_MAJOR: tl.constexpr,
     B_ROW_MAJOR: tl.constexpr, STORE_PARTS: tl.constexpr, WARP_SPECIALIZE: tl.constexpr, PRECISION: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """The matrices are TMA descriptors, which read zeros and drop writes beyond the edges.
 
     Each block takes many tiles. The two loops are flattened into one, so the next tile loads during the epilogue.
     """
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
     tiles_m, tiles_n = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
     first_tile, blocks = tl.program_id(0), tl.num_programs(0)
     stored_tile = first_tile - blocks  # a counter of its own, since the pipeliner runs the loads' counter ahead
@@ -265,12 +276,15 @@ def persistent_matmul(
 def grouped_matmul(
     a, b, offsets, output, m, n, k, groups, band, a_stride_m, b_batch_stride, b_stride_k, b_stride_n,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr,
-    MOST_GROUPS: tl.constexpr,
+    MOST_GROUPS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """Only the device knows the groups' sizes. So the grid has enough rows of tiles for any, and spare blocks leave.
 
     The rows after the last offset form one more group, whose range of k is empty, so that it writes zeros.
     """
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
     tiles_n = tl.cdiv(n, TILE_N)
     tile_row, tile_column = _locate(tl.program_id(0), tl.num_programs(0) // tiles_n, tiles_n, band)
     each = tl.arange(0, MOST_GROUPS)

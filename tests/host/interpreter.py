@@ -79,6 +79,8 @@ class InterpretedModule:
 
     def __init__(self, source):
         self._kernel, self._parameters = kernel_of(source)
+        if "DEPENDENT" in self._parameters:
+            self._parameters["DEPENDENT"] = False  # the interpreter has no inline PTX
         self._functions = []
 
     def kernel(self, name, device_index):

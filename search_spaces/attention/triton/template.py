@@ -10,15 +10,14 @@ from torch import Tensor
 from search_spaces.attention.problem import output_strides
 from search_spaces.common import KERNELS, ceil_div, element_bytes
 from search_spaces.portable import LARGEST_SIZE, nearest_first
+from search_spaces.strides import has_dense_rows, strides_of
 from search_spaces.triton_kernels import (
     INT32,
     has_asynchronous_mma,
-    has_dense_rows,
     next_power_of_two,
     no_triton,
     size_like,
     stride_like,
-    strides_of,
     triton_program,
 )
 from tuner.backends.cuda.triton_source import Runtime, pointer, triton_source
@@ -154,15 +153,19 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
         **{"BODY": body, "TAIL": tail, "CAUSAL": w["causal"]},
     }
     merging = {"heads": INT32, "splits": INT32, "COLUMNS": next_power_of_two(w["dim"])}
-    found = [triton_source(_KERNEL_FILE, "attend", device, shared | attending, schedule["warps"], schedule["stages"])]
+    found = [
+        triton_source(
+            _KERNEL_FILE, "attend", device, shared | attending, schedule["warps"], schedule["stages"], dependent=True
+        )
+    ]
     if split:
         merging["MOST_SPLITS"] = schedule["splits"]
-        found.append(triton_source(_KERNEL_FILE, "merge_splits", device, shared | merging))
+        found.append(triton_source(_KERNEL_FILE, "merge_splits", device, shared | merging, dependent=True))
     if w["mask"] != "none":  # only a call tells whether its mask is boolean
         converting = {"boolean": Runtime("*i8"), "additive": element, "COLUMNS": _MASK_COLUMNS}
         converting |= dict.fromkeys(_stride_names("boolean"), Runtime("i64"))
         converting |= dict.fromkeys(("heads", "rows", "columns"), INT32)
-        found.append(triton_source(_MASK_FILE, "make_additive", device, converting))
+        found.append(triton_source(_MASK_FILE, "make_additive", device, converting, dependent=True))
     return found
 
 

@@ -8,7 +8,8 @@ from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.operands import Operands
 from search_spaces.matmul.triton import launch
 from search_spaces.matmul.triton.space import TritonMatmul, grouped_space
-from search_spaces.triton_kernels import INT32, has_dense_rows, next_power_of_two, triton_program
+from search_spaces.strides import has_dense_rows
+from search_spaces.triton_kernels import INT32, next_power_of_two, triton_program
 from tuner.backends.cuda.triton_source import pointer
 from tuner.backends.device import Device
 from tuner.definitions import Arguments

@@ -8,7 +8,8 @@ from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.operands import Operands
 from search_spaces.matmul.triton.space import TritonMatmul
 from search_spaces.portable import LARGEST_SIZE
-from search_spaces.triton_kernels import INT32, has_dense_rows, no_triton, size_like, stride_like, strides_of
+from search_spaces.strides import has_dense_rows, strides_of
+from search_spaces.triton_kernels import INT32, no_triton, size_like, stride_like
 from tuner.backends.cuda.triton_source import pointer, triton_source
 from tuner.backends.device import Device
 from tuner.source import Source
@@ -48,7 +49,9 @@ def main_loop_source(
         "EVEN_K": shape.k % schedule["tile_k"] == 0,
         "PRECISION": "tf32" if matmul.uses_tensor_cores else "ieee",
     }
-    return triton_source(KERNEL_FILE, kernel, device, {**common, **parameters}, schedule["warps"], schedule["stages"])
+    return triton_source(
+        KERNEL_FILE, kernel, device, {**common, **parameters}, schedule["warps"], schedule["stages"], dependent=True
+    )
 
 
 def operand_parameters(matmul: TritonMatmul) -> Parameters:

@@ -6,7 +6,8 @@ from typing import Any
 from search_spaces.matmul.operands import Operands
 from search_spaces.matmul.triton import launch
 from search_spaces.matmul.triton.space import persistent_space
-from search_spaces.triton_kernels import has_asynchronous_mma, strides_of, triton_program
+from search_spaces.strides import strides_of
+from search_spaces.triton_kernels import has_asynchronous_mma, triton_program
 from tuner.backends.cuda.triton_module import Descriptor
 from tuner.backends.cuda.triton_source import ALIGNMENT_BYTES, descriptor
 from tuner.backends.device import Device

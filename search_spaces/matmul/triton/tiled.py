@@ -45,7 +45,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
     sizes = {"m": INT32, "n": size_like(w["n"]), "batches": INT32, "split_k": INT32, "TILE_N": _ADDED_COLUMNS}
     return [
         launch.main_loop_source("matmul", matmul, schedule, device, parameters | partials),
-        triton_source(launch.KERNEL_FILE, "add_splits", device, {**epilogue, **partials, **sizes}),
+        triton_source(launch.KERNEL_FILE, "add_splits", device, {**epilogue, **partials, **sizes}, dependent=True),
     ]
 
 

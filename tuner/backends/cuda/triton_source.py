@@ -56,8 +56,12 @@ def triton_source(
     stages: int = 1,
     dependent: bool = False,
 ) -> Source:
-    """A `dependent` kernel may start early, so it must call `gdc_wait` before it touches global memory."""
-    settings = dict(zip(_SETTINGS, (kernel, warps, stages, device.shared_bytes, dependent or None), strict=True))
+    """A `dependent` kernel has a parameter DEPENDENT, which is true on devices that may start it early.
+
+    It must then call `gdc_wait` before it touches global memory.
+    """
+    early = (dependent and device.capability >= 90) or None
+    settings = dict(zip(_SETTINGS, (kernel, warps, stages, device.shared_bytes, early), strict=True), DEPENDENT=early)
     defines = {name: repr(value) for name, value in {**parameters, **settings}.items() if value is not None}
     return Source.from_file(path, device.target, defines)
 
