@@ -117,7 +117,7 @@ class Problem(ABC):
         return False
 
     def inductor_options(self, workload: Workload) -> Mapping[str, Any]:
-        """Settings under which Inductor compiles that baseline at its best, such as those of max-autotune."""
+        """Settings under which Inductor is at its best on a GPU, such as max-autotune. With any, it is raced there."""
         return {}
 
     def torch_settings(self, workload: Workload) -> AbstractContextManager[Any]:

@@ -10,30 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from search_spaces.conv2d import is_depthwise, output_size
+from search_spaces.conv2d.baselines import other_baselines
 from search_spaces.conv2d.operands import WEIGHT, Operands
-from search_spaces.epilogue import ACTIVATE, ONEDNN_ACTIVATIONS, PreparingCall, finished, small_integers
-from tuner.definitions import Arguments, Call, Preparation
+from search_spaces.epilogue import finished, small_integers
+from tuner.definitions import Arguments, Call
 from tuner.problem import Problem, alike, dtype_name, random_tensor
 from tuner.workloads.workload import Workload
-
-
-def _padded_at_end(c: Operands) -> Tensor:
-    return functional.pad(c.x, (0, c.end_padding[1], 0, c.end_padding[0])) if c.end_padding else c.x
-
-
-def _packed_for_onednn(*arguments: Any) -> Tensor:
-    c, reorder = Operands(*arguments), torch.ops.mkldnn._reorder_convolution_weight
-    return reorder(c.weight, c.padding, c.stride, c.dilation, c.groups, _padded_at_end(c).shape)
-
-
-def _onednn(*arguments: Any) -> Sequence[Tensor]:
-    """What Inductor calls on a CPU when weights are frozen."""
-    c, convolve = Operands(*arguments), torch.ops.mkldnn._convolution_pointwise
-    x, rest = _padded_at_end(c), (c.weight, c.bias, c.padding, c.stride, c.dilation, c.groups)
-    if c.residual is None:
-        return [convolve(x, *rest, *ONEDNN_ACTIVATIONS[c.activation])]
-    fused, after = ("relu", "none") if c.activation == "relu" else (None, c.activation)
-    return [ACTIVATE[after](convolve.binary(x, c.residual, *rest, "add", 1.0, fused, [], None))]
 
 
 class Conv2d(Problem):
@@ -90,17 +72,19 @@ class Conv2d(Problem):
 
     def compute(self, *arguments: Any) -> Sequence[Tensor]:
         c = Operands(*arguments)
-        sums = functional.conv2d(_padded_at_end(c), c.weight, c.bias, c.stride, c.padding, c.dilation, c.groups)
+        sums = functional.conv2d(c.padded_x, c.weight, c.bias, c.stride, c.padding, c.dilation, c.groups)
         return [finished(sums, None, c.residual, c.activation)]
+
+    def reference(self, *arguments: Any) -> Sequence[Tensor]:
+        """cuDNN may choose a transform that spreads a NaN beyond its windows, and takes seconds to choose."""
+        with torch.backends.cudnn.flags(enabled=False):
+            return super().reference(*arguments)
 
     def constants(self) -> Sequence[int]:
         return [WEIGHT]
 
     def baselines(self, workload: Workload) -> Mapping[str, Call]:
-        if not (workload["frozen"] and torch.backends.mkldnn.is_available()):
-            return {"eager": self.compute}
-        packing = Preparation(WEIGHT, "oneDNN", _packed_for_onednn)
-        return {"eager": self.compute, "packed oneDNN": PreparingCall(_onednn, [packing])}
+        return {"eager": self.compute, **other_baselines(workload)}
 
     def gains_from_inductor(self, workload: Workload) -> bool:
         return workload["activation"] != "none" or workload["residual"]

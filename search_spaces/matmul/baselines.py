@@ -1,4 +1,4 @@
-"""Torch's other ways to a matmul on a CPU, which are often faster than `torch.mm`. Each refuses a GPU's tensors."""
+"""Torch's other ways to a matmul, which are often faster than `torch.mm`. Those here refuse a GPU's tensors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from search_spaces.epilogue import ACTIVATE, ONEDNN_ACTIVATIONS, PreparingCall, finished
 from search_spaces.matmul import is_quantised
+from search_spaces.matmul.gpu_baselines import gpu_baselines
 from search_spaces.matmul.operands import WEIGHTS, Operands
 from search_spaces.norms import normalised
 from tuner.definitions import Call, Preparation, preparations_of
@@ -70,7 +71,7 @@ def _composed(plain: Call) -> Call:
 
 def other_baselines(workload: Workload) -> Mapping[str, Call]:
     if workload["norm"] == "none" and not workload["n2"]:
-        return _plain_baselines(workload)
+        return {**_plain_baselines(workload), **gpu_baselines(workload)}
     # Packing knows only the weights of one plain or gated matmul.
     plain = _plain_baselines(workload.replace(frozen=False) if workload["n2"] else workload)
     return {name: _composed(call) for name, call in plain.items()}

@@ -249,6 +249,12 @@ class Matmul(Problem):
         is_fused = workload["residual"] or workload["gated"] or workload["n2"] > 0
         return is_fused or workload["activation"] != "none" or workload["norm"] != "none"
 
+    def inductor_options(self, workload: Workload) -> Mapping[str, Any]:
+        """Eager torch widens 8-bit weights, and scales int8 sums, in passes of their own. No one would run that."""
+        if workload["weights"] not in ("int8", "float8") or workload["inputs"] == "float8":
+            return {}
+        return {"coordinate_descent_tuning": True, "max_autotune": workload["inputs"] != "int8"}
+
     @contextmanager
     def torch_settings(self, workload: Workload) -> Iterator[None]:
         before = torch.backends.cuda.matmul.fp32_precision

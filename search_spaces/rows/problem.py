@@ -107,5 +107,15 @@ class RmsNorm(Norm):
     def normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
         return functional.rms_norm(x, list(x.shape[1:]), weight, eps)
 
+    def reference(self, *arguments: Any) -> Sequence[Tensor]:
+        """On a GPU torch's own kernel may go by way of a row's mean, and one infinity then makes the whole row NaN."""
+        return _RmsNormByDefinition().reference(*arguments)
+
+
+class _RmsNormByDefinition(Norm):
+    def normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        scaled = x * (x.square().mean(1, keepdim=True) + eps).rsqrt()
+        return scaled if weight is None else scaled * weight
+
 
 SOFTMAX, LAYER_NORM, RMS_NORM = Softmax(), LayerNorm(), RmsNorm()

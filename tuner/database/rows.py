@@ -22,7 +22,7 @@ from tuner.backends.device import Device
 from tuner.space import Candidate
 
 STATUSES = ("ok", "wrong", "build_error", "run_error", "crashed", "timeout")
-TIMING_METHOD = 1  # raised when times stop being comparable with earlier ones
+TIMING_METHOD = 2  # raised when times stop being comparable with earlier ones, or baselines get stronger
 PHASES = ("start-up", "build", "check", "time", "sampler", "idle")
 LEAST_WIN = 1.01  # a smaller speed-up does not displace the baseline
 _REMARKS = {  # how a race's flags read to people

@@ -21,9 +21,10 @@ def races_inductor(workload: Workload, device: Device) -> bool:
 
     For frozen weights on a CPU, Inductor calls the same library kernels as the problem's own baselines do.
     """
-    if workload.values.get("frozen") and backend(device.kind).USES_HOST_CORES:
-        return False
-    return workload.operator.problem().gains_from_inductor(workload)
+    problem = workload.operator.problem()
+    if backend(device.kind).USES_HOST_CORES:
+        return problem.gains_from_inductor(workload) and not workload.values.get("frozen")
+    return problem.gains_from_inductor(workload) or bool(problem.inductor_options(workload))
 
 
 def _tensor_positions(arguments: Arguments) -> list[int]:
@@ -55,8 +56,9 @@ def _traced(workload: Workload, arguments: Arguments) -> tuple[Any, list[Any]]:
 def compile_baseline(workload: Workload, arguments: Arguments) -> Call:
     from tuner.torch_internals.inductor import compile_graph
 
-    options = {"compile_threads": 1, **workload.operator.problem().inductor_options(workload)}
-    return _as_call(compile_graph(*_traced(workload, arguments), options), arguments)
+    graph, examples = _traced(workload, arguments)
+    options = {} if examples[0].is_cpu else workload.operator.problem().inductor_options(workload)
+    return _as_call(compile_graph(graph, examples, {"compile_threads": 1, **options}), arguments)
 
 
 def build_baseline(
