@@ -2,7 +2,8 @@
 
 python benchmarks/suites.py FOLDER [--only NAME...] [--trials N] [--time 8m] [--db PATH]
 
-FOLDER holds workload lists named cpu-*.txt and gpu-*.txt. Repeating the command resumes it.
+FOLDER holds workload lists named cpu-*.txt and gpu-*.txt, to which those in benchmarks/suites are added. Repeating the
+command resumes it.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from tuner.database.store import Database
 from tuner.inputs import read_inputs
 
 RESULTS = Path(__file__).parent.parent / "results"
+OWN_SUITES = Path(__file__).with_name("suites")
 
 
 def share(rate: float, peak: float) -> str:
@@ -71,9 +73,10 @@ def main() -> None:
 
     kind = resolve_kind()
     device = device_at(torch.device(kind))
-    suites = sorted(options.folder.glob("gpu-*.txt" if kind == "cuda" else "cpu-*.txt"))
-    if not suites:
+    pattern = "gpu-*.txt" if kind == "cuda" else "cpu-*.txt"
+    if not (suites := sorted(options.folder.glob(pattern))):
         parser.error(f"{options.folder} holds no suite for this device")
+    suites += sorted(OWN_SUITES.glob(pattern))
     for suite in suites:
         if suite.stem in options.only or not options.only:
             start = time.monotonic()
