@@ -17,8 +17,8 @@ PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DRAWS = [("cpu", 0)] + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(30)]
 
 
-def template_of(workload):
-    return registry.templates(workload.operator)[f"hopper_{workload.operator.name}"]
+def template_of(workload, name=None):
+    return registry.templates(workload.operator)[f"hopper_{name or workload.operator.name}"]
 
 
 def _need_hopper():
@@ -33,14 +33,15 @@ class Case:
     text: str
     schedule: dict
     cores: int = 2
+    name: str | None = None  # of the template, where it is not named after the operator
 
     def __post_init__(self):
         self.workload = parse_workload(self.text, "cuda")
         self.device = replace(H100, cores=self.cores)
-        self.template = template_of(self.workload)
+        self.template = template_of(self.workload, self.name)
 
     def space(self):
-        return self.template.implementation().space(self.workload, self.device)
+        return self.template.implementation().space(self.workload, self.device).without_heuristics()
 
     def fault(self, torch_device, arguments=None):
         assert self.space().allows(self.schedule), self.space().broken_constraint(self.schedule)
@@ -68,8 +69,8 @@ class Case:
             return implementation.bind(modules, *choice, arguments) is not None
 
 
-def drawn_case(text, generator):
-    case = Case(f"{text},dtype={generator.choice(['bfloat16', 'float16'])}", {}, generator.choice([2, 3, 12]))
+def drawn_case(text, generator, name=None):
+    case = Case(f"{text},dtype={generator.choice(['bfloat16', 'float16'])}", {}, generator.choice([2, 3, 12]), name)
     space = case.space()
     while not space.allows(case.schedule):
         case.schedule = space.draw(generator)
@@ -81,6 +82,7 @@ def padded(tensor, generator):
     order = sorted(range(tensor.ndim), key=lambda axis: (-tensor.stride(axis), tensor.shape[axis] > 1))
     dense = tensor.permute(order)
     sizes = [size + generator.choice([0, 1]) for size in dense.shape[:-1]]
-    whole = dense.new_full((*sizes, dense.shape[-1] + generator.choice([0, 8, 24])), torch.nan)
+    whole = dense.new_empty((*sizes, dense.shape[-1] + generator.choice([0, 16, 48]) // tensor.itemsize))
+    whole.view(torch.uint8).fill_(0xFF)
     view = whole[tuple(slice(size) for size in dense.shape)].copy_(dense)
     return view.permute([order.index(axis) for axis in range(tensor.ndim)])

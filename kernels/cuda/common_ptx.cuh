@@ -19,6 +19,15 @@ INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+// The same after a ReLU, which keeps NaN.
+template <class T>
+INLINE u32 pack_relu(float low, float high) {
+  u32 pair;
+  if constexpr (is_same<T, bf16>) asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // One instruction each, good to two units in the last place. Subnormal values count as zero.
 INLINE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

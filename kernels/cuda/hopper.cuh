@@ -1,8 +1,8 @@
 // What the Hopper kernels share: rings of stages, operands in shared memory, and the way out for results.
 //
-// An operand lies in panels that are 64 elements, or 128 swizzled bytes, wide. In an accumulator of 64 rows, warp w has
-// rows 16w to 16w + 15, and a lane's value i is at row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4)
-// + i % 2.
+// An operand lies in panels that are 128 swizzled bytes wide, which is 64 elements of 16 bits. In an accumulator of 64
+// rows, warp w has rows 16w to 16w + 15, and a lane's value i is at row lane / 4 + 8 * (i / 2 % 2) and column
+// 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 #include "common.cuh"
 #include "divisions.cuh"
@@ -44,16 +44,17 @@ struct RingBarriers {
   INLINE u32 full(int stage) const { return base + 2 * BARRIER_BYTES * stage; }
   INLINE u32 empty(int stage) const { return full(stage) + BARRIER_BYTES; }
 
-  INLINE void init(int stages, int reading_warps) const {
+  INLINE void init(int stages, int reading_warps, int writers = 1) const {
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
-      barrier_init(full(stage), 1);
+      barrier_init(full(stage), writers);
       barrier_init(empty(stage), reading_warps);
     }
   }
+  INLINE void await_empty(Cursor at) const { barrier_wait(empty(at.stage), at.phase ^ 1); }
   // Returns the barrier that the stage's copies must signal.
   INLINE u32 begin_filling(Cursor at, int bytes) const {
-    barrier_wait(empty(at.stage), at.phase ^ 1);
+    await_empty(at);
     barrier_expect(full(at.stage), bytes);
     return full(at.stage);
   }
@@ -74,43 +75,63 @@ struct Operand {
   }
 };
 
-// Where the `slice`th 16 elements of k begin, in a stage of an operand.
+// Where the `slice`th 32 bytes of k begin, in a stage of an operand.
 template <int ROWS, bool ALONG_K>
 INLINE constexpr u32 slice_offset(int slice) {
-  return slice / 4 * ROWS * PANEL_ROW_BYTES + slice % 4 * (ALONG_K ? 16 * 2 : 16 * PANEL_ROW_BYTES);
+  return slice / 4 * ROWS * PANEL_ROW_BYTES + slice % 4 * (ALONG_K ? 32 : 16 * PANEL_ROW_BYTES);
+}
+
+template <int KIND>
+INLINE u32 pack_activated(float low, float high) {
+  if constexpr (KIND == RELU) return pack_relu<Element>(low, high);
+  else return pack<Element>(activate<KIND>(low), activate<KIND>(high));
 }
 
 // A warp's 16 rows of results leave through buffers of its own, a panel at a time, so no warp waits for another.
-// A buffer holds boxes of 16 rows, as wide as divides COLUMNS, each swizzled over its width.
+// Where 64 does not divide COLUMNS, the last panel is a narrower tail, which is not swizzled.
 template <int COLUMNS>
 struct Staging {
   static constexpr int BUFFER_BYTES = 16 * PANEL_ROW_BYTES, PANELS = ceil_div(COLUMNS, PANEL);
-  static constexpr int BOX_COLUMNS = COLUMNS % 64 == 0 ? 64 : COLUMNS % 32 == 0 ? 32 : 16;
   u32 base;
   int buffers, next = 0;
 
   INLINE Staging(u32 first_warps, int warp, int buffers)
       : base(first_warps + warp * buffers * BUFFER_BYTES), buffers(buffers) {}
 
-  static INLINE u32 offset_of(int row, int column) {
-    const u32 offset = ((column / BOX_COLUMNS * 16 + row) * BOX_COLUMNS + column % BOX_COLUMNS) * 2;
-    return offset ^ (offset >> 7 & (BOX_COLUMNS / 8 - 1)) << 4;
+  static INLINE constexpr int width(int panel) { return panel < COLUMNS / PANEL ? PANEL : COLUMNS % PANEL; }
+
+  static INLINE u32 offset_of(int panel, int row, int column) {
+    const u32 offset = (row * width(panel) + column) * 2;
+    return width(panel) == PANEL ? offset ^ row % 8 << 4 : offset;
+  }
+
+  // Calls visit(offset, first, count) for each 16 columns of a panel, with the lane's row for ldmatrix or stmatrix.
+  // They hold `count` of the accumulator's pairs, from the `first`. A last 8 columns hold two, and are named twice.
+  template <class Visit>
+  static INLINE void for_each_square(int panel, Visit visit) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int column = 0; column < PANEL; column += 16) {
+      if (column >= width(panel)) break;
+      const bool whole = column + 16 <= width(panel);
+      const u32 start = offset_of(panel, lane % 16, lane / 16 * 8 * whole);
+      const u32 offset = width(panel) == PANEL ? start ^ 2 * column : start + 2 * column;
+      visit(offset, (panel * PANEL + column) / 4, whole ? 4 : 2);
+    }
   }
 
   // `pair(i)` packs the accumulator's values 2i and 2i + 1.
   template <class Pair>
   static INLINE void fill(u32 buffer, int panel, Pair pair) {
-    const int lane = lane_index();
+    for_each_square(panel, [&](u32 offset, int first, int count) {
+      u32 pairs[4];
 #pragma unroll
-    for (int column = 0; column < PANEL; column += 16) {
-      const int first = (panel * PANEL + column) / 4;
-      if (first >= COLUMNS / 4) break;
-      const u32 pairs[4] = {pair(first), pair(first + 1), pair(first + 2), pair(first + 3)};
-      store_matrices(buffer + offset_of(lane % 16, column + lane / 16 * 8), pairs);
-    }
+      for (int i = 0; i < 4; ++i) pairs[i] = i < count ? pair(first + i) : pairs[i % 2];
+      store_matrices(buffer + offset, pairs);
+    });
   }
 
-  // `send(address, column)` issues the TMA store of one box. MOST is the most buffers that a warp may have.
+  // `send(address, column)` issues the TMA store of one panel. MOST is the most buffers that a warp may have.
   template <int MOST, class Pair, class Send>
   INLINE void store(Pair pair, Send send) {
 #pragma unroll
@@ -126,9 +147,7 @@ struct Staging {
       fence_async_proxy();
       __syncwarp();
       if (elect_one()) {
-#pragma unroll
-        for (int column = 0; column < PANEL; column += BOX_COLUMNS)
-          if (panel * PANEL + column < COLUMNS) send(buffer + column * 16 * 2, panel * PANEL + column);
+        send(buffer, panel * PANEL);
         tma_store_commit();
       }
     }
@@ -148,11 +167,23 @@ struct Staging {
         for (int half = 0; half < 2; ++half) {
           const int within = 32 * half + lane_index(), column = panel * PANEL + within;
           if (column < min(columns, COLUMNS))
-            corner[i64(row) * stride + column] = load_shared<Element>(base + offset_of(row, within));
+            corner[i64(row) * stride + column] = load_shared<Element>(base + offset_of(panel, row, within));
         }
     }
   }
 
   // Shared memory must outlast the stores that read it.
   static INLINE void drain() { tma_store_wait<0>(); }
+};
+
+// How TMA sees a matrix that passes through such buffers: in boxes of a whole panel, and in those of the tail.
+template <int COLUMNS>
+struct PanelMaps {
+  const TensorMap &whole, &tail;
+
+  INLINE const TensorMap& at(int column) const { return column + PANEL <= COLUMNS ? whole : tail; }
+  INLINE void prefetch() const {
+    if constexpr (COLUMNS >= PANEL) prefetch_map(whole);
+    if constexpr (COLUMNS % PANEL != 0) prefetch_map(tail);
+  }
 };

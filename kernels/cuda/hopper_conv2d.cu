@@ -1,4 +1,4 @@
-// activation(conv2d(x, weight) + bias) on channels-last tensors, as a matmul of output pixels by filters.
+// activation(conv2d(x, weight) + bias + residual) on channels-last tensors, as a matmul of output pixels by filters.
 // Along k come the window's taps, and within each its channels, in panels. TMA's im2col mode gathers a tap's pixels,
 // and reads zeros in the padding and beyond the last channel. The weights are [tap, filter, channel] to TMA.
 #include "hopper_mainloop.cuh"
@@ -15,7 +15,7 @@ struct WindowWalk {
   int tap_x, tap_y;
   int k, plane;  // the channel and the tap
 
-  static INLINE int skipped_rows(const BlockWork& work) { return MULTICAST_A ? work.side * TILE_M / 2 : 0; }
+  static INLINE int skipped_rows(const BlockWork& work) { return work.a_share().half * TILE_M / 2; }
 
   INLINE void seek(Tile tile, u32 panel, const BlockWork& work) {
     const auto [line, out_x] = shape.out_width.divide(tile.row + skipped_rows(work));
@@ -32,7 +32,7 @@ struct WindowWalk {
   }
   INLINE void load_a(u32 to, u32 barrier, const BlockWork& work) const {
     tma_load_im2col<MULTICAST_A>(to + skipped_rows(work) * PANEL_ROW_BYTES, a, barrier, k, x, y, image,
-                             tap_x * shape.dilation_x, tap_y * shape.dilation_y, work.multicast_mask());
+                                 tap_x * shape.dilation_x, tap_y * shape.dilation_y, work.a_share().mask);
   }
   INLINE void advance() {
     k += PANEL;
@@ -47,7 +47,10 @@ struct WindowWalk {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 hopper_conv2d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,
-              const __grid_constant__ TensorMap out_map, Element* out, const Element* bias, Matmul matmul,
+              const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap out_tail,
+              const __grid_constant__ TensorMap residual_map, const __grid_constant__ TensorMap residual_tail,
+              Element* out, const Element* bias, const Element* residual, ResidualStrides strides, Matmul matmul,
               Convolution shape) {
-  multiply(WindowWalk{x, shape}, weight, Output{out_map, out, bias}, matmul);
+  const Output output{{out_map, out_tail}, {residual_map, residual_tail}, out, bias, residual, strides};
+  multiply(WindowWalk{x, shape}, {weight, weight}, {}, output, matmul);
 }

@@ -1,15 +1,19 @@
-// The end of a Hopper matmul's tile: bias, activation and the store, after the sum of a split.
-//   BIAS, ACTIVATION
+// The end of a Hopper matmul's tile: residual, bias, activation or gate, and the store.
+//   BIAS, RESIDUAL, ACTIVATION
 //   ALIGNED_OUTPUT  Whether n divides by 8, so that TMA can store the rows.
 #pragma once
 #include "hopper_tiles.cuh"
+#include "portable_ptx.cuh"
 
-using Accumulators = float[SLABS][TILE_N / 2];
+static_assert(ALIGNED_OUTPUT || !RESIDUAL, "TMA fetches the residual");
+
+struct ResidualStrides { i64 row, batch; };
 
 struct Output {
-  const TensorMap& map;
+  PanelMaps<WARP_COLUMNS> maps, residual_maps;
   Element* values;
-  const Element* bias;
+  const Element *bias, *residual;
+  ResidualStrides residual_strides;
 
   INLINE Element* at(const Matmul& matmul, int batch, int row, int column) const {
     return values + (i64(batch) * matmul.m + row) * matmul.n + column;
@@ -32,108 +36,95 @@ struct Output {
     if constexpr (ALIGNED_OUTPUT) return *reinterpret_cast<const u32*>(bias + column);
     else return bias[column].bits | (column + 1 < n ? u32(bias[column + 1].bits) << 16 : 0);
   }
+  INLINE u32 residual_pair(const Matmul& matmul, int batch, int row, int column) const {
+    if (!RESIDUAL || row >= matmul.m || column >= matmul.n) return 0;
+    return load_global<u32>(residual + batch * residual_strides.batch + row * residual_strides.row + column);
+  }
 };
 
-INLINE u32 finish_pair(float low, float high, u32 bias) {
-  if constexpr (BIAS) {
-    low += unpack_low<Element>(bias);
-    high += unpack_high<Element>(bias);
+INLINE void add_pair(float* sums, u32 pair) {
+  sums[0] += unpack_low<Element>(pair);
+  sums[1] += unpack_high<Element>(pair);
+}
+
+INLINE u32 finish_pair(const float* sums, u32 bias) {
+  float two[] = {sums[0], sums[1]};
+  if constexpr (BIAS) add_pair(two, bias);
+  if constexpr (GATED) {
+    const float* of_b2 = sums + WARP_COLUMNS / 2;
+    return pack<Element>(activate<ACTIVATION>(two[0]) * of_b2[0], activate<ACTIVATION>(two[1]) * of_b2[1]);
   }
-  return pack<Element>(activate<ACTIVATION>(low), activate<ACTIVATION>(high));
+  return pack_activated<ACTIVATION>(two[0], two[1]);
 }
 
 // A tile's bias, spread over the lanes of a warp. It is read before the tile's matmuls, which hide the latency.
 struct TileBias {
-  u32 pairs[ceil_div(TILE_N, PANEL)];
+  u32 pairs[WarpStaging::PANELS];
 
-  INLINE TileBias(const Output& output, Tile tile, int n) {
+  INLINE TileBias(const Output& output, Tile corner, int n) {
 #pragma unroll
-    for (int panel = 0; panel * PANEL < TILE_N; ++panel)
-      pairs[panel] = output.bias_pair(tile.column + panel * PANEL + 2 * lane_index(), n);
+    for (int panel = 0; panel < WarpStaging::PANELS; ++panel)
+      pairs[panel] = output.bias_pair(corner.column + panel * PANEL + 2 * lane_index(), n);
   }
 };
 
-// `first_row` is the warp's own, within the tile.
-INLINE void store_tile(const Accumulators& acc, const TileBias& bias, Staging<TILE_N>& staging, const Output& output,
-                       const Matmul& matmul, Tile tile, int first_row) {
-  if (first_row >= TILE_M) return;
+// Each warp fetches its own part of the residual, into the buffers that its results will leave through.
+struct ResidualFetch {
+  const u32 buffers, barrier;
+  int phase = 0;
+
+  INLINE u32 buffer(int slab, int panel) const {
+    return buffers + (slab * WarpStaging::PANELS + panel) * WarpStaging::BUFFER_BYTES;
+  }
+
+  INLINE void start(const PanelMaps<WARP_COLUMNS>& maps, Tile corner) const {
+    WarpStaging::drain();
+    if (!elect_one()) return;
+    barrier_expect(barrier, SLABS * 16 * WARP_COLUMNS * sizeof(Element));
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+      for (int column = 0; column < WARP_COLUMNS; column += PANEL)
+        tma_load<false>(buffer(slab, column / PANEL), maps.at(column), barrier, corner.column + column,
+                        corner.row + 64 * slab, corner.batch, 0);
+  }
+
+  INLINE void add_to(Accumulators& acc) {
+    barrier_wait(barrier, phase);
+    phase ^= 1;
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+      for (int panel = 0; panel < WarpStaging::PANELS; ++panel)
+        WarpStaging::for_each_square(panel, [&](u32 offset, int first, int count) {
+          u32 pairs[4];
+          load_matrices<false, WARP_COLUMNS % PANEL != 0>(pairs, buffer(slab, panel) + offset);
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            if (i < count) add_pair(acc[slab] + 2 * (first + i), pairs[i]);
+        });
+  }
+};
+
+INLINE void store_tile(const Accumulators& acc, const TileBias& bias, WarpStaging& staging, const Output& output,
+                       const Matmul& matmul, Tile corner) {
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab) {
-    const int row = tile.row + first_row + 64 * slab;
+    const int row = corner.row + 64 * slab;
     u32 added = 0;
     auto pair = [&](int i) {
       // Pairs come in order, and each two of them are in the same columns.
       if (BIAS && i % 2 == 0) added = shuffle(bias.pairs[i / 16], i % 16 * 2 + lane_index() % 4);
-      return finish_pair(acc[slab][2 * i], acc[slab][2 * i + 1], added);
+      return finish_pair(acc[slab] + 2 * i, added);
     };
     if constexpr (ALIGNED_OUTPUT) {
-      auto send = [&](u32 box, int column) { tma_store(output.map, box, tile.column + column, row, tile.batch); };
-      staging.store<SLABS * Staging<TILE_N>::PANELS>(pair, send);
+      auto send = [&](u32 box, int column) {
+        tma_store(output.maps.at(column), box, corner.column + column, row, corner.batch);
+      };
+      staging.store<SLABS * WarpStaging::PANELS>(pair, send);
     } else {
-      Element* corner = output.at(matmul, tile.batch, row, tile.column);
-      staging.store_unaligned(pair, corner, matmul.n, matmul.m - row, matmul.n - tile.column);
+      Element* first = output.at(matmul, corner.batch, row, corner.column);
+      staging.store_unaligned(pair, first, matmul.n, matmul.m - row, matmul.n - corner.column);
     }
   }
 }
-
-// The partial sums of a split lie in patches of 16 rows and 8 columns, each lane's four values together.
-using Quad = Vector<float, 4>;
-constexpr int PATCHES_ACROSS = TILE_N / 8, PATCHES = TILE_M / 16 * PATCHES_ACROSS;
-
-INLINE u32 patch_address(u32 partials, int patch) { return partials + (32 * patch + lane_index()) * sizeof(Quad); }
-
-INLINE void publish_partials(const Accumulators& acc, u32 partials, int first_row) {
-  if (first_row >= TILE_M) return;
-#pragma unroll
-  for (int slab = 0; slab < SLABS; ++slab)
-#pragma unroll
-    for (int across = 0; across < PATCHES_ACROSS; ++across) {
-      const float* four = acc[slab] + 4 * across;
-      const int patch = (first_row / 16 + 4 * slab) * PATCHES_ACROSS + across;
-      store_shared(patch_address(partials, patch), Quad{{four[0], four[1], four[2], four[3]}});
-    }
-}
-
-// The warps of all parts share out the patches. Each adds the parts in order, so the result is deterministic.
-// A warp issues all its reads before its first store, so that their latencies overlap.
-struct SplitReduction {
-  static constexpr int WARPS = TEAM_WARPS * SPLIT_K, ROUNDS = ceil_div(PATCHES, WARPS);
-  const Tile tile;
-  const int first_patch;
-  u32 bias[ROUNDS];
-  Quad acc[ROUNDS] = {};
-
-  INLINE int patch(int round) const { return first_patch + round * WARPS; }
-  INLINE bool has(int round) const { return (round + 1) * WARPS <= PATCHES || patch(round) < PATCHES; }
-  INLINE int row(int round) const { return tile.row + patch(round) / PATCHES_ACROSS * 16 + lane_index() / 4; }
-  INLINE int column(int round) const { return tile.column + patch(round) % PATCHES_ACROSS * 8 + lane_index() % 4 * 2; }
-
-  INLINE SplitReduction(const Output& output, const Matmul& matmul, Tile tile, const BlockWork& work, int warp)
-      : tile(tile), first_patch(work.part * TEAM_WARPS + warp) {
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) bias[round] = output.bias_pair(column(round), matmul.n);
-  }
-
-  INLINE void gather(u32 partials, const BlockWork& work) {
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round)
-#pragma unroll
-      for (int part = 0; part < SPLIT_K; ++part) {
-        if (!has(round)) break;
-        const int peer = part * MULTICAST_BLOCKS + work.side;
-        const Quad partial = load_peer<Quad>(peer, patch_address(partials, patch(round)));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) acc[round].at[i] += partial.at[i];
-      }
-  }
-
-  INLINE void store(const Output& output, const Matmul& matmul) const {
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round)
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 pair = finish_pair(acc[round].at[2 * half], acc[round].at[2 * half + 1], bias[round]);
-        if (has(round)) output.store_pair(matmul, tile.batch, row(round) + 8 * half, column(round), pair);
-      }
-  }
-};

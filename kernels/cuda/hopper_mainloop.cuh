@@ -1,39 +1,54 @@
 // The pipeline of a Hopper matmul. One thread feeds a ring of stages by TMA, and runs ahead into the next tile.
 // The consumer warpgroups drain the ring with wgmma. Blocks are persistent, except that a split has one tile.
-//   THREADS  The consumers, then the producer's warp; or its whole warpgroup, if it has to give up its registers.
+//   THREADS   The consumers, then the producer's warp; or its whole warpgroup, if it has to give up its registers.
+//   PROMOTED  The tensor cores add float8 products with about 14 bits, so each panel's sum is moved to true float32.
 //
 // A kernel supplies a Walk along k, which has:
-//   seek(tile, panel, work)      go to a tile's `panel`th 64 elements of k
+//   seek(tile, panel, work)      go to a tile's `panel`th 128 bytes of k
 //   load_a(to, barrier, work)    copy that panel of A
 //   k, plane                     the panel's first and third coordinates in B
 //   advance()                    go to the next panel
 #pragma once
-#include "hopper_epilogue.cuh"
+#include "hopper_scales.cuh"
+#include "hopper_split.cuh"
 
-constexpr bool TRADES_REGISTERS = THREADS == 3 * 128;
-constexpr int PANELS_PER_K_TILE = TILE_K / PANEL;
+constexpr bool TRADES_REGISTERS = THREADS % 128 == 0;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+constexpr bool FETCHES_RESIDUAL = RESIDUAL && SPLIT_K == 1;
 constexpr int TEAM_BARRIER = 1, TURN_BARRIERS = 2;
+static_assert(PROMOTED || SCALING != BY_BLOCK, "a block's sum is scaled as it is promoted");
+
+struct Weights {
+  const TensorMap &b, &b2;
+
+  INLINE const TensorMap& map(int piece) const { return GATED && piece ? b2 : b; }
+  static INLINE int column(Tile tile, int piece) { return tile.column + (GATED ? 0 : piece * PIECE_N); }
+};
 
 // With few rows, all the time goes into streaming B. Its first stages can come as far as L2 while the previous kernel
 // still runs: L2 is coherent, so this is right even if that kernel writes them.
 template <class Walk>
-INLINE void prefetch_b(Walk walk, const TensorMap& b, const Matmul& matmul, const BlockWork& work) {
+INLINE void prefetch_b(Walk walk, const Weights& weights, const Matmul& matmul, const BlockWork& work) {
   const Tile tile = work.locate(work.first_tile, matmul);
   walk.seek(tile, work.first_k_tile * PANELS_PER_K_TILE, work);
 #pragma unroll 1
-  for (int panel = 0; panel < min(matmul.stages, work.k_tiles) * PANELS_PER_K_TILE; ++panel, walk.advance()) {
-    if constexpr (B_K_CONTIGUOUS) {
-      tma_prefetch(b, walk.k, tile.column, walk.plane);
-    } else {
-      for (int column = 0; column < TILE_N; column += PANEL) tma_prefetch(b, tile.column + column, walk.k, walk.plane);
+  for (int panel = 0; panel < min(matmul.stages, work.k_tiles) * PANELS_PER_K_TILE; ++panel, walk.advance())
+#pragma unroll
+    for (int piece = 0; piece < B_PIECES; ++piece) {
+      const int first = weights.column(tile, piece);
+      if constexpr (B_K_CONTIGUOUS) {
+        tma_prefetch(weights.map(piece), walk.k, first, walk.plane);
+      } else {
+        for (int column = 0; column < PIECE_N; column += PANEL)
+          tma_prefetch(weights.map(piece), first + column, walk.k, walk.plane);
+      }
     }
-  }
 }
 
 template <class Walk>
-INLINE void produce(Walk walk, const TensorMap& b, const Matmul& matmul, const BlockWork& work) {
+INLINE void produce(Walk walk, const Weights& weights, const Matmul& matmul, const BlockWork& work) {
   const SharedLayout shared(matmul);
-  if constexpr (TILE_M < 64) prefetch_b(walk, b, matmul, work);
+  if constexpr (TILE_M < 64) prefetch_b(walk, weights, matmul, work);
   Cursor cursor;
   for (int index = work.first_tile; index < matmul.tiles; index += work.tile_stride) {
     const Tile tile = work.locate(index, matmul);
@@ -44,40 +59,122 @@ INLINE void produce(Walk walk, const TensorMap& b, const Matmul& matmul, const B
       const u32 barrier = shared.barriers.begin_filling(cursor, A_BYTES + B_BYTES);
 #pragma unroll
       for (int panel = 0; panel < PANELS_PER_K_TILE; ++panel, walk.advance()) {
-        const u32 b_panel = shared.b_ring + cursor.stage * B_BYTES + panel * TILE_N * PANEL_ROW_BYTES;
-        load_panel<TILE_N, B_K_CONTIGUOUS, MULTICAST_B>(b_panel, b, barrier, tile.column, walk.k, walk.plane, work);
+#pragma unroll
+        for (int piece = 0; piece < B_PIECES; ++piece) {
+          const u32 to = shared.b_ring + cursor.stage * B_BYTES + (panel * TILE_N + piece * PIECE_N) * PANEL_ROW_BYTES;
+          load_panel<PIECE_N, B_K_CONTIGUOUS, MULTICAST_B>(to, weights.map(piece), barrier, weights.column(tile, piece),
+                                                           walk.k, walk.plane, work.b_share());
+        }
         walk.load_a(shared.a_ring + cursor.stage * A_BYTES + panel * TILE_M * PANEL_ROW_BYTES, barrier, work);
       }
     }
   }
 }
 
-// A shared stage is refilled by both blocks of the pair, so both must hear that it is free.
-INLINE void release_stage(const RingBarriers& barriers, int stage, const BlockWork& work) {
-  if constexpr (MULTICAST_BLOCKS == 1) barriers.release(stage);
-  else if (lane_index() < MULTICAST_BLOCKS)
-    barrier_arrive_in(work.part * MULTICAST_BLOCKS + lane_index(), barriers.empty(stage));
-}
-
-INLINE void issue_k_tile(Accumulators& acc, Operand a, Operand b, int stage, bool adds) {
-  wgmma_begin();
-#pragma unroll
-  for (int slice = 0; slice < TILE_K / 16; ++slice)
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
-      wgmma<A_K_CONTIGUOUS, B_K_CONTIGUOUS>(
-          acc[slab], a.at(stage * A_BYTES + slab * SQUARE_BYTES + slice_offset<TILE_M, A_K_CONTIGUOUS>(slice)),
-          b.at(stage * B_BYTES + slice_offset<TILE_N, B_K_CONTIGUOUS>(slice)), adds || slice > 0);
-  wgmma_commit();
-}
-
-INLINE void consume(const Output& output, const Matmul& matmul, const BlockWork& work, int warp) {
-  const SharedLayout shared(matmul);
-  const int team = warp / TEAM_WARPS, team_row = warp % TEAM_WARPS / 4 * WARPGROUP_ROWS;
-  const int first_row = team_row + warp % 4 * 16;
-  const Operand a(shared.a_ring + team_row * PANEL_ROW_BYTES, SQUARE_BYTES), b(shared.b_ring, SQUARE_BYTES);
-  Staging<TILE_N> staging(shared.staging, warp, matmul.buffers);
+// A warp's end of the ring.
+struct Consumer {
+  const Matmul& matmul;
+  const BlockWork& work;
+  const RingBarriers barriers;
+  const Operand a, b;
   Cursor cursor;
+
+  INLINE Consumer(const Matmul& matmul, const BlockWork& work, const SharedLayout& shared, const WarpPlace& place)
+      : matmul(matmul), work(work), barriers(shared.barriers),
+        a(shared.a_ring + place.warpgroup_row * PANEL_ROW_BYTES, SQUARE_BYTES),
+        b(shared.b_ring + place.column * PANEL_ROW_BYTES, SQUARE_BYTES) {}
+
+  // A shared stage is refilled by several blocks of the group, so all must hear that it is free.
+  INLINE void release(int stage) const {
+    if constexpr (GROUP_BLOCKS == 1) barriers.release(stage);
+    else if (lane_index() < GROUP_BLOCKS) barrier_arrive_in(work.part * GROUP_BLOCKS + lane_index(), barriers.empty(stage));
+  }
+
+  INLINE void issue(float (&sums)[WGMMA_N / 2], int slab, int slice, bool adds) const {
+    wgmma<A_K_CONTIGUOUS, B_K_CONTIGUOUS>(
+        sums, a.at(cursor.stage * A_BYTES + slab * SQUARE_BYTES + slice_offset<TILE_M, A_K_CONTIGUOUS>(slice)),
+        b.at(cursor.stage * B_BYTES + slice_offset<TILE_N, B_K_CONTIGUOUS>(slice)), adds);
+  }
+
+  // Both ways to multiply a tile call `meanwhile(k_tile)` before each k tile, and `pass_turn()` once all is issued.
+  template <class Meanwhile, class PassTurn>
+  INLINE void accumulate(Accumulators& acc, Meanwhile meanwhile, PassTurn pass_turn) {
+    int previous_stage = 0;
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < work.k_tiles; ++k_tile) {
+      meanwhile(k_tile);
+      barriers.await_full(cursor);
+      wgmma_begin();
+#pragma unroll
+      for (int slice = 0; slice < 4 * PANELS_PER_K_TILE; ++slice)
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) issue(acc[slab], slab, slice, k_tile > 0 || slice > 0);
+      wgmma_commit();
+      wgmma_wait<1>();  // this k tile stays in flight, and the one before is done
+      if (k_tile > 0) release(previous_stage);
+      previous_stage = cursor.stage;
+      cursor.advance(matmul.stages);
+    }
+    pass_turn();
+    wgmma_wait<0>();
+    pin(acc);
+    release(previous_stage);
+  }
+
+  // The tensor cores wait while a warpgroup adds, unless another warpgroup has work for them.
+  template <class Meanwhile, class PassTurn>
+  INLINE void promote(Accumulators& acc, const Scales& scales, Tile corner, Meanwhile meanwhile, PassTurn pass_turn) {
+    float part[WGMMA_N / 2] = {};
+    pin(part);
+#pragma unroll
+    for (int i = 0; i < SLABS * WGMMA_N / 2; ++i) acc[i / (WGMMA_N / 2)][i % (WGMMA_N / 2)] = 0;
+    const int first_block = work.first_k_tile * PANELS_PER_K_TILE;
+    TileScales four = {}, next_four = {};
+    if constexpr (SCALING == BY_BLOCK) next_four.load(scales, matmul, corner, first_block);
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < work.k_tiles; ++k_tile, cursor.advance(matmul.stages)) {
+      meanwhile(k_tile);
+      barriers.await_full(cursor);
+#pragma unroll
+      for (int panel = 0; panel < PANELS_PER_K_TILE; ++panel) {
+        const u32 block = k_tile * PANELS_PER_K_TILE + panel;
+        if (SCALING == BY_BLOCK && block % 4 == 0) {
+          four = next_four;
+          next_four.load(scales, matmul, corner, first_block + block + 4);
+        }
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) {
+          wgmma_begin();
+#pragma unroll
+          for (int slice = 0; slice < 4; ++slice) issue(part, slab, 4 * panel + slice, slice > 0);
+          wgmma_commit();
+          const TileScales now = SCALING == BY_BLOCK ? four.of_block(block % 4) : four;
+          wgmma_wait<0>();
+          pin(part);
+          if (panel == PANELS_PER_K_TILE - 1 && slab == SLABS - 1) release(cursor.stage);
+          if constexpr (SCALING == BY_BLOCK) {
+            now.for_each_factor(slab, [&](int i, float factor) { acc[slab][i] += part[i] * factor; });
+          } else {
+#pragma unroll
+            for (int i = 0; i < WGMMA_N / 2; ++i) acc[slab][i] += part[i];
+          }
+          pin(acc[slab]);
+        }
+      }
+    }
+    pass_turn();
+  }
+};
+
+INLINE void consume(const Output& output, const Scales& scales, const Matmul& matmul, const BlockWork& work, int warp) {
+  const SharedLayout shared(matmul);
+  const int team = warp / TEAM_WARPS;
+  const WarpPlace place(warp);
+  Consumer consumer(matmul, work, shared, place);
+  WarpStaging staging(shared.staging, warp, matmul.buffers);
+  ResidualFetch residual{staging.base, shared.residual_barriers + warp * BARRIER_BYTES};
+  // Where k is long, the residual lets the ring's first stages go ahead of it.
+  const int residual_k_tile = place.has_rows() ? work.k_tiles / 8 * 2 : -1;
   Accumulators acc = {};  // the first wgmma overwrites these, but CUDA 12.6 serializes wgmmas on undefined registers
   pin(acc);
   await_previous_kernel();
@@ -85,40 +182,39 @@ INLINE void consume(const Output& output, const Matmul& matmul, const BlockWork&
 
   const int stride = work.tile_stride << PING_PONG;
   for (int index = work.first_tile + team * work.tile_stride; index < matmul.tiles; index += stride) {
-    const Tile tile = work.locate(index, matmul);
-    const TileBias bias(output, tile, SPLIT_K > 1 ? 0 : matmul.n);
+    const Tile tile = work.locate(index, matmul), corner = place.corner(tile);
+    const TileBias bias(output, corner, SPLIT_K > 1 ? 0 : matmul.n);
+    SplitReduction split(tile, work, warp);
+    if constexpr (SPLIT_K > 1) split.read_addends(output, matmul);
+    TileScales tile_scales;
+    if constexpr (SCALED_AT_END) tile_scales.load(scales, matmul, corner, 0);
     // In ping-pong, one team has the tensor cores while the other stores. Taking turns also keeps a team from
     // mistaking a stage's earlier lap for its own.
     if (PING_PONG && index != work.first_tile) {
-      cursor.skip(work.k_tiles, matmul.stages);
+      consumer.cursor.skip(work.k_tiles, matmul.stages);
       named_sync<256>(TURN_BARRIERS + team);
     }
-    int previous_stage = 0;
-#pragma unroll 1
-    for (int k_tile = 0; k_tile < work.k_tiles; ++k_tile) {
-      shared.barriers.await_full(cursor);
-      issue_k_tile(acc, a, b, cursor.stage, k_tile > 0);
-      wgmma_wait<1>();  // this k tile stays in flight, and the one before is done
-      if (k_tile > 0) release_stage(shared.barriers, previous_stage, work);
-      previous_stage = cursor.stage;
-      cursor.advance(matmul.stages);
-    }
-    if (PING_PONG && index + work.tile_stride < matmul.tiles) named_arrive<256>(TURN_BARRIERS + 1 - team);
-    wgmma_wait<0>();
-    pin(acc);
-    release_stage(shared.barriers, previous_stage, work);
+    auto pass_turn = [&] {
+      if (PING_PONG && index + work.tile_stride < matmul.tiles) named_arrive<256>(TURN_BARRIERS + 1 - team);
+    };
+    auto meanwhile = [&](int k_tile) {
+      if (FETCHES_RESIDUAL && k_tile == residual_k_tile) residual.start(output.residual_maps, corner);
+    };
+    if constexpr (PROMOTED) consumer.promote(acc, scales, corner, meanwhile, pass_turn);
+    else consumer.accumulate(acc, meanwhile, pass_turn);
+    if constexpr (SCALED_AT_END) tile_scales.apply(acc);
 
-    if constexpr (SPLIT_K == 1) {
-      store_tile(acc, bias, staging, output, matmul, tile, first_row);
-    } else {
+    if constexpr (SPLIT_K > 1) {
       named_sync<32 * TEAM_WARPS>(TEAM_BARRIER);  // the ring is drained, and can hold the partial sums
-      publish_partials(acc, shared.a_ring, first_row);
-      SplitReduction split(output, matmul, tile, work, warp);
+      if (place.has_rows()) publish_partials(acc, shared.a_ring, place);
       cluster_sync();
       split.gather(shared.a_ring, work);
       cluster_arrive();  // before the stores, which it would wait for
       split.store(output, matmul);
       return;
+    } else if (place.has_rows()) {
+      if constexpr (RESIDUAL) residual.add_to(acc);
+      store_tile(acc, bias, staging, output, matmul, corner);
     }
   }
   staging.drain();
@@ -126,34 +222,39 @@ INLINE void consume(const Output& output, const Matmul& matmul, const BlockWork&
 }
 
 template <class Walk>
-INLINE void multiply(const Walk& walk, const TensorMap& b, const Output& output, const Matmul& matmul) {
+INLINE void multiply(const Walk& walk, const Weights& weights, const Scales& scales, const Output& output,
+                     const Matmul& matmul) {
   const BlockWork work(matmul);
   const int warp = warp_index();
   if (warp == 4 * CONSUMERS && elect_one()) {
     prefetch_map(walk.a);
-    prefetch_map(b);
-    if constexpr (ALIGNED_OUTPUT && SPLIT_K == 1) prefetch_map(output.map);
+    prefetch_map(weights.b);
+    if constexpr (GATED) prefetch_map(weights.b2);
+    if constexpr (FETCHES_RESIDUAL) output.residual_maps.prefetch();
+    if constexpr (ALIGNED_OUTPUT && SPLIT_K == 1) output.maps.prefetch();
   }
   if (warp == 0 && elect_one()) {
-    SharedLayout(matmul).barriers.init(matmul.stages, TEAM_WARPS * MULTICAST_BLOCKS);
+    const SharedLayout shared(matmul);
+    shared.barriers.init(matmul.stages, TEAM_WARPS * GROUP_BLOCKS);
+    for (int i = 0; i < FETCHES_RESIDUAL * 4 * CONSUMERS; ++i) barrier_init(shared.residual_barriers + i * BARRIER_BYTES, 1);
     fence_barrier_init();
     fence_async_proxy();
   }
   __syncthreads();
-  if constexpr (MULTICAST_BLOCKS > 1) {
+  if constexpr (GROUP_BLOCKS > 1) {
     cluster_arrive_relaxed();
     cluster_wait();
   }
 
   if (warp >= 4 * CONSUMERS) {
-    if constexpr (TRADES_REGISTERS) shrink_registers<40>();
-    if (warp == 4 * CONSUMERS && elect_one()) produce(walk, b, matmul, work);
+    if constexpr (TRADES_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 4 * CONSUMERS && elect_one()) produce(walk, weights, matmul, work);
     __syncwarp();
     if constexpr (SPLIT_K > 1) cluster_sync();
     if constexpr (CLUSTER > 1) cluster_arrive();
   } else {
-    if constexpr (TRADES_REGISTERS) grow_registers<232>();
-    consume(output, matmul, work, warp);
+    if constexpr (TRADES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
+    consume(output, scales, matmul, work, warp);
   }
   if constexpr (CLUSTER > 1) cluster_wait();  // a block's shared memory must outlast its peers' use of it
 }

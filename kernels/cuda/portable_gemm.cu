@@ -1,4 +1,4 @@
-// activation(A B + bias) with mma.sync, fed by a ring of STAGES tiles that cp.async fills.
+// activation(A B + bias + residual) with mma.sync, fed by a ring of STAGES tiles that cp.async fills.
 // A block takes TILE_M x TILE_N of the output. Its warps divide that WARPS_M x WARPS_N, and, where the tile is too
 // small for all of them, each step of k as well, WARPS_K ways.
 //
@@ -20,10 +20,10 @@ constexpr int A_BYTES = OperandA::Layout::BYTES, STAGE_BYTES = A_BYTES + Operand
 static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES);
 
 struct Sizes {
-  i64 a_batch_stride, b_batch_stride;
+  i64 a_batch_stride, b_batch_stride, residual_batch_stride;
   Bands bands;
   Divisor tiles, batches, split_k;
-  int a_stride, b_stride, m, n, k;
+  int a_stride, b_stride, residual_stride, m, n, k;
 };
 
 struct Window {
@@ -117,6 +117,23 @@ INLINE void start_accumulators(Accumulators& acc, const Warp& warp, const Elemen
 #pragma unroll
     for (int row = 0; row < 2 * PATCHES_M; ++row) acc[row / 2][patch].at(row % 2, right, next) = value;
   }
+}
+
+// So does the residual, which is read in pairs where its rows allow.
+template <bool IN_PAIRS>
+INLINE void add_residual(Accumulators& acc, const Warp& warp, const Element* corner, int stride, int rows, int columns) {
+  for_each_row(acc, warp, [&](int row, Strip& strip, int lower) {
+    const Element* mine = corner + i64(row) * stride + warp.column + Patch::column(0);
+    const int columns_left = row < rows ? columns - warp.column - Patch::column(0) : 0;
+#pragma unroll
+    for (int i = 0; i < 2 * PATCHES_N; ++i) {
+      Packed<2> pair = {};
+      if constexpr (!IN_PAIRS) pair = Packed<2>::gather(mine + 8 * i, 1, columns_left - 8 * i);
+      else if (8 * i < columns_left) pair.words = load_global<decltype(pair.words)>(mine + 8 * i);
+#pragma unroll
+      for (int next = 0; next < 2; ++next) strip[i / 2].at(lower, i % 2, next) += pair[next];
+    }
+  });
 }
 
 struct Fragments {
@@ -264,8 +281,8 @@ INLINE void write_partials(Accumulators& acc, const Warp& warp, float* corner, i
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-gemm(const Element* a, const Element* b, const Element* bias, void* result, const __grid_constant__ Sizes sizes,
-     const __grid_constant__ Window window) {
+gemm(const Element* a, const Element* b, const Element* bias, const Element* residual, void* result,
+     const __grid_constant__ Sizes sizes, const __grid_constant__ Window window) {
   const auto [layer, tile] = sizes.tiles.divide(blockIdx.x);
   const auto [split, batch] = sizes.batches.divide(layer);
   const Bands::Position position = sizes.bands.position(tile);
@@ -292,7 +309,14 @@ gemm(const Element* a, const Element* b, const Element* bias, void* result, cons
   }
   const Warp warp;
   Accumulators acc;
-  start_accumulators(acc, warp, bias + first_n, bias && split == 0 && warp.slice == 0 ? columns : 0);
+  const int added_columns = split == 0 && warp.slice == 0 ? columns : 0;
+  start_accumulators(acc, warp, bias + first_n, bias ? added_columns : 0);
+  if constexpr (RESIDUAL) {
+    residual += batch * sizes.residual_batch_stride + i64(first_m) * sizes.residual_stride + first_n;
+    const bool in_pairs = ALIGNED_OUTPUT && (u64(residual) / ELEMENT_BYTES | sizes.residual_stride) % 2 == 0;
+    if (in_pairs) add_residual<true>(acc, warp, residual, sizes.residual_stride, rows, added_columns);
+    else add_residual<false>(acc, warp, residual, sizes.residual_stride, rows, added_columns);
+  }
   multiply(acc, warp, feed_a, feed_b, end_tile - first_tile);
   allow_next_kernel();
 

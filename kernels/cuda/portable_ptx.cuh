@@ -49,7 +49,8 @@ INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDIN
 
 // Four 8 x 8 matrices of 16-bit values. Lane 8 i + r names row r of matrix i.
 // Lane 4 r + c receives columns 2 c and 2 c + 1 of row r, of each matrix or of its transpose.
-template <bool TRANSPOSED>
+// MAY_CONFLICT tells the host model that the caller accepts bank conflicts.
+template <bool TRANSPOSED, bool MAY_CONFLICT = false>
 INLINE void load_matrices(u32 (&words)[4], u32 address) {
   if constexpr (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,7 +1,7 @@
 """The one description of a matmul that every GPU template reads."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from search_spaces.common import ceil_div
@@ -26,16 +26,35 @@ class MatmulShape:
     b_k_contiguous: bool = True
     convolution: bool = False  # whether each row of A is gathered from a window of an image
     copy_bytes: int = VECTOR_BYTES  # the widest copy from A that stays within one pixel
+    residual: bool = False
+    gated: bool = False
+    inputs: str = ""  # the 8-bit type of A and B, if they have one
+    scaling: str = "none"  # of such operands: tensor, row or block
+    promoted: bool = False  # whether sums of float8 products must be kept in true float32
 
     @classmethod
     def of(cls, w: Workload) -> "MatmulShape":
         a_layout, b_layout = w["layout"]
         sizes, epilogue = (w["m"], w["n"], w["k"]), (w["bias"], w["activation"])
-        return cls(w["dtype"], *sizes, *epilogue, w["batch"], a_layout == "n", b_layout == "t")
+        layout = w["batch"], a_layout == "n", b_layout == "t"
+        shape = cls(w["dtype"], *sizes, *epilogue, *layout, residual=w["residual"], gated=w["gated"])
+        if w["inputs"] == w["dtype"]:
+            return shape
+        promoted = w["inputs"] == "float8" and not w["fast_accum"]
+        return replace(shape, inputs=w["inputs"], scaling=w["scaling"], promoted=promoted)
 
     @property
     def element_bytes(self) -> int:
         return DTYPE_BYTES[self.dtype]
+
+    @property
+    def input_bytes(self) -> int:
+        return 1 if self.inputs else self.element_bytes
+
+    @property
+    def weight_columns(self) -> int:
+        """Those of B, and of a gated matmul's B2."""
+        return 2 * self.n if self.gated else self.n
 
     @property
     def aligned_output(self) -> bool:

@@ -13,6 +13,8 @@ u32 rounded_bits(float x) {
 }
 template <class T>
 u32 pack(float low, float high) { return rounded_bits<T>(low) | rounded_bits<T>(high) << 16; }
+template <class T>
+u32 pack_relu(float low, float high) { return pack<T>(low < 0 ? 0 : low, high < 0 ? 0 : high); }
 
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float exp2_fast(float x) { return flushed(exp2f(x)); }

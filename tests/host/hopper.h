@@ -6,14 +6,14 @@
 // Filled in by the mock driver.
 struct alignas(64) TensorMap {
   char* base;
-  int64_t strides[4];  // in bytes
+  int64_t strides[4];  // in bytes, so the first is an element's size
   uint32_t sizes[4];
-  int box_columns, box_rows, steps[4], lower[2], upper[2], rank, im2col;
+  int box_columns, box_rows, steps[4], lower[2], upper[2], rank, im2col, swizzled;
 };
 
 namespace host MODEL_API {
 
-constexpr uint16_t POISON = 0xffff;  // NaN in both 16-bit types
+constexpr uint16_t POISON = 0xffff;  // NaN in both 16-bit types, and twice NaN in float8
 
 // ---- tma.cpp
 
@@ -29,9 +29,11 @@ void tma_store_wait(size_t pending);
 
 // ---- wgmma.cpp
 
+enum class Input { bfloat16, float16, float8, int8 };
 struct Wgmma {
   int n;
-  bool bfloat, a_along_k, b_along_k, adds;
+  Input input;
+  bool a_along_k, b_along_k, adds;
   uint64_t a, b;  // descriptors; A's is zero if it is in registers
   bool operator==(const Wgmma&) const = default;
 };

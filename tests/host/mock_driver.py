@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import math
 import pickle
+import re
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ class _ModelMap(ctypes.Structure):
         ("corners", ctypes.c_int * 4),
         ("rank", ctypes.c_int),
         ("im2col", ctypes.c_int),
+        ("swizzled", ctypes.c_int),
     )
 
 
@@ -76,18 +78,19 @@ def _read(address, count, kind=ctypes.c_int):
 def _encode_map(target, data_type, rank, address, sizes, strides, box, steps, swizzle, corners=()):
     sizes, strides = _read(sizes, rank, ctypes.c_uint64), _read(strides, rank - 1, ctypes.c_uint64)
     steps = _read(steps, rank)
-    span = int(driver.CUtensorMapSwizzle(swizzle).name.removeprefix("CU_TENSOR_MAP_SWIZZLE_").removesuffix("B"))
+    span = driver.CUtensorMapSwizzle(swizzle).name.removeprefix("CU_TENSOR_MAP_SWIZZLE_")
     assert target % 128 == 0, "cuda.h requires an aligned tensor map"
     assert address % 16 == 0 and all(0 < size <= 2**32 for size in sizes), sizes
     assert all(stride % 16 == 0 and 0 <= stride < 2**40 for stride in strides), strides
     assert 0 < box[1] <= (1024 if corners else 256) and all(0 < step <= 8 for step in steps)
     assert all(-128 <= corner < 128 for corner in corners)
     assert not corners or all(sizes[1 + axis] + corners[2 + axis] > corners[axis] for axis in (0, 1))
-    halves = driver.CUtensorMapDataType(data_type).name.endswith("FLOAT16")
-    modelled = halves and rank <= 4 and 2 * box[0] == span and set(box[2:]) <= {1}
+    size = int(re.search(r"\d+", driver.CUtensorMapDataType(data_type).name)[0]) // 8
+    assert size * box[0] % 16 == 0 and box[0] <= 256, box
+    modelled = rank <= 4 and span in ("NONE", f"{size * box[0]}B") and set(box[2:]) <= {1}
     assert modelled and (corners or set(steps) == {1}), "this kind of tensor map is not modelled"
-    ones = (1,) * (4 - rank)
-    encoded = _ModelMap(address, (2, *strides), sizes + ones, box[:2], steps + ones, corners, rank, bool(corners))
+    ones, modes = (1,) * (4 - rank), (bool(corners), span != "NONE")
+    encoded = _ModelMap(address, (size, *strides), sizes + ones, box[:2], steps + ones, corners, rank, *modes)
     ctypes.memmove(target, ctypes.byref(encoded), ctypes.sizeof(encoded))
 
 

@@ -81,13 +81,13 @@ void await_copies() {
   }
 }
 
-// A bank conflict is only slow on a GPU. Here it is a fault, since every layout is meant to have none.
-template <bool TRANSPOSED>
+// A bank conflict is only slow on a GPU. Here it is a fault, unless the caller says that it accepts one.
+template <bool TRANSPOSED, bool MAY_CONFLICT = false>
 void load_matrices(u32 (&words)[4], u32 address) {
   struct Row { Vector<u16, 8> values; u32 address; };
   const Row* rows = host::exchange(Row{load_shared<Vector<u16, 8>>(address), address});
   const int lane = host::lane(), group = lane / 4, pair = lane % 4 * 2;
-  for (int other = lane / 8 * 8; other < lane; ++other)
+  for (int other = lane / 8 * 8; other < lane && !MAY_CONFLICT; ++other)
     host::require(rows[other].address == address || (rows[other].address ^ address) % 128 != 0, "bank conflict in ldmatrix");
   for (u32& word : words) {
     if (TRANSPOSED) word = rows[pair].values.at[group] | u32(rows[pair + 1].values.at[group]) << 16;

@@ -1,4 +1,4 @@
-// The copy engine: boxes of 16-bit elements between global memory and swizzled shared memory.
+// The copy engine: boxes of elements between global memory and shared memory, where they may be swizzled.
 #include <algorithm>
 #include <deque>
 
@@ -31,9 +31,10 @@ void next_pixel(const TensorMap& map, int* at) {
 }
 
 std::vector<Piece> pieces_of(const TensorMap& map, uint32_t address, Box box) {
-  const uint32_t span = 2 * map.box_columns;
+  const int element_bytes = map.strides[0], step = 16 / element_bytes;
+  const uint32_t span = map.swizzled ? element_bytes * map.box_columns : 16;
   touch_global_memory();
-  require(address % (8 * span) == 0 && box.at[0] % 8 == 0, "misaligned TMA box");
+  require(address % (8 * span) == 0 && box.at[0] % step == 0, "misaligned TMA box");
   require(box.im2col == bool(map.im2col) && box.rank == map.rank, "a tensor map of another mode or rank");
   if (box.im2col) require_within_corners(map, box);
   std::vector<Piece> pieces;
@@ -45,9 +46,9 @@ std::vector<Piece> pieces_of(const TensorMap& map, uint32_t address, Box box) {
       inside &= uint32_t(place[axis]) < map.sizes[axis];
       start += place[axis] * map.strides[axis];
     }
-    for (int64_t column = box.at[0]; column < box.at[0] + map.box_columns; column += 8, address += 16) {
-      const int elements = inside && column >= 0 ? std::clamp<int64_t>(map.sizes[0] - column, 0, 8) : 0;
-      pieces.push_back({start + 2 * column, 2 * elements, swizzle(address, span)});
+    for (int64_t column = box.at[0]; column < box.at[0] + map.box_columns; column += step, address += 16) {
+      const int elements = inside && column >= 0 ? std::clamp<int64_t>(map.sizes[0] - column, 0, step) : 0;
+      pieces.push_back({start + element_bytes * column, element_bytes * elements, swizzle(address, span)});
     }
     if (box.im2col) next_pixel(map, box.at);
     else ++box.at[1];

@@ -8,7 +8,7 @@
 namespace host {
 namespace {
 
-using Matrix = std::vector<uint16_t>;  // [k][row], with 16 elements of k
+using Matrix = std::vector<uint16_t>;  // [k][row], with 16 elements of k, or 16 pairs of bytes
 
 struct Issued {
   Wgmma wgmma;
@@ -58,7 +58,17 @@ void scatter(Matrix& a, int lane, const uint32_t* registers) {
     a[column_of(lane, value) * 16 + row_of(lane, value)] = registers[value / 2] >> value % 2 * 16;
 }
 
-void widen(const Matrix& now, const Matrix& seen, bool bfloat, float* wide) {
+bool has_bytes(Input input) { return input == Input::float8 || input == Input::int8; }
+
+// e4m3 has no infinities, and its largest code is NaN.
+float widen_float8(int bits) {
+  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
+  const float size = (bits & 0x7f) == 0x7f ? NAN : ldexpf(exponent ? 8 + mantissa : 2 * mantissa, exponent - 10);
+  return bits & 0x80 ? -size : size;
+}
+
+// The second bytes of the pairs come after all the first ones, in A and B alike.
+void widen(const Matrix& now, const Matrix& seen, Input input, float* wide) {
   static const std::vector<float> halves = [] {
     std::vector<float> table(1 << 16);
     for (int bits = 0; bits < 1 << 16; ++bits) table[bits] = __builtin_bit_cast(_Float16, uint16_t(bits));
@@ -66,25 +76,34 @@ void widen(const Matrix& now, const Matrix& seen, bool bfloat, float* wide) {
   }();
   for (size_t i = 0; i < now.size(); ++i) {
     const uint32_t bits = now[i] == seen[i] ? now[i] : POISON;
-    wide[i] = bfloat ? __builtin_bit_cast(float, bits << 16) : halves[bits];
+    if (!has_bytes(input)) wide[i] = input == Input::bfloat16 ? __builtin_bit_cast(float, bits << 16) : halves[bits];
+    for (int byte = 0; byte < 2 * has_bytes(input); ++byte)
+      wide[byte * now.size() + i] = input == Input::int8 ? int8_t(bits >> 8 * byte) : widen_float8(bits >> 8 * byte);
   }
+}
+
+// An accumulator of float8 products keeps 14 bits, and one of int8 products holds an integer.
+float accumulated(Input input, float sum, float product) {
+  if (input == Input::int8) return __builtin_bit_cast(float, __builtin_bit_cast(int32_t, sum) + int32_t(product));
+  const uint32_t dropped = input == Input::float8 ? 0x3ff : 0;
+  return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, sum + product) & ~dropped);
 }
 
 void complete(const Issued& issued, int rank, int first_row) {
   const Wgmma& wgmma = issued.wgmma;
-  const int n = wgmma.n;
+  const int n = wgmma.n, depth = has_bytes(wgmma.input) ? 32 : 16;
   Matrix a_now = wgmma.a ? read_operand(rank, wgmma.a, first_row, 16, wgmma.a_along_k) : Matrix(16 * 16);
   for (int lane = 0; lane < 32 && !wgmma.a; ++lane) scatter(a_now, lane, issued.a_registers[lane]);
-  float a[16 * 16], b[16 * 256], product[16][256] = {};
-  widen(a_now, issued.seen_a, wgmma.bfloat, a);
-  widen(read_operand(rank, wgmma.b, 0, n, wgmma.b_along_k), issued.seen_b, wgmma.bfloat, b);
+  float a[32 * 16], b[32 * 256], product[16][256] = {};
+  widen(a_now, issued.seen_a, wgmma.input, a);
+  widen(read_operand(rank, wgmma.b, 0, n, wgmma.b_along_k), issued.seen_b, wgmma.input, b);
   for (int row = 0; row < 16; ++row)
-    for (int k = 0; k < 16; ++k)
+    for (int k = 0; k < depth; ++k)
       for (int column = 0; column < n; ++column) product[row][column] += a[k * 16 + row] * b[k * n + column];
   for (int lane = 0; lane < 32; ++lane)
     for (int value = 0; value < n / 2; ++value) {
       float& sum = issued.acc[lane][value];
-      sum = (wgmma.adds ? sum : 0) + product[row_of(lane, value)][column_of(lane, value)];
+      sum = accumulated(wgmma.input, wgmma.adds ? sum : 0, product[row_of(lane, value)][column_of(lane, value)]);
     }
 }
 
@@ -100,6 +119,8 @@ void wgmma_issue(const Wgmma& wgmma, float* acc, const uint32_t* a_registers) {
   LaneProgress& mine = state<LaneProgress>(Scope::THREAD);
   WarpQueue& queue = state<WarpQueue>(Scope::WARP);
   require(mine.fenced, "wgmma with no fence before its batch");
+  require(!has_bytes(wgmma.input) || (wgmma.a_along_k && wgmma.b_along_k), "wgmma transposes only 16-bit types");
+  require(wgmma.n <= 256 && wgmma.n % (wgmma.input == Input::int8 && wgmma.n > 32 ? 16 : 8) == 0, "no wgmma of this width");
   const size_t position = mine.issued++ - queue.done;
   if (position == queue.waiting.size()) {
     const int rank = block_rank();

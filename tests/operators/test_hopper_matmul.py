@@ -8,6 +8,7 @@ from hopper_cases import DRAWS, PLACES, Case, drawn_case, padded, template_of
 from host.devices import A100, B200, H100
 from host.harness import make_arguments
 
+from search_spaces.common import ALL_ACTIVATIONS
 from search_spaces.epilogue import small_integers
 from tuner.workloads.workload import parse_workload
 
@@ -20,6 +21,8 @@ def case(text, *values, cores=2):
 
 
 CONV = "conv2d:batch=3,height=9,width=7,"
+INT8, FLOAT8 = (f"weights={name},inputs={name}" for name in ("int8", "float8"))
+SCALINGS = ("scaling=row", "scaling=tensor,fast_accum=true", "fast_accum=true", "scaling=block")
 # Between them, each way through the kernel. Rings wrap, and blocks take several tiles.
 CASES = {
     "one row": case("matmul:m=1,n=104,k=1032", 16, 16, 128, "one", "none", 1, 3, 8),
@@ -29,7 +32,7 @@ CASES = {
     "cooperative, shared b, two buffers": case(
         "matmul:m=700,n=264,k=136,bias=true,activation=relu", 128, 256, 64, "cooperative", "b", 1, 4, 2
     ),
-    "ping-pong, shared a, narrow boxes": case(
+    "ping-pong, shared a, a tail": case(
         "matmul:m=250,n=328,k=200,batch=2,bias=true,activation=gelu", 128, 144, 64, "ping_pong", "a", 1, 3, 8
     ),
     "ping-pong, unaligned output": case(
@@ -49,6 +52,50 @@ CASES = {
         *(64, 32, 64, "one", "b", 4, 3, 8),
         cores=16,
     ),
+    "residual, ping-pong, a tail of 8": case(
+        "matmul:m=330,n=152,k=584,batch=2,bias=true,activation=relu6,residual=true",
+        128,
+        72,
+        64,
+        "ping_pong",
+        "a",
+        1,
+        3,
+        8,
+    ),
+    "residual, one row": case("matmul:m=1,n=104,k=200,residual=true,dtype=float16", 16, 48, 64, "one", "none", 1, 3, 8),
+    "residual, side by side, split": case(
+        "matmul:m=200,n=136,k=328,bias=true,residual=true", 192, 96, 64, "side_by_side", "none", 2, 2, 8, cores=8
+    ),
+    "side by side, cluster of four": case(
+        "matmul:m=400,n=440,k=136,bias=true", 192, 192, 64, "side_by_side", "both", 1, 2, 8
+    ),
+    "conv, residual, three warpgroups": case(
+        "conv2d:batch=7,height=9,width=9,channels=16,filters=104,window=2,end_padding=1,bias=true,activation=relu,residual=true",
+        *(192, 96, 64, "cooperative", "both", 1, 3, 8),
+    ),
+    "gated": case("matmul:m=270,n=171,k=136,gated=true,activation=silu", 128, 160, 64, "cooperative", "b", 1, 2, 8),
+    "gated, few rows, nn": case(
+        "matmul:m=9,n=200,k=264,layout=nn,gated=true,activation=gelu_tanh", 16, 128, 128, "one", "none", 1, 3, 8
+    ),
+    "int8, gated": case(
+        "matmul:m=140,n=104,k=400,gated=true,activation=silu," + INT8, 64, 96, 128, "ping_pong", "none", 1, 2, 8
+    ),
+    "int8, split": case("matmul:m=20,n=77,k=1040,bias=true," + INT8, 32, 48, 256, "one", "none", 2, 3, 8),
+    "float8, fast": case(
+        "matmul:m=270,n=88,k=272,scaling=tensor,fast_accum=true,residual=true," + FLOAT8,
+        *(128, 80, 128, "cooperative", "b", 1, 2, 8),
+    ),
+    "float8, promoted": case(
+        "matmul:m=270,n=150,k=400,bias=true," + FLOAT8, 128, 72, 256, "ping_pong", "none", 1, 2, 8
+    ),
+    "float8, blocks": case(
+        "matmul:m=140,n=264,k=640,scaling=block," + FLOAT8, 128, 128, 256, "side_by_side", "none", 2, 2, 8, cores=8
+    ),
+    "float8, blocks, gated": case(
+        "matmul:m=140,n=200,k=384,scaling=block,gated=true,activation=silu," + FLOAT8,
+        *(128, 128, 128, "cooperative", "none", 1, 2, 8),
+    ),
 }
 
 
@@ -62,6 +109,13 @@ def draw_matmul(generator):
     return f"matmul:{','.join(sizes)},layout={layout},batch={generator.choice([1, 1, 2])}"
 
 
+def draw_fused_matmul(generator):
+    types = generator.choice(["", INT8, *(f"{FLOAT8},{each}" for each in SCALINGS)])
+    m, n = generator.randint(1, generator.choice([20, 500])), 8 * generator.randint(1, 50)
+    k = 128 * generator.randint(1, 5) if "block" in types else 16 * generator.randint(1, 40)
+    return f"matmul:m={m},n={n},k={k},{generator.choice(['gated', 'residual'])}=true,{types}".rstrip(",")
+
+
 def draw_conv2d(generator):
     def pair(least, most):
         return f"{generator.randint(least, most)}x{generator.randint(least, most)}"
@@ -69,14 +123,15 @@ def draw_conv2d(generator):
     return (
         f"conv2d:batch={generator.randint(1, 4)},channels={8 * generator.randint(1, 12)},"
         f"height={generator.randint(5, 14)},width={generator.randint(5, 14)},filters={generator.randint(1, 150)},"
-        f"window={pair(1, 3)},stride={pair(1, 3)},padding={pair(0, 3)},dilation={pair(1, 2)}"
+        f"end_padding={pair(0, 1)},window={pair(1, 3)},stride={pair(1, 3)},padding={pair(0, 3)},dilation={pair(1, 2)}"
     )
 
 
 def check_drawn(draw, seed, torch_device):
     generator = random.Random(seed)
-    epilogue = f",bias={generator.random() < 0.5},activation={generator.choice(['none', 'relu', 'gelu', 'silu'])}"
-    drawn = drawn_case(draw(generator) + epilogue, generator)
+    text = draw(generator)
+    bias, activation = generator.random() < 0.5 and "gated" not in text, generator.choice(ALL_ACTIVATIONS)
+    drawn = drawn_case(f"{text},bias={bias},activation={activation}", generator)
     a, b, *rest = make_arguments(drawn.workload, torch_device, seed)
     assert not drawn.fault(torch_device, (padded(a, generator), padded(b, generator) if b.ndim < 4 else b, *rest))
 
@@ -88,13 +143,17 @@ def test_agrees_with_torch(name, torch_device):
 
 
 @pytest.mark.parametrize(("torch_device", "seed"), DRAWS)
-@pytest.mark.parametrize("draw", [draw_matmul, draw_conv2d])
+@pytest.mark.parametrize("draw", [draw_matmul, draw_fused_matmul, draw_conv2d])
 def test_drawn_shapes_strides_and_schedules(draw, torch_device, seed):
     check_drawn(draw, seed, torch_device)
 
 
 @pytest.mark.parametrize(
-    "name", ["one row", "ping-pong, unaligned output", "nn, shared b, split", "conv, shared image"]
+    "name",
+    [
+        *("one row", "ping-pong, unaligned output", "nn, shared b, split", "conv, shared image"),
+        *("conv, residual, three warpgroups", "side by side, cluster of four", "int8, gated", "float8, blocks"),
+    ],
 )
 def test_compiles_cleanly(name):
     assert not CASES[name].fault_in_build()
@@ -117,6 +176,30 @@ def test_an_operand_may_be_shared_by_the_batch(torch_device):
 
 
 @pytest.mark.parametrize("torch_device", PLACES)
+@pytest.mark.parametrize("name", ["residual, ping-pong, a tail of 8", "residual, side by side, split"])
+def test_a_residual_may_be_padded_or_broadcast(name, torch_device):
+    x = make_arguments(CASES[name].workload, torch_device)
+    for residual in (padded(x.residual, random.Random(5)), x.residual[:1].expand_as(x.residual)):
+        assert not CASES[name].fault(torch_device, x._replace(residual=residual))
+    assert not CASES[name].takes(
+        make_arguments(CASES[name].workload)._replace(residual=x.residual.cpu().mT.contiguous().mT)
+    )
+
+
+@pytest.mark.parametrize("torch_device", PLACES)
+def test_promoted_sums_keep_what_fast_ones_lose(torch_device):
+    """The first panel's sum is 2**17, beside which the tensor cores drop each later product of 2**-6."""
+    promoted = case("matmul:m=64,n=16,k=4224,scaling=tensor,bias=true," + FLOAT8, 64, 16, 128, "one", "none", 1, 3, 8)
+    x = make_arguments(promoted.workload, torch_device)
+    for operand in (x.a, x.b.T):
+        operand[:, :128], operand[:, 128:] = 32, 0.125
+    for tensor, value in ((x.a_scale[:1], 1), (x.b_scale[:1], 1), (x.bias, -(2**17))):
+        tensor.fill_(value)
+    with promoted.bound(torch_device, x) as call:
+        assert call(*x)[0].eq(4096 / 64).all()
+
+
+@pytest.mark.parametrize("torch_device", PLACES)
 def test_offsets_beyond_32_bits(torch_device):
     case = Case("matmul:m=3,n=104,k=64", CASES["one row"].schedule)
     a, b, *rest = small_integers(
@@ -129,7 +212,7 @@ def test_offsets_beyond_32_bits(torch_device):
 
 def test_strides_that_tma_cannot_take_are_left_to_torch():
     matmul, convolution = CASES["cooperative, shared b, two buffers"], CASES["conv, shared image"]
-    a, b, bias, activation = make_arguments(matmul.workload)
+    a, b, bias, activation = make_arguments(matmul.workload)[:4]
     assert matmul.takes((a, b, bias, activation))
     assert not matmul.takes((torch.cat([a, a[:, :4]], 1)[:, :-4], b, bias, activation))
     assert not matmul.takes((a, b, bias.repeat(2)[::2], activation))
@@ -148,6 +231,10 @@ def test_strides_that_tma_cannot_take_are_left_to_torch():
         ("matmul:m=64,n=64,k=333", H100, "16 bytes"),
         ("matmul:m=64,n=63,k=64,layout=nn", H100, "16 bytes"),
         ("matmul:m=63,n=64,k=64,layout=tt", H100, "16 bytes"),
+        ("matmul:m=64,n=63,k=64,residual=true", H100, "residual's rows"),
+        ("matmul:m=64,n=64,k=72," + INT8, H100, "16 bytes"),
+        ("matmul:m=64,n=64,k=64,layout=nn," + FLOAT8, H100, "layout=nt"),
+        ("matmul:m=64,n=64,k=64,weights=int8", H100, "one type"),
         ("matmul:m=2000000000,n=8,k=8", H100, "too large"),
         (CONV + "channels=3,filters=8,window=3", H100, "multiple of 8"),
         (CONV + "channels=16,filters=8,window=3,groups=2", H100, "groups"),

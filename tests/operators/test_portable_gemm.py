@@ -120,6 +120,29 @@ def test_random_convolutions(torch_device, seed):
 
 
 @everywhere
+@pytest.mark.parametrize(("n", "dtype", "split_k"), [(40, "bfloat16", 2), (37, "float32", 1)])
+def test_a_residual_of_any_address_and_stride(torch_device, n, dtype, split_k):
+    bench, epilogue = Bench(MATMUL, torch_device), {"bias": True, "residual": True, "activation": "relu6"}
+    workload = cuda_workload("matmul", m=37, n=n, k=136, batch=2, **epilogue, **typed(dtype))
+    *first, residual = matmul_arguments(bench, workload)[:5]
+    schedule, residual = {**SMALL, "split_k": split_k}, residual * 4
+    bench.check(workload, schedule, [*first, residual])
+    bench.check(workload, schedule, [*first, residual], misaligned=[4])
+    bench.check(workload, schedule, [*first, relaid(residual, (2000, n + 3, 1))])
+    assert not bench.takes(workload, [*first, residual.mT.contiguous().mT])
+
+
+@everywhere
+def test_a_convolution_with_a_residual_and_padding_at_the_end(torch_device):
+    bench, more = Bench(CONV, torch_device), {"end_padding": (1, 2), "residual": True, "activation": "relu"}
+    workload = cuda_workload("conv2d", batch=2, channels=8, height=6, width=5, filters=24, window=1, **more)
+    arguments = bench.arguments(workload)
+    bench.check(workload, SMALL, arguments)
+    arguments[8] = arguments[8].contiguous()
+    assert not bench.takes(workload, arguments)
+
+
+@everywhere
 def test_a_stem_in_either_memory_format_and_a_pointwise_convolution(torch_device):
     bench = Bench(CONV, torch_device)
     stem = cuda_workload("conv2d", batch=2, channels=3, height=13, width=18, filters=8, window=7, stride=2, padding=3)

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from search_spaces.common import ceil_div
 from search_spaces.conv2d import output_size
+from search_spaces.conv2d.operands import Operands, pixel_stride
 from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_strides
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.hopper.launch import make_plan, matmul_program, matmul_source, takes_bias
+from search_spaces.matmul.hopper.launch import Epilogue, matmul_step
+from search_spaces.matmul.hopper.plan import make_plan
 from search_spaces.matmul.hopper.space import hopper_space, too_large
 from search_spaces.portable import LARGEST_SIZE, Divisor, fields
+from search_spaces.strides import has_dense_rows
 from tuner.backends.cuda.tensor_maps import TensorMap, im2col_map, tiled_map
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
@@ -36,7 +39,8 @@ class _Convolution(ctypes.Structure):
 def _shape(w: Workload) -> MatmulShape:
     pixels = w["batch"] * math.prod(output_size(w))
     panels = math.prod(w["window"]) * ceil_div(w["channels"], PANEL)
-    return MatmulShape(w["dtype"], pixels, w["filters"], panels * PANEL, w["bias"], w["activation"], convolution=True)
+    sizes, epilogue = (pixels, w["filters"], panels * PANEL), (w["bias"], w["activation"])
+    return MatmulShape(w["dtype"], *sizes, *epilogue, convolution=True, residual=w["residual"])
 
 
 def _reaches(w: Workload) -> list[int]:
@@ -47,7 +51,8 @@ def _reaches(w: Workload) -> list[int]:
 def _corners(w: Workload) -> tuple[list[int], list[int]]:
     """Where the first and the last window may begin, relative to the image's first and last pixel."""
     paddings = w["padding"][::-1]
-    return [-pad for pad in paddings], [pad - reach for pad, reach in zip(paddings, _reaches(w), strict=True)]
+    ends = zip(paddings, w["end_padding"][::-1], _reaches(w), strict=True)
+    return [-pad for pad in paddings], [pad + more - reach for pad, more, reach in ends]
 
 
 def _image_map(w: Workload, x: Tensor, pixels: int) -> TensorMap | None:
@@ -77,6 +82,7 @@ def declines(workload: Workload, device: Device) -> str | None:
     reasons = {
         "it takes no groups": w["groups"] > 1,
         "channels must be a multiple of 8": w["channels"] % ALIGNED_ELEMENTS,
+        "a residual needs filters in eights": w["residual"] and w["filters"] % ALIGNED_ELEMENTS,
         "the stride, padding or window is too large for TMA": max(w["stride"]) > _LARGEST_STRIDE or not encodable,
         "the images are too large": too_large(_shape(w)) or max(w["height"], w["width"]) > LARGEST_SIZE,
     }
@@ -88,21 +94,24 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [matmul_source("cuda/hopper_conv2d.cu", make_plan(_shape(workload), schedule, device))]
+    return [make_plan(_shape(workload), schedule, device).source("cuda/hopper_conv2d.cu")]
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     w, plan = workload, make_plan(_shape(workload), schedule, device)
-    x, weight, bias = arguments[:3]
-    image_map = _image_map(w, x, schedule["tile_m"] // plan.a_multicast_blocks)
-    weight_map = _weight_map(w, weight, schedule["tile_n"] // plan.b_multicast_blocks)
-    if not (image_map and weight_map and takes_bias(bias)):
+    c, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    image_map = _image_map(w, c.x, schedule["tile_m"] // plan.a_multicast_blocks)
+    weight_map = _weight_map(w, c.weight, plan.piece_n // plan.b_multicast_blocks)
+    residual_stride = 0 if c.residual is None else pixel_stride(c.residual)
+    if not (image_map and weight_map and has_dense_rows(c.bias)):
+        return None
+    if residual_stride is None or residual_stride % ALIGNED_ELEMENTS:
         return None
     divisors = map(Divisor, (ceil_div(w["channels"], PANEL), w["window"][1], *output_size(w)))
     window = _Convolution(*divisors, *w["stride"], *w["padding"], *w["dilation"])
-    images, weights, biases = inputs_of(arguments[:3])
     (output,) = map(Output.like, w.operator.problem().allocate(*arguments))
-    maps = image_map.over(images), weight_map.over(weights)
-    return matmul_program(modules[0], _KERNEL, plan, maps, biases, output, window)
+    maps = image_map.over(given.x), weight_map.over(given.weight)
+    epilogue = Epilogue(output, given.bias, given.residual, (residual_stride, 0))
+    return Program([matmul_step(modules[0], _KERNEL, plan, maps, epilogue, window)], [output])

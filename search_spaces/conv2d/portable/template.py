@@ -8,10 +8,12 @@ from torch import Tensor
 
 from search_spaces.common import ceil_div
 from search_spaces.conv2d import output_size
+from search_spaces.conv2d.operands import Operands, pixel_stride
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.portable.launch import Operand, Window, matmul_program, matmul_sources
 from search_spaces.matmul.portable.space import portable_space, too_large
 from search_spaces.portable import LARGEST_SIZE, Divisor, too_old
+from search_spaces.strides import has_dense_rows
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
 from tuner.program import Output, Program, inputs_of
@@ -32,7 +34,8 @@ def _shape(w: Workload) -> MatmulShape:
         n=w["filters"],
         k=math.prod(w["window"]) * _channels(w),
         activation=w["activation"],
-        convolution=(w["window"], w["stride"], w["padding"]) != ((1, 1), (1, 1), (0, 0)),
+        convolution=(w["window"], w["stride"], w["padding"], w["end_padding"]) != ((1, 1), (1, 1), (0, 0), (0, 0)),
+        residual=w["residual"],
         copy_bytes=min(16, 2 * _channels(w)),
     )
 
@@ -60,7 +63,7 @@ def declines(workload: Workload, device: Device) -> str | None:
     if w["groups"] > 1:
         return "it takes no groups"
     elements = w["batch"] * w["height"] * w["width"] * _channels(w)
-    reach = max(w["height"], w["width"]) + 2 * max(w["padding"])
+    reach = max(w["height"], w["width"]) + 2 * max(w["padding"]) + max(w["end_padding"])
     if elements >= 2**32 or max(reach, *w["stride"], *w["dilation"]) > LARGEST_SIZE or too_large(_shape(w)):
         return "the images are too large"
     return too_old(device)
@@ -78,13 +81,14 @@ def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     w, shape, channels = workload, _shape(workload), _channels(workload)
-    x, weight, bias = arguments[:3]
-    images, filters = _operand(x, channels, channels), _operand(weight, channels, shape.k)
-    if not (images and filters) or (bias is not None and shape.n > 1 and bias.stride(0) != 1):
+    c, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    images, filters = _operand(c.x, channels, channels), _operand(c.weight, channels, shape.k)
+    residual_stride = 0 if c.residual is None else pixel_stride(c.residual)
+    if not (images and filters and has_dense_rows(c.bias)) or residual_stride is None:
         return None
     height, width = output_size(w)
     divisors = map(Divisor, (channels, w["window"][1], width, height))
     window = Window(*divisors, w["height"], w["width"], *w["stride"], *w["padding"], *w["dilation"])
     sizes, strides = (w["batch"], shape.n, height, width), (height * width * shape.n, 1, width * shape.n, shape.n)
-    output = Output(sizes, strides, x.dtype)
-    return matmul_program(modules, shape, schedule, (images, filters), inputs_of(arguments[:3]), output, window)
+    output, inputs = Output(sizes, strides, c.x.dtype), (given.x, given.weight, given.bias, given.residual)
+    return matmul_program(modules, shape, schedule, (images, filters), inputs, output, (0, residual_stride), window)

@@ -1,22 +1,16 @@
-"""Compiles and launches the Hopper matmul, which matmul and conv2d share."""
+"""The step that launches the Hopper matmul, which matmul and conv2d share."""
 
 import ctypes
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from search_spaces.common import ACTIVATIONS
-from search_spaces.hopper import PANEL, hopper_source
-from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.hopper.space import Plan
+from search_spaces.hopper import PANEL, tma_strides
+from search_spaces.matmul.hopper.plan import Plan
 from search_spaces.portable import Bands, Divisor, fields
-from tuner.backends.cuda.tensor_maps import UNUSED_MAP, TensorMap, tiled_map
-from tuner.backends.device import Device
-from tuner.program import Input, Output, Program, Slot
-from tuner.source import Source
-from tuner.space import Schedule
+from tuner.backends.cuda.tensor_maps import UNUSED_MAP, tiled_map
+from tuner.program import Buffer, Slot, Step
 
 
 class _Sizes(ctypes.Structure):
@@ -27,57 +21,53 @@ class _Sizes(ctypes.Structure):
     )
 
 
-def make_plan(shape: MatmulShape, schedule: Schedule, device: Device) -> Plan:
-    return Plan(shape, SimpleNamespace(**schedule), device)
+class Epilogue(NamedTuple):
+    output: Buffer  # dense
+    bias: Buffer | None
+    residual: Buffer | None = None
+    residual_strides: Sequence[int] = (0, 0)  # of a row and of a batch
 
 
-def matmul_source(file: str, plan: Plan) -> Source:
-    """The stages and the order of tiles are run-time arguments, so schedules that differ in them share a binary."""
+def matrix_geometry(matrix: Tensor) -> tuple[list[int], list[int] | None]:
+    """The sizes of a batch of row-major matrices, and their strides if TMA can take them."""
+    batches, batch_stride = (matrix.shape[0], matrix.stride(0)) if matrix.ndim == 3 else (1, 0)
+    sizes = [matrix.shape[-1], matrix.shape[-2], batches]
+    return sizes, tma_strides(sizes, [matrix.stride(-1), matrix.stride(-2), batch_stride], matrix.itemsize)
+
+
+def panel_maps(buffer: Buffer, dtype: str, sizes: Sequence[int], strides: Sequence[int], columns: int) -> list[Slot]:
+    """The maps for a warp's 16 rows of `columns`: one for whole panels, and one for a narrower tail."""
+    whole = tiled_map(dtype, sizes, strides, (PANEL, 16)).over(buffer) if columns >= PANEL else UNUSED_MAP
+    if columns % PANEL == 0:
+        return [whole, UNUSED_MAP]
+    return [whole, tiled_map(dtype, sizes, strides, (columns % PANEL, 16), swizzle=False).over(buffer)]
+
+
+def matmul_step(
+    module: Any, kernel: str, plan: Plan, operands: Sequence[Slot], epilogue: Epilogue, *extra: Slot
+) -> Step:
+    """`operands` are the maps of A and B, and `extra` are the kernel's last arguments."""
     shape, s = plan.shape, plan.s
-    defines = {
-        "TILE_M": s.tile_m,
-        "TILE_N": s.tile_n,
-        "TILE_K": s.tile_k,
-        "CONSUMERS": plan.warpgroups,
-        "PING_PONG": s.consumers == "ping_pong",
-        "THREADS": plan.threads,
-        "MULTICAST_A": s.multicast == "a",
-        "MULTICAST_B": s.multicast == "b",
-        "SPLIT_K": s.split_k,
-        "A_K_CONTIGUOUS": shape.a_k_contiguous,
-        "B_K_CONTIGUOUS": shape.b_k_contiguous,
-        "BIAS": shape.bias,
-        "ACTIVATION": ACTIVATIONS.index(shape.activation),
-        "ALIGNED_OUTPUT": shape.aligned_output,
-    }
-    return hopper_source(file, shape.dtype, defines, [(s.tile_n, False)])
 
+    def maps(buffer: Buffer | None, strides: Sequence[int]) -> list[Slot]:
+        if buffer is None or s.split_k > 1 or not shape.aligned_output:
+            return [UNUSED_MAP, UNUSED_MAP]
+        return panel_maps(buffer, shape.dtype, (shape.n, shape.m, shape.batch), strides, plan.warp_columns)
 
-def takes_bias(bias: Tensor | None) -> bool:
-    return bias is None or bias.shape[0] == 1 or bias.stride(0) == 1
-
-
-def _output_map(plan: Plan, output: Output) -> Slot:
-    shape = plan.shape
-    if plan.s.split_k > 1 or not shape.aligned_output:
-        return UNUSED_MAP
-    box_columns = next(columns for columns in (PANEL, 32, 16) if plan.s.tile_n % columns == 0)
-    sizes = shape.n, shape.m, shape.batch
-    return tiled_map(shape.dtype, sizes, (shape.n, shape.m * shape.n), (box_columns, 16)).over(output)
-
-
-def matmul_program(
-    module: Any, kernel: str, plan: Plan, operands: Sequence[TensorMap], bias: Input | None, output: Output, *extra: Any
-) -> Program:
-    """`operands` are the maps over A and B, and the output is dense. `extra` are the kernel's last parameters."""
-    shape, s = plan.shape, plan.s
     grid = plan.blocks
     if s.split_k == 1:
         grid = min(grid, module.resident_blocks(kernel, plan.threads, plan.shared_bytes, plan.cluster))
     order = Divisor(plan.tile_rows * plan.tile_columns), Bands(plan.tile_rows, plan.tile_columns, s.band)
-    sizes = _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, *order)
-    slots = [*operands, _output_map(plan, output), output, bias, sizes, *extra]
-    step = module.step(
+    output, bias, residual, residual_strides = epilogue
+    slots = [
+        *operands,
+        *maps(output, (shape.n, shape.m * shape.n)),
+        *maps(residual, residual_strides),
+        *(output, bias, residual, (ctypes.c_int64 * 2)(*residual_strides)),
+        _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, *order),
+        *extra,
+    ]
+    step: Step = module.step(
         kernel, grid, plan.threads, slots, shared_bytes=plan.shared_bytes, cluster=plan.cluster, dependent=True
     )
-    return Program([step], [output])
+    return step

@@ -1,119 +1,45 @@
 """The schedules of the Hopper matmul, which matmul and conv2d share."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import product, starmap
 from typing import Any
 
-from search_spaces.common import ceil_div
-from search_spaces.hopper import BUFFER_BYTES, PANEL, STAGE_BARRIER_BYTES
+from search_spaces.hopper import PANEL, PANEL_BYTES
+from search_spaces.matmul import SCALE_BLOCK
 from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.hopper.estimate import Tiling
+from search_spaces.matmul.hopper.plan import Plan
 from search_spaces.portable import LARGEST_SIZE, nearest_first
 from tuner.backends.device import Device
-from tuner.space import Space, Value
+from tuner.space import Heuristic, Space, Value
 
+Constraints = Mapping[str, Callable[[Any], object]]
 _FEW_ROWS = 64  # one wgmma covers them
-_MOST_ACCUMULATORS, _MOST_SPLIT_ACCUMULATORS = 192, 128  # of a consumer's 232 registers
-_ACCUMULATORS_WITHOUT_TRADE = 64  # three warps share a register file, which leaves each thread 168
-_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-_USUAL_TILES = ((128, 256), (128, 192), (128, 128), (128, 64), (64, 64))
+_FEW_ROW_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
+_HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256), (*range(32, 257, 8), 288, 320, 384), (1, 2, 4)
+_CONSUMERS = ("cooperative", "one", "side_by_side", "ping_pong")
+_PROMISING = {
+    32: 1.25,
+    16: 1.12,
+    8: 1.04,
+}  # by the step that divides a width: how far behind the best estimate it may be
 
 
 def too_large(shape: MatmulShape) -> bool:
     """Coordinates and the count of tiles have 32 bits."""
-    return max(shape.m, shape.n, shape.k, shape.tiles(16, 16)) > LARGEST_SIZE
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What follows from a schedule, whose parameters are the attributes of `s`."""
-
-    shape: MatmulShape
-    s: Any
-    device: Device
-
-    @property
-    def warpgroups(self) -> int:
-        return 1 if self.s.consumers == "one" else 2
-
-    @property
-    def warpgroup_rows(self) -> int:
-        return self.s.tile_m // 2 if self.s.consumers == "cooperative" else self.s.tile_m
-
-    @property
-    def slabs(self) -> int:
-        return ceil_div(self.warpgroup_rows, 64)
-
-    @property
-    def accumulators(self) -> int:
-        """Accumulator registers of a thread."""
-        return self.slabs * self.s.tile_n // 2
-
-    @property
-    def threads(self) -> int:
-        trades_registers = self.warpgroups == 2 and self.accumulators > _ACCUMULATORS_WITHOUT_TRADE
-        return 128 * self.warpgroups + (128 if trades_registers else 32)
-
-    @property
-    def k_tiles(self) -> int:
-        return ceil_div(self.shape.k, self.s.tile_k)
-
-    @property
-    def a_multicast_blocks(self) -> int:
-        return 2 if self.s.multicast == "a" else 1
-
-    @property
-    def b_multicast_blocks(self) -> int:
-        return 2 if self.s.multicast == "b" else 1
-
-    @property
-    def cluster(self) -> int:
-        return self.a_multicast_blocks * self.b_multicast_blocks * self.s.split_k
-
-    @property
-    def tile_rows(self) -> int:
-        return ceil_div(self.shape.m, self.s.tile_m * self.b_multicast_blocks)
-
-    @property
-    def tile_columns(self) -> int:
-        return ceil_div(self.shape.n, self.s.tile_n * self.a_multicast_blocks)
-
-    @property
-    def tiles(self) -> int:
-        """The two tiles of a multicast pair count as one."""
-        return self.shape.batch * self.tile_rows * self.tile_columns
-
-    @property
-    def blocks(self) -> int:
-        """Thread blocks in the grid when each computes one tile."""
-        return self.tiles * self.cluster
-
-    @property
-    def ring_bytes(self) -> int:
-        return self.s.stages * (self.s.tile_m + self.s.tile_n) * self.s.tile_k * 2
-
-    def _shared_bytes(self, buffers: int) -> int:
-        return self.ring_bytes + 4 * self.warpgroups * buffers * BUFFER_BYTES + self.s.stages * STAGE_BARRIER_BYTES
-
-    @property
-    def buffers(self) -> int:
-        """Each warp's staging buffers: enough for its whole part of a tile if the ring leaves room, else two."""
-        if self.s.split_k > 1:
-            return 0
-        whole = self.slabs * ceil_div(self.s.tile_n, PANEL) if self.shape.aligned_output else 1
-        return whole if self._shared_bytes(whole) <= self.device.shared_bytes else min(whole, 2)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self._shared_bytes(self.buffers)
+    return max(shape.m, shape.n, shape.k, shape.tiles(16, 8)) > LARGEST_SIZE
 
 
 def _few_row_parameters(shape: MatmulShape, device: Device) -> dict[str, list[Value]]:
     """All the time goes into streaming B, so each multiprocessor needs a block with many bytes in flight."""
-    columns_per_core = shape.batch * shape.n / device.cores
+    columns_per_core = shape.batch * shape.weight_columns / device.cores
     heights = sorted((16, 32, 64), key=lambda rows: rows < shape.m)
     return {
         "tile_m": [*heights],
-        "tile_n": [*nearest_first(columns_per_core, (16, *_WIDTHS))],
-        "tile_k": [128, 64, 256],
+        "tile_n": [*nearest_first(columns_per_core, _FEW_ROW_WIDTHS)],
+        "tile_k": [panels * PANEL_BYTES // shape.input_bytes for panels in (2, 1, 4)],
         "consumers": ["one"],
         "multicast": ["none"],
         "split_k": [1, 2, 4, 8],
@@ -122,71 +48,122 @@ def _few_row_parameters(shape: MatmulShape, device: Device) -> dict[str, list[Va
     }
 
 
-def _usual_tile(shape: MatmulShape, device: Device) -> tuple[int, int, int]:
-    """The tile that a rough count of cycles favours, and how many waves of it there are."""
-
-    def waves(rows: int, columns: int) -> int:
-        return ceil_div(shape.tiles(rows, columns), device.cores)
-
-    # Only ping-pong hides a slow epilogue, and it has no registers for the widest tile.
-    slow_epilogue = shape.activation not in ("none", "relu") or not shape.aligned_output
-    tiles = _USUAL_TILES[1:] if slow_epilogue else _USUAL_TILES
-    best = min(tiles, key=lambda tile: waves(*tile) * (tile[0] * tile[1] + 32 * sum(tile)))
-    return *best, waves(*best)
-
-
-def _many_row_parameters(shape: MatmulShape, device: Device) -> dict[str, list[Value]]:
-    rows, columns, waves = _usual_tile(shape, device)
-    overlaps = waves > 1 and columns <= _MOST_ACCUMULATORS
+def _many_row_parameters(shape: MatmulShape, device: Device, best: Tiling) -> dict[str, list[Value]]:
+    panel_k = PANEL_BYTES // shape.input_bytes
+    depths = [panel_k, panel_k * (3 if shape.convolution and shape.k // PANEL % 2 else 2)]
+    is_small = best.tile_m + best.tile_n <= 128 and best.split_k == 1  # and so spends much of its time on barriers
+    overlaps = best.blocks(shape) > device.cores and best.can_ping_pong(shape)
     return {
-        "tile_m": [*nearest_first(rows, (128, 64, 256))],
-        "tile_n": [*nearest_first(columns, _WIDTHS)],
-        "tile_k": [64, 192 if shape.convolution and shape.k // PANEL % 2 else 128],
-        "consumers": ["ping_pong", "cooperative", "one"] if overlaps else ["cooperative", "one", "ping_pong"],
-        "multicast": ["b", "a", "none"] if waves > 1 else ["none", "b", "a"],
-        "split_k": [1, 2, 4],
-        "stages": [6, 5, 4, 3, 8, 2],
+        "tile_m": [*nearest_first(best.tile_m, _HEIGHTS)],
+        "tile_n": [*nearest_first(best.tile_n, _WIDTHS)],
+        "tile_k": [*sorted(depths, reverse=is_small)],
+        "consumers": [*sorted(_CONSUMERS, key=lambda name: not (overlaps and name == "ping_pong"))],
+        "multicast": ["none", "b", "a", "both"],
+        "split_k": [*nearest_first(best.split_k, _SPLITS)],
+        "stages": [8, 6, 5, 4, 3, 2],
         "band": [8, 16, 2],
     }
 
 
-def hopper_space(shape: MatmulShape, device: Device) -> Space:
-    few_rows, cores = shape.m <= _FEW_ROWS, device.cores
+def _requirements(shape: MatmulShape, device: Device) -> Constraints:
+    """What the kernel needs to be right."""
 
     def plan(s: Any) -> Plan:
         return Plan(shape, s, device)
 
-    parameters = (_few_row_parameters if few_rows else _many_row_parameters)(shape, device)
-    constraints = {
+    def most_accumulators(s: Any) -> int:
+        """A thread has 232 registers, or 160 beside two other warpgroups. Some epilogues need more of them."""
+        whole, split = (128, 64) if plan(s).warpgroups == 3 else (192, 128)
+        return whole - 32 * (shape.scaling == "row" and shape.residual) if s.split_k == 1 else split
+
+    step = 16 if shape.inputs == "int8" else 8
+    return {
         "cooperating warpgroups have 64 rows each": lambda s: s.consumers != "cooperative" or s.tile_m >= 128,
+        "a gated tile is not divided along n or k": lambda s: (
+            not shape.gated or (s.consumers != "side_by_side" and s.split_k == 1)
+        ),
+        "wgmma has this width": lambda s: plan(s).wgmma_n <= 256 and plan(s).wgmma_n % step == 0,
         "the accumulators fit in registers": lambda s: (
-            plan(s).slabs <= 2
-            and plan(s).accumulators <= (_MOST_ACCUMULATORS if s.split_k == 1 else _MOST_SPLIT_ACCUMULATORS)
+            plan(s).slabs <= 3 and plan(s).accumulators <= most_accumulators(s)
         ),
+        "one wgmma fits in the registers that a thread starts with": lambda s: (
+            plan(s).warpgroups < 3 or s.tile_n <= 192
+        ),
+        "B is copied in runs of eight columns": lambda s: plan(s).piece_n % (8 * plan(s).b_multicast_blocks) == 0,
         "an operand that is not contiguous along k comes in whole panels": lambda s: (
-            (shape.a_k_contiguous or s.tile_m % PANEL == 0) and (shape.b_k_contiguous or s.tile_n % PANEL == 0)
+            (shape.a_k_contiguous or s.tile_m % PANEL == 0) and (shape.b_k_contiguous or plan(s).piece_n % PANEL == 0)
         ),
-        "the tile is not far larger than the matrix": lambda s: (
-            (few_rows or s.tile_m < 2 * shape.m) and s.tile_n < shape.n + PANEL
+        "a warp's columns share one scale": lambda s: (
+            shape.scaling != "block" or SCALE_BLOCK % plan(s).warp_columns == 0
         ),
         "tile_k divides a convolution's k": lambda s: not shape.convolution or shape.k % s.tile_k == 0,
         "a split has one tile a block, and a k tile for each part": lambda s: (
             s.split_k == 1 or (s.consumers != "ping_pong" and plan(s).k_tiles >= s.split_k)
         ),
-        "only what leaves multiprocessors idle is split": lambda s: s.split_k == 1 or plan(s).blocks <= 2 * cores,
         "a split's partial results fit in the ring": lambda s: (
-            s.split_k == 1 or s.tile_m * s.tile_n * 4 <= plan(s).ring_bytes
+            s.split_k == 1 or s.tile_m * s.tile_n * 4 <= s.stages * plan(s).stage_bytes
         ),
+        "a cluster has at most eight blocks": lambda s: plan(s).cluster <= 8,
         "the stages fit in shared memory": lambda s: plan(s).shared_bytes <= device.shared_bytes,
+    }
+
+
+def _heuristics(shape: MatmulShape, device: Device) -> Constraints:
+    """What only keeps slow schedules out."""
+    cores = device.cores
+
+    def plan(s: Any) -> Plan:
+        return Plan(shape, s, device)
+
+    return {
+        "the tile is not far wider than the matrix": lambda s: (
+            s.tile_n < shape.weight_columns + PANEL * (1 + shape.gated)
+        ),
+        "only what leaves multiprocessors idle is split": lambda s: s.split_k == 1 or plan(s).blocks <= 2 * cores,
         "multicast has two tiles to serve": lambda s: (
-            (s.multicast != "a" or shape.n > s.tile_n) and (s.multicast != "b" or shape.m > s.tile_m)
+            (plan(s).a_multicast_blocks == 1 or shape.weight_columns > s.tile_n)
+            and (plan(s).b_multicast_blocks == 1 or shape.m > s.tile_m)
+        ),
+        "multicast has a long k to pay for its cluster": lambda s: (
+            s.multicast == "none" or shape.k * shape.input_bytes >= (2048 if s.multicast == "both" else 1024)
         ),
         "ping-pong has two tiles for some block": lambda s: s.consumers != "ping_pong" or plan(s).blocks > cores,
-        "a large matmul has large tiles": lambda s: (
-            few_rows or s.tile_m * s.tile_n >= 128 * 64 or plan(s).blocks <= 4 * cores
+        "warpgroups side by side have a wide tile": lambda s: s.consumers != "side_by_side" or s.tile_n >= 192,
+        "the ring has a third stage if there is room": lambda s: (
+            s.stages > 2 or plan(s).shared_bytes + plan(s).stage_bytes > device.shared_bytes
         ),
         "the order of tiles matters only beyond one wave": lambda s: (
-            s.band == 8 or (plan(s).blocks > cores and plan(s).tile_rows > min(s.band, 8))
+            s.band == 8 or (plan(s).blocks > cores and plan(s).tile_rows > min(s.band, 8) and plan(s).tile_columns > 1)
         ),
     }
-    return Space(parameters, constraints, shape.costs(device))
+
+
+def _best_tiling(shape: MatmulShape, device: Device, constraints: Constraints) -> Tiling:
+    """The one with the lowest estimate, of those that some schedule has."""
+    plain = {"tile_k": PANEL_BYTES // shape.input_bytes, "multicast": "none", "stages": 3, "band": 8}
+    tilings = sorted(starmap(Tiling, product(_HEIGHTS, _WIDTHS, _SPLITS)), key=lambda t: t.cycles(shape, device.cores))
+    return next(
+        tiling
+        for tiling, consumers in product(tilings, _CONSUMERS)
+        if Space({}, constraints).broken_constraint({**tiling._asdict(), **plain, "consumers": consumers}) is None
+    )
+
+
+def hopper_space(shape: MatmulShape, device: Device) -> Space:
+    heuristics: Constraints = {name: Heuristic(holds) for name, holds in _heuristics(shape, device).items()}
+    constraints = {**_requirements(shape, device), **heuristics}
+    costs = replace(shape, n=shape.weight_columns).costs(device)
+    if shape.m <= _FEW_ROWS:
+        return Space(_few_row_parameters(shape, device), constraints, costs)
+    best = _best_tiling(shape, device, constraints)
+    best_cycles = best.cycles(shape, device.cores)
+
+    def behind_best(s: Any) -> float:
+        return Tiling(s.tile_m, s.tile_n, s.split_k).cycles(shape, device.cores) / best_cycles
+
+    promising = Heuristic(lambda s: behind_best(s) <= _PROMISING[math.gcd(s.tile_n, 32)])
+    return Space(
+        _many_row_parameters(shape, device, best),
+        {"the tile's estimated time is near the best": promising, **constraints},
+        {**costs, "estimated time": behind_best},
+    )

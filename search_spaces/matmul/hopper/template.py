@@ -1,38 +1,91 @@
 """Matmul on hopper_matmul.cu."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_strides
+from search_spaces.common import ceil_div
+from search_spaces.hopper import ALIGNMENT_BYTES, PANEL, PANEL_BYTES, not_hopper
+from search_spaces.matmul import SCALE_BLOCK
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.hopper.launch import make_plan, matmul_program, matmul_source, takes_bias
+from search_spaces.matmul.hopper.launch import Epilogue, matmul_step, matrix_geometry
+from search_spaces.matmul.hopper.plan import Plan, make_plan
 from search_spaces.matmul.hopper.space import hopper_space, too_large
-from tuner.backends.cuda.tensor_maps import TensorMap, tiled_map
+from search_spaces.matmul.operands import Operands
+from search_spaces.portable import LARGEST_SIZE, fields
+from search_spaces.strides import has_dense_rows
+from tuner.backends.cuda.tensor_maps import UNUSED_MAP, tiled_map
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
-from tuner.program import Output, Program, inputs_of
+from tuner.problem import torch_dtype
+from tuner.program import Buffer, Output, Program, Slot, Step, TensorMap, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
 
-_KERNEL = "hopper_matmul"
+FILE, _KERNEL = "cuda/hopper_matmul.cu", "hopper_matmul"
 
 
-def _operand_map(dtype: str, matrix: Tensor, layout: str, box_rows: int) -> TensorMap | None:
-    axes = (-1, -2) if layout == "n" else (-2, -1)
-    batches, batch_stride = (matrix.shape[0], matrix.stride(0)) if matrix.ndim == 3 else (1, 0)
-    sizes = [*(matrix.shape[axis] for axis in axes), batches]
-    strides = tma_strides(sizes, [*map(matrix.stride, axes), batch_stride])
-    return tiled_map(dtype, sizes, strides, (PANEL, box_rows)) if strides else None
+class _ScaleLayout(ctypes.Structure):
+    _fields_ = fields(ctypes.c_int, "a_row_stride a_block_stride b_column_stride b_block_stride last_block")
+
+
+def _operand_map(shape: MatmulShape, matrix: Tensor, k_contiguous: bool, rows: int, sharers: int) -> TensorMap | None:
+    """`matrix` has k last. Each of the `sharers` copies its part of a tile's `rows`."""
+    sizes, strides = matrix_geometry(matrix if k_contiguous else matrix.mT)
+    box = PANEL_BYTES // shape.input_bytes, (rows if k_contiguous else PANEL) // sharers
+    return tiled_map(shape.inputs or shape.dtype, sizes, strides, box) if strides else None
+
+
+def operand_maps(plan: Plan, a: Tensor, *weights: Tensor) -> list[TensorMap | None]:
+    shape = plan.shape
+    return [
+        _operand_map(shape, a, shape.a_k_contiguous, plan.s.tile_m, plan.a_multicast_blocks),
+        *(_operand_map(shape, b.mT, shape.b_k_contiguous, plan.piece_n, plan.b_multicast_blocks) for b in weights),
+    ]
+
+
+def _scale_layout(x: Operands, k: int) -> _ScaleLayout | None:
+    if x.a_scale is None or x.b_scale is None:
+        return _ScaleLayout()
+    strides = *(*x.a_scale.stride(), 0)[:2], *(0, *x.b_scale.stride())[:-3:-1]
+    spans = (
+        size * stride
+        for scale in (x.a_scale, x.b_scale)
+        for size, stride in zip(scale.shape, scale.stride(), strict=True)
+    )
+    if max(spans) > LARGEST_SIZE or (x.b2_scale is not None and x.b2_scale.stride() != x.b_scale.stride()):
+        return None
+    return _ScaleLayout(*strides, ceil_div(k, SCALE_BLOCK) - 1)
+
+
+def step_of(
+    module: Any,
+    plan: Plan,
+    maps: Sequence[Slot],
+    epilogue: Epilogue,
+    scales: Sequence[Buffer | None] = (None, None, None),
+    layout: _ScaleLayout | None = None,
+) -> Step:
+    """`maps` and `scales` are those of A, B and any B2."""
+    a, b, b2, *_ = *maps, UNUSED_MAP
+    return matmul_step(module, _KERNEL, plan, (a, b), epilogue, b2, *scales, layout or _ScaleLayout())
 
 
 def declines(workload: Workload, device: Device) -> str | None:
-    shape = MatmulShape.of(workload)
-    if any(length % ALIGNED_ELEMENTS for length in shape.row_lengths):
-        return not_hopper(device) or "the operands' rows must be multiples of 16 bytes"
-    return not_hopper(device) or ("the matrices are too large" if too_large(shape) else None)
+    w, shape = workload, MatmulShape.of(workload)
+    reasons = {
+        "the operands must have one type": w["weights"] != w["inputs"],
+        "8-bit operands need layout=nt": shape.inputs and w["layout"] != "nt",
+        "the operands' rows must be multiples of 16 bytes": any(
+            length * shape.input_bytes % ALIGNMENT_BYTES for length in shape.row_lengths
+        ),
+        "a residual's rows must be multiples of 16 bytes": shape.residual and not shape.aligned_output,
+        "the matrices are too large": too_large(shape),
+    }
+    return not_hopper(device) or next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def space(workload: Workload, device: Device) -> Space:
@@ -40,21 +93,21 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [matmul_source("cuda/hopper_matmul.cu", make_plan(MatmulShape.of(workload), schedule, device))]
+    return [make_plan(MatmulShape.of(workload), schedule, device).source(FILE)]
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    a, b, bias = arguments[:3]
-    shape = MatmulShape.of(workload)
-    plan = make_plan(shape, schedule, device)
-    a_rows = (schedule["tile_m"] if shape.a_k_contiguous else PANEL) // plan.a_multicast_blocks
-    b_rows = (schedule["tile_n"] if shape.b_k_contiguous else PANEL) // plan.b_multicast_blocks
-    a_map = _operand_map(shape.dtype, a, workload["layout"][0], a_rows)
-    b_map = _operand_map(shape.dtype, b, workload["layout"][1], b_rows)
-    if not (a_map and b_map and takes_bias(bias)):
+    x, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    plan = make_plan(MatmulShape.of(workload), schedule, device)
+    maps = operand_maps(plan, x.a, x.b, *([] if x.b2 is None else [x.b2]))
+    residual_strides = [0, 0] if x.residual is None else matrix_geometry(x.residual)[1]
+    layout = _scale_layout(x, workload["k"])
+    if not (all(maps) and residual_strides and layout and has_dense_rows(x.bias)):
         return None
-    a_input, b_input, bias_input = inputs_of(arguments[:3])
-    output = Output.dense((*a.shape[:-1], shape.n), a.dtype)
-    return matmul_program(modules[0], _KERNEL, plan, (a_map.over(a_input), b_map.over(b_input)), bias_input, output)
+    output = Output.dense(x.output_shape, torch_dtype(workload["dtype"]))
+    slots = [each.over(buffer) for each, buffer in zip(maps, (given.a, given.b, given.b2), strict=False) if each]
+    epilogue = Epilogue(output, given.bias, given.residual, residual_strides)
+    scales = given.a_scale, given.b_scale, given.b2_scale
+    return Program([step_of(modules[0], plan, slots, epilogue, scales, layout)], [output])

@@ -11,7 +11,7 @@ from typing import Any
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.portable.space import Plan
-from search_spaces.portable import Bands, Divisor, fields
+from search_spaces.portable import LARGEST_SIZE, Bands, Divisor, fields
 from tuner.backends.device import Device
 from tuner.program import Buffer, Input, Output, Program, Scratch, Step
 from tuner.source import Source
@@ -24,10 +24,10 @@ _PARTIAL_BYTES = 4
 
 class _Sizes(ctypes.Structure):
     _fields_ = (
-        fields(ctypes.c_int64, "a_batch_stride b_batch_stride")
+        fields(ctypes.c_int64, "a_batch_stride b_batch_stride residual_batch_stride")
         + fields(Bands, "bands")
         + fields(Divisor, "tiles batches split_k")
-        + fields(ctypes.c_int, "a_stride b_stride m n k")
+        + fields(ctypes.c_int, "a_stride b_stride residual_stride m n k")
     )
 
 
@@ -80,7 +80,7 @@ def _matmul_steps(
     module: Any,
     shape: MatmulShape,
     schedule: Schedule,
-    strides: Sequence[tuple[int, int]],
+    strides: Sequence[Sequence[int]],
     window: Window,
     inputs: Sequence[Buffer | None],
     output: Output,
@@ -108,9 +108,12 @@ def matmul_program(
     operands: Sequence[Operand],
     inputs: Sequence[Any],
     output: Output,
+    residual_strides: Sequence[int],
     window: Window | None = None,
-) -> Program:
-    """`inputs` are A, B and the bias, and the output is dense."""
+) -> Program | None:
+    """`inputs` are A, B, the bias and the residual, which has a batch and a row stride. The output is dense."""
+    if residual_strides[1] > LARGEST_SIZE:
+        return None
     given: Sequence[Input] = inputs[:2]
 
     def program(choices: Sequence[Sequence[int]]) -> Program:
@@ -125,7 +128,13 @@ def matmul_program(
         if blocks := sum(job.blocks for job in jobs):
             steps.append(modules[1].step("repack", blocks, _HELPER_THREADS, [*given, *matrices, *jobs], dependent=True))
         steps += _matmul_steps(
-            modules[0], shape, schedule, strides, window or Window(), [*matrices, *inputs[2:]], output
+            modules[0],
+            shape,
+            schedule,
+            [*strides, residual_strides],
+            window or Window(),
+            [*matrices, *inputs[2:]],
+            output,
         )
         alignments = {given[index].position: shape.copy_bytes for index in in_place}
         return Program(steps, [output], alignments=alignments, otherwise=partial(program, others))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from search_spaces.common import ACTIVATIONS, ceil_div
+from search_spaces.common import ALL_ACTIVATIONS, ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.portable import LARGEST_SIZE, VECTOR_BYTES, nearest_first
 from tuner.backends.device import Device
@@ -105,7 +105,8 @@ class Plan:
             **{name.upper(): schedule[name] for name in ("tile_m", "tile_n", "tile_k", "stages")},
             **dict(zip(("WARPS_M", "WARPS_N", "WARPS_K"), self.warps, strict=True)),
             "ELEMENT": shape.dtype,
-            "ACTIVATION": ACTIVATIONS.index(shape.activation),
+            "ACTIVATION": ALL_ACTIVATIONS.index(shape.activation),
+            "RESIDUAL": shape.residual,
             "A_K_CONTIGUOUS": shape.a_k_contiguous,
             "B_K_CONTIGUOUS": shape.b_k_contiguous,
             "ALIGNED_OUTPUT": shape.aligned_output,

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from search_spaces.common import ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.operands import Operands
 from search_spaces.matmul.portable.launch import Operand, matmul_program, matmul_sources
 from search_spaces.matmul.portable.space import portable_space, too_large
 from search_spaces.portable import VECTOR_BYTES, too_old
+from search_spaces.strides import has_dense_rows, strides_of
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
 from tuner.program import Output, Program, inputs_of
@@ -54,9 +56,10 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    a, b, bias = arguments[:3]
-    if bias is not None and workload["n"] > 1 and bias.stride(0) != 1:
+    x, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    if not all(map(has_dense_rows, (x.bias, x.residual))):
         return None
-    shape, operands = MatmulShape.of(workload), list(map(_operand, (a, b), workload["layout"]))
-    output = Output.dense((*a.shape[:-1], shape.n), a.dtype)
-    return matmul_program(modules, shape, schedule, operands, inputs_of(arguments[:3]), output)
+    shape, operands = MatmulShape.of(workload), list(map(_operand, (x.a, x.b), workload["layout"]))
+    output = Output.dense(x.output_shape, x.a.dtype)
+    inputs = given.a, given.b, given.bias, given.residual
+    return matmul_program(modules, shape, schedule, operands, inputs, output, strides_of(x.residual, 3)[:2])
