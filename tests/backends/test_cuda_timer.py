@@ -106,6 +106,8 @@ def test_exclusive_process_mode_is_named(stream, monkeypatch, mode, error, messa
         raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
 
     monkeypatch.setattr(torch, "zeros", busy)
-    monkeypatch.setattr(cuda_timer, "device_attribute", lambda index, name: {"COMPUTE_MODE": mode}[name])
+    monkeypatch.setattr(
+        "tuner.backends.cuda.context.device_attribute", lambda index, name: {"COMPUTE_MODE": mode}[name]
+    )
     with pytest.raises(error, match=message):
         cuda_timer.CudaTimer(H100)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tuner.database.rows import RunEnding, Trial
 from tuner.database.store import Database
@@ -130,3 +131,11 @@ def test_a_full_disk_stops_the_job_and_keeps_earlier_trials(start, db):
     assert job.returncode == 1
     assert log.splitlines()[-1].startswith(f"error: cannot write to {db}")
     assert trials_in(db)[: len(earlier)] == earlier
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch must be unable to use the GPU")
+def test_a_worker_that_was_started_for_a_gpu_that_torch_cannot_use_makes_way_for_the_cpus(db):
+    program = "import tuner, tuner.backends.cuda as cuda; cuda.count_for_ray = lambda: 1; "
+    program += f"print(tuner.tune({WORKLOAD!r}, trials=1, db={str(db)!r})[0].trials)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "1\n", done.stderr

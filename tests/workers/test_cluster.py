@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from support import tuner_command
 
@@ -69,3 +70,15 @@ def test_an_address_where_nothing_listens_is_bad_input(db):
         done = tuner_command("tune", "matmul:m=1,n=1,k=1", "--address", address, "--db", db)
     assert (done.status, db.exists()) == (2, False)
     assert f"cannot reach a Ray cluster at {address}" in done.stderr
+
+
+@pytest.mark.slow
+def test_workers_are_kept_for_the_next_key_until_they_are_idle_or_stale_or_the_program_ends(db):
+    pytest.importorskip("triton")
+    seen = run_script("kept_workers.py", db)
+    left = seen.pop("left")
+    first, later, *others = (tuple(key["workers"]) for key in seen.values())
+    assert (first == later != (), len({first, *others})) == (True, 4)
+    with Database.read(db) as database:
+        assert len(database.newest_races()) == 5
+    assert psutil.wait_procs([psutil.Process(pid) for pid in left if psutil.pid_exists(pid)], timeout=60)[1] == []

@@ -42,7 +42,7 @@ def starts(monkeypatch):
     monkeypatch.setattr(ray, "init", init)
     monkeypatch.setattr(ray, "shutdown", lambda: None)
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
-    monkeypatch.setattr(local_ray, "_shut_down", lambda: None)  # another test's Ray may be running
+    monkeypatch.setattr(ray._private.worker, "_global_node", None)  # another test's Ray may be running
     monkeypatch.setattr(local_ray, "_forget_token", lambda: None)
     return seen
 

@@ -36,6 +36,9 @@ class Backend(Protocol):
     def may_be_present(self) -> bool:
         """False only if this machine surely has no such device, which saves importing torch to ask."""
 
+    def count_for_ray(self) -> int:
+        """The GPUs that this process could use, found without torch."""
+
     def prepare_worker(self, device_id: str | None) -> None:
         """Runs in a new worker, before torch is imported. `device_id` is given if Ray did not choose the device."""
 
@@ -66,8 +69,8 @@ class Timer(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def make_room(self) -> None:
-        """Frees cached memory before the buffers of another workload are made."""
+    def make_room(self, most_cached_bytes: int) -> None:
+        """Frees cached memory, if there is more than this, before the buffers of another workload are made."""
 
     def clock_mhz(self) -> int | None: ...
 
@@ -125,6 +128,9 @@ class Hardware(Protocol):
     def synchronize(self, torch_device: torch.device) -> None: ...
 
     def timer(self, device: Device) -> Timer: ...
+
+    def release(self) -> bool:
+        """Gives back a worker's cached memory. Returns False if others can use the device only once it ends."""
 
 
 @functools.cache

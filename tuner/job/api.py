@@ -88,7 +88,7 @@ def tune(
         max_memory=max_memory,
     )
     inputs = [workloads] if isinstance(workloads, str | os.PathLike | Workload | Request) else list(workloads)
-    with Session(settings) as session:
+    with Session(settings, keeps_workers=True) as session:
         job = read_inputs(inputs, session.device_kind)
         summary = search(session, job, started_at, progress)
     if summary.signal:

@@ -19,7 +19,7 @@ from tuner.workers import cluster
 from tuner.workers.actor import Reply, WorkerInfo
 from tuner.workers.builders import Builders
 from tuner.workers.inductor_builders import InductorBuilders
-from tuner.workers.worker import OpenRunner, Worker
+from tuner.workers.worker import OpenRunner, StandingBy, Worker
 
 _POLL_S = 0.25
 _CENSUS_S = 3  # how often to look for nodes that have joined or died
@@ -38,6 +38,8 @@ class Plan:
     is_private: bool  # Ray is ours, so no node will join
     watch: Callable[[list[Task], str], None]  # also takes what the job is doing
     warn: Callable[[str], None]
+    standing_by: StandingBy | None = None  # in a private Ray
+    keeps_workers: bool = False
 
 
 class Driver:
@@ -75,7 +77,10 @@ class Driver:
             for pipeline in self._pipelines.values():
                 pipeline.inductor_builders.stop()
             for worker in self._workers.values():
-                worker.stop("the job has ended")
+                if self._plan.keeps_workers and not self._clock.signal:
+                    worker.stand_by()
+                else:
+                    worker.stop("the job has ended")
         self._end()
         if not self._pipelines and not self._clock.signal:
             raise TunerError(f"no worker could start: {'; '.join(self._setbacks) or 'none came free in time'}")
@@ -151,9 +156,10 @@ class Driver:
             self._demand = cluster.demand(self._plan.device_kind)
         elif slots:
             self._withdraw_demand()
+        plan = self._plan
         for slot in slots:
             if slot not in self._workers:
-                self._workers[slot] = Worker(slot, self._plan.device_kind, self._plan.open_runner)
+                self._workers[slot] = Worker(slot, plan.device_kind, plan.open_runner, plan.standing_by)
 
     def _withdraw_demand(self) -> None:
         if self._demand:

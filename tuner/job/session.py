@@ -4,13 +4,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import ray
 
-from tuner.backends import backend, cache, hardware, toolchain
+from tuner.backends import DEVICE_KINDS, backend, cache, hardware, toolchain
 from tuner.backends.device import Device
 from tuner.backends.discovery import kind_to_tune
 from tuner.database.records import Record, record_of
@@ -28,6 +28,7 @@ from tuner.terminal.output import say
 from tuner.workers import cluster, local_ray
 from tuner.workers.builders import Builders
 from tuner.workers.locks import Claims
+from tuner.workers.standby import PrivateWorkers
 from tuner.workers.worker import OpenRunner
 
 _POLL_S = 0.1
@@ -94,10 +95,13 @@ def _refresh_serving() -> None:
 class Session(ExitStack):
     """Joins a cluster on entry if asked to. Otherwise a private Ray is started, unless there is nothing to measure."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, keeps_workers: bool = False) -> None:
+        """With `keeps_workers`, those of a private Ray wait a while for this process's next job."""
         super().__init__()
-        self.settings = settings
-        self._private: local_ray.PrivateRay | None = None
+        self.settings, self._keeps_workers = settings, keeps_workers
+        self._private: PrivateWorkers | None = None
+        self._clock: Clock | None = None
+        self._signals = ExitStack()
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -108,9 +112,18 @@ class Session(ExitStack):
             if self.settings.address:
                 opened.enter_context(cluster.joined(self.settings.address))
             self._is_private = not ray.is_initialized()
+            opened.enter_context(self._signals)
+            opened.push(self._leave_private_ray)
+            self._start_for_gpus()
             self._find_device_kind()
             self.push(opened.pop_all())
         return self
+
+    def _start_for_gpus(self) -> None:
+        """Only torch can tell whether a GPU is usable. It nearly always is, so its worker starts during the import."""
+        kind = DEVICE_KINDS[0] if self.settings.device == "auto" else self.settings.device
+        if self._is_private and "torch" not in sys.modules and (gpus := backend(kind).count_for_ray()):
+            self._private = PrivateWorkers.take(kind, gpus, self.settings.threads)
 
     def _find_device_kind(self) -> None:
         settings = self.settings
@@ -132,19 +145,32 @@ class Session(ExitStack):
         if self._is_private and "torch" not in sys.modules and backend(self.device_kind).USES_HOST_CORES:
             toolchain(self.device_kind)  # raises if there is no compiler
             self._answer_signals(clock)
-            self._start_private_ray(clock)
+            self._start_private_ray()
 
     def _answer_signals(self, clock: Clock) -> None:
         """From now until Ray has stopped, a signal only brings the deadline forward."""
-        self.enter_context(clock.hurried_by_signals())
+        self._clock = clock
+        self._signals.enter_context(clock.hurried_by_signals())
 
-    def _start_private_ray(self, clock: Clock) -> local_ray.PrivateRay:
-        if self._private is None:
-            is_host = backend(self.device_kind).USES_HOST_CORES
-            instance = local_ray.PrivateRay(0 if is_host else len(hardware(self.device_kind).torch_devices()))
-            self.callback(instance.stop, lambda: clock.must_stop)
-            self._private = instance
+    def _start_private_ray(self) -> PrivateWorkers:
+        is_host = backend(self.device_kind).USES_HOST_CORES
+        gpus = 0 if is_host else len(hardware(self.device_kind).torch_devices())
+        purpose = self.device_kind, gpus, self.settings.threads
+        if self._private and self._private.purpose != purpose:  # torch cannot use the GPUs that it was started for
+            self._private.ray.stop()
+            self._private = None
+        self._private = self._private or PrivateWorkers.take(*purpose)
         return self._private
+
+    def _leave_private_ray(self, error_type: type[BaseException] | None, *_: object) -> None:
+        private, clock = self._private, self._clock
+        if not private:
+            return
+        if self._keeps_workers and private.standing_by and clock and not (error_type or clock.signal):
+            private.ray.wait_until_started()
+            private.keep()
+        else:
+            private.ray.stop(lambda: bool(clock and clock.must_stop))
 
     def _open_runner(self, database: Database) -> OpenRunner:
         settings, is_host = self.settings, backend(self.device_kind).USES_HOST_CORES
@@ -182,13 +208,15 @@ class Session(ExitStack):
         tasks = [task for scheduler in schedulers.values() for task in scheduler.tasks]
         if schedulers and not any(scheduler.has_work() for scheduler in schedulers.values()):
             return Summary(tasks, signal=clock.signal)
-        while self._is_private and not clock.signal and not self._start_private_ray(clock).wait_until_started(_POLL_S):
+        while self._is_private and not clock.signal and not self._start_private_ray().ray.wait_until_started(_POLL_S):
             progress.show(tasks, "starting workers")
         if clock.signal:
             return Summary(tasks, signal=clock.signal)
 
         opener = open_runner or self._open_runner(database)
         plan = Plan(run, self.device_kind, opener, make_scheduler, self._is_private, progress.show, progress.say)
+        if self._private:
+            plan = replace(plan, standing_by=self._private.standing_by, keeps_workers=self._keeps_workers)
         driver = Driver(plan, database, clock, builders)
         for device, scheduler in schedulers.items():
             driver.add_pipeline(device, scheduler)

@@ -84,7 +84,7 @@ class DeviceRunner:
         if buffers is None:
             while self._resident and sum(s.held_bytes for s in self._resident.values()) > self._memory_bytes * 3 / 4:
                 del self._resident[next(iter(self._resident))]
-            self._timer.make_room()
+            self._timer.make_room(self._memory_bytes // 4)
             prepare = partial(WorkloadBuffers, workload, self._timer, self._memory_bytes, self._limits)
             with self._phase("check"):
                 buffers = CandidateRunner(self._timer, self._journal, SETUP_TIMEOUT_S).watched(

@@ -6,12 +6,13 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
-from tuner.backends import backend
+from tuner.backends import backend, hardware
 from tuner.backends.device import Device
 from tuner.definitions import Operator
 from tuner.errors import TunerError
@@ -73,6 +74,17 @@ class DeviceActor:
         backend(device_kind).prepare_worker(device_id)
         given = ray.get_runtime_context().get_accelerator_ids().get(backend(device_kind).RAY_RESOURCE)
         self._device_id = str(given[0]) if given else device_id
+
+    def import_runner(self) -> None:
+        import_module("tuner.measuring.device_runner")
+        gc.freeze()  # so that no collection goes through all of torch's objects again
+
+    def close(self) -> bool:
+        """Frees what a job has left on the device. Returns whether other processes can use it while this one lives."""
+        device_kind = self._runner.device.kind
+        del self._runner, self._packed, self._workloads
+        gc.collect()
+        return hardware(device_kind).release()
 
     def open(self, open_runner: Callable[[Journal], Any], token: str) -> WorkerInfo:
         journal = Journal(token)

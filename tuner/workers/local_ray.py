@@ -15,12 +15,12 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 
 from tuner.backends.cpu.cgroups import cpu_quota
@@ -33,6 +33,7 @@ _CHECKED_RELEASE = "2.61"
 _BUILDERS, _BUILDERS_FOR_A_GPU = 16, 8  # the most that a job can keep busy
 _DESCRIPTORS, _DESCRIPTORS_FOR_A_BUILDER = 128, 8
 _POLL_S = 0.05
+_NAMESPACE = "schedule-tuner"
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 # Settings that are meant for a cluster, and would lead to its Redis, storage, proxy or collectors, or run its hooks.
 _OUTWARD = re.compile(r"OTEL_|RAY_\w*(?i:redis|addr|host|url|endpoint|storage|spilling|proxy|hook|override)")
@@ -48,7 +49,7 @@ _WITHOUT_AGENTS = (
     *(f"--{use}_port=-1" for use in ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")),
 )
 _patching = threading.RLock()  # the patches are process-wide, so one thread must not undo them under another
-_threads: list[threading.Thread] = []  # of the instances that were stopped before they had started
+_threads: set[threading.Thread] = set()  # of the instances that were stopped before they had started
 
 
 @contextmanager
@@ -97,41 +98,57 @@ def _forget_token() -> None:
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
-def _start(folder: str, cpus: int, gpus: int) -> None:
+@contextmanager
+def _private_settings(token: str) -> Iterator[None]:
+    """An instance has a token of its own, so that nothing need be written under HOME."""
+    with loopback_only(), _environment(_PRIVATE | {"RAY_AUTH_TOKEN": token}):
+        _forget_token()
+        yield
+
+
+def _start(folder: str, token: str, cpus: int, gpus: int) -> None:
     start_process = ray._private.services.start_ray_process
 
     def start_without_agents(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
         return start_process([*command, *(_WITHOUT_AGENTS if kind == "raylet" else ())], kind, *arguments, **options)
 
     with (
-        loopback_only(),
-        # The instance has a token of its own, so that nothing need be written under HOME.
-        _environment(_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
+        _private_settings(token),
         # Nothing scales here, no log is forwarded and no metric is read. Those processes would only delay the start,
         # and compete with the timing.
         mock.patch("ray._private.node.Node.start_monitor"),
         mock.patch("ray._private.node.Node.start_log_monitor"),
         mock.patch("ray._private.services.start_ray_process", start_without_agents),
     ):
-        _forget_token()
         init_quietly(
             "local",
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
             num_cpus=cpus,
             num_gpus=gpus,
+            namespace=_NAMESPACE,
             _temp_dir=folder,
             _skip_env_hook=True,
         )
 
 
-def _shut_down() -> None:
-    """Ray would first ask its processes to end with SIGTERM, which they block, and wait for each in turn."""
-    if node := ray._private.worker._global_node:
-        kill_all = partial(node.kill_all_processes, check_alive=False, allow_graceful=False, wait=True)
-        node.kill_all_processes = lambda **options: kill_all()
+def _disconnect() -> None:
+    """Leaves Ray as if this process had never used it. The instance's processes go on."""
+    ray._private.worker._global_node = None
     ray.shutdown()
     _forget_token()
+
+
+def _kill(node: Any) -> None:
+    """Ray would first ask its processes to end with SIGTERM, which they block, and leave the workers to notice."""
+    workers = []
+    for raylet in node.all_processes.get("raylet", ()):
+        with suppress(psutil.Error):
+            workers += psutil.Process(raylet.process.pid).children(recursive=True)
+    node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+    for worker in workers:
+        with suppress(psutil.Error):
+            worker.kill()
 
 
 def _require_descriptors(builders: int) -> None:
@@ -147,17 +164,20 @@ class PrivateRay:
     The thread lives as long as the instance, because Linux kills Ray's processes when the thread that made them ends.
     """
 
-    def __init__(self, gpus: int = 0) -> None:
+    def __init__(self, gpus: int = 0, when_started: Callable[[], None] = lambda: None) -> None:
         _require_checked_release()
         cores = min(len(os.sched_getaffinity(0)), math.ceil(cpu_quota() or 1 << 20))
         cpus = min(cores, _BUILDERS + _BUILDERS_FOR_A_GPU * gpus)
         _require_descriptors(cpus)
+        self._token, self._is_connected = secrets.token_hex(32), True
+        self._node: Any = None
         self._started: Future[None] = Future()
         self._is_wanted_no_more = threading.Event()
-        self._thread = threading.Thread(target=self._live, args=(cpus, gpus), name="tuner-ray", daemon=True)
+        arguments = cpus, gpus, when_started
+        self._thread = threading.Thread(target=self._live, args=arguments, name="tuner-ray", daemon=True)
         self._thread.start()
 
-    def _live(self, cpus: int, gpus: int) -> None:
+    def _live(self, cpus: int, gpus: int, when_started: Callable[[], None]) -> None:
         # Ray's processes inherit this mask. A signal to the whole process group, as `timeout` and Slurm send it,
         # then reaches only the job, which still has its workers for the final races.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
@@ -165,13 +185,38 @@ class PrivateRay:
             try:
                 # A socket's path may hold only about a hundred bytes.
                 folder = stack.enter_context(swept_folder(Path("/tmp"), "tuner-"))
-                stack.callback(_shut_down)
-                _start(str(folder), cpus, gpus)
+                stack.callback(self._shut_down)
+                try:
+                    _start(str(folder), self._token, cpus, gpus)
+                finally:
+                    self._node = ray._private.worker._global_node
+                when_started()
             except Exception as error:  # Ray raises plain Exceptions
                 self._started.set_exception(TunerError(f"Ray did not start: {error}"))
             else:
                 self._started.set_result(None)
                 self._is_wanted_no_more.wait()
+
+    def _shut_down(self) -> None:
+        if self._is_connected:
+            self.disconnect()
+        if self._node:
+            _kill(self._node)
+
+    def disconnect(self) -> None:
+        """Until `connect`, the program may use Ray for its own ends, and this instance's named actors live on."""
+        self._is_connected = False
+        _disconnect()
+
+    def connect(self) -> bool:
+        """Returns False if the instance has died meanwhile."""
+        if {kind for kind, _ in self._node.dead_processes()} & {"raylet", "gcs_server"}:
+            return False
+        self._is_connected = True
+        with _private_settings(self._token):
+            init_quietly(self._node.address, namespace=_NAMESPACE, _skip_env_hook=True)
+        ray._private.worker._global_node = self._node  # only this one knows when a process dies
+        return True
 
     def wait_until_started(self, timeout_s: float | None = None) -> bool:
         """Raises TunerError if the start failed."""
@@ -182,7 +227,7 @@ class PrivateRay:
     def stop(self, is_urgent: Callable[[], bool] = lambda: False) -> None:
         """A start cannot be cut short. Once the stop is urgent, a start finishes in the background, and is undone."""
         self._is_wanted_no_more.set()
-        _threads.append(self._thread)
+        _threads.add(self._thread)
         while not wait([self._started], _POLL_S).done:
             if is_urgent():
                 return
@@ -190,14 +235,14 @@ class PrivateRay:
 
 
 def is_stopping() -> bool:
-    return any(thread.is_alive() for thread in _threads)
+    return any(thread.is_alive() for thread in list(_threads))
 
 
 @atexit.register
 def wait_for_stopped_instances() -> None:
-    while _threads:
-        _threads[0].join()
-        del _threads[:1]
+    for thread in list(_threads):
+        thread.join()
+        _threads.discard(thread)
 
 
 @contextmanager

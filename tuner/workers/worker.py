@@ -5,6 +5,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -18,27 +19,53 @@ from tuner.workers.actor import DeviceActor, Reply, WorkerInfo
 from tuner.workers.cluster import Slot, reservation
 
 OpenRunner = Callable[[Journal], Any]
+StandingBy = dict[Slot, str]  # the names of actors that no job is using
 _START_ATTEMPTS = 4
+_CLOSING_S = 5
 _Actor: Any = ray.remote(DeviceActor)
 
 
-class Worker:
-    """A worker is starting while `info` is None, and then at work. `set_aside` says why it was given up."""
+def _new_actor(slot: Slot, device_kind: str, name: str | None) -> Any:
+    """An actor with a name outlives the connection to Ray that made it."""
+    on_node = NodeAffinitySchedulingStrategy(slot.node, soft=False)
+    is_shared = backend(device_kind).USES_HOST_CORES or slot.held_id is not None
+    reserved = {"num_cpus": 0} if is_shared else reservation(device_kind)
+    lasting = {"name": name, "lifetime": "detached"} if name else {}
+    placed = _Actor.options(**reserved, **lasting, scheduling_strategy=on_node, enable_task_events=False)
+    return placed.remote(device_kind, slot.held_id)
 
-    def __init__(self, slot: Slot, device_kind: str, open_runner: OpenRunner) -> None:
+
+def start_standing_by(slot: Slot, device_kind: str) -> str:
+    _new_actor(slot, device_kind, name := uuid.uuid4().hex).import_runner.remote()
+    return name
+
+
+class Worker:
+    """A worker is starting while `info` is None, and then at work. `set_aside` says why it was given up.
+
+    In a private Ray it takes the actor that is standing by for its slot, and may leave it so again.
+    """
+
+    def __init__(
+        self, slot: Slot, device_kind: str, open_runner: OpenRunner, standing_by: StandingBy | None = None
+    ) -> None:
         self.slot, self._device_kind, self._open_runner = slot, device_kind, open_runner
+        self._standing_by = standing_by
         self._token = uuid.uuid4().hex
         self._failed_starts = 0
         self.set_aside: str | None = None
         self.last_workload: str | None = None
         self._start()
 
+    def _find_actor(self) -> tuple[Any, str | None]:
+        if name := (self._standing_by or {}).pop(self.slot, None):
+            with suppress(ValueError):  # it has died
+                return ray.get_actor(name), name
+        name = None if self._standing_by is None else uuid.uuid4().hex
+        return _new_actor(self.slot, self._device_kind, name), name
+
     def _start(self) -> None:
-        on_node = NodeAffinitySchedulingStrategy(self.slot.node, soft=False)
-        is_shared = backend(self._device_kind).USES_HOST_CORES or self.slot.held_id is not None
-        reserved = {"num_cpus": 0} if is_shared else reservation(self._device_kind)
-        placed = _Actor.options(**reserved, scheduling_strategy=on_node, enable_task_events=False)
-        self._actor = placed.remote(self._device_kind, self.slot.held_id)
+        self._actor, self._name = self._find_actor()
         self._calls = deque([self._actor.open.remote(self._open_runner, self._token)])
         self._knows: set[str] = set()
         self.info: WorkerInfo | None = None
@@ -79,6 +106,15 @@ class Worker:
         else:
             ray.kill(self._actor)
             self._start()
+
+    def stand_by(self) -> None:
+        """Waits until the device's memory is free again. A worker that is in the middle of anything is stopped."""
+        if self._standing_by is not None and self._name and self.info and not self._calls:
+            with suppress(RayError):
+                if ray.get(self._actor.close.remote(), timeout=_CLOSING_S):
+                    self._standing_by[self.slot] = self._name
+                    return
+        self.stop("the job has ended")
 
     def stop(self, reason: str) -> None:
         ray.kill(self._actor)

@@ -27,6 +27,10 @@ def may_be_present() -> bool:
     return True
 
 
+def count_for_ray() -> int:
+    return 0
+
+
 def prepare_worker(device_id: str | None) -> None:
     if os.environ.get("OMP_NUM_THREADS") == "1":  # Ray sets this for an actor that reserves no CPU
         del os.environ["OMP_NUM_THREADS"]

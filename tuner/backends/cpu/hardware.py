@@ -1,5 +1,6 @@
 """The processor of this machine."""
 
+import ctypes
 import math
 import os
 import platform
@@ -102,3 +103,8 @@ def synchronize(torch_device: torch.device) -> None:
 
 def timer(device: Device) -> Timer:
     return CpuTimer(device)
+
+
+def release() -> bool:
+    ctypes.CDLL(None).malloc_trim(0)
+    return True

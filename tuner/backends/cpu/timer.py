@@ -21,6 +21,7 @@ from tuner.program import Program, executor
 from tuner.torch_internals.core import empty_strided_cpu
 
 _SAMPLE_S = 500e-6  # long enough to make the clock's own cost vanish
+_peaks: dict[Device, Peaks] = {}  # measured once by a worker, however many jobs it serves
 
 
 def as_in_a_graph(program: Program, arguments: Arguments) -> Callable[[], Sequence[torch.Tensor]]:
@@ -53,12 +54,12 @@ class CpuTimer:
         self._turns = itertools.count()  # shared, so that no contender finds the data that another just read
         torch.set_num_threads(device.cores)
         self._team = team.Team(device.cores)
-        self._peaks = Peaks(device, self.stalled_s)
+        self._peaks = _peaks.setdefault(device, Peaks(device, self.stalled_s))
 
     def synchronize(self) -> None:
         """A CPU call has finished when it returns."""
 
-    def make_room(self) -> None:
+    def make_room(self, most_cached_bytes: int) -> None:
         """Nothing is cached between workloads."""
 
     def clock_mhz(self) -> int | None:

@@ -32,6 +32,13 @@ def may_be_present() -> bool:
     return bool(ctypes.util.find_library("cuda"))
 
 
+def count_for_ray() -> int:
+    if not may_be_present():
+        return 0
+    library, count = ctypes.CDLL(ctypes.util.find_library("cuda")), ctypes.c_int()
+    return 0 if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
 def prepare_worker(device_id: str | None) -> None:
     if device_id is not None:  # a GPU that the calling Ray actor holds
         os.environ["CUDA_VISIBLE_DEVICES"] = device_id

@@ -34,6 +34,11 @@ def device_attribute(device_index: int, name: str) -> int:
     return checked(driver.cuDeviceGetAttribute(attribute, _device(device_index)), f"read {name}")
 
 
+def is_exclusive(device_index: int) -> bool:
+    """Whether only one process at a time may use the device."""
+    return device_attribute(device_index, "COMPUTE_MODE") == driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+
+
 @contextmanager
 def on_device(device_index: int) -> Iterator[None]:
     """Makes the device's context current, and afterwards restores the one that the thread had, if any."""

@@ -99,3 +99,10 @@ def timer(device: Device) -> Timer:
     from tuner.backends.cuda.timer import CudaTimer  # it needs the CUDA bindings, which only Linux has
 
     return CudaTimer(device)
+
+
+def release() -> bool:
+    from tuner.backends.cuda.context import is_exclusive
+
+    torch.cuda.empty_cache()
+    return not is_exclusive(0)

@@ -12,7 +12,7 @@ from statistics import median
 import torch
 
 from tuner.backends import Sampler
-from tuner.backends.cuda.context import device_attribute
+from tuner.backends.cuda.context import is_exclusive
 from tuner.backends.cuda.hardware import lock_name
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -24,7 +24,6 @@ _SAMPLE_US = 200  # an event resolves about half a microsecond
 _MOST_LAUNCHES = 512
 _PEAK_SIZE = 4096
 _CYCLES_PER_US = 3000  # above any GPU's clock, so that a sleep is never shorter than asked
-_EXCLUSIVE_PROCESS = 3  # CU_COMPUTEMODE_EXCLUSIVE_PROCESS
 
 
 def _elapsed_us(work: Callable[[], object]) -> float:
@@ -85,17 +84,21 @@ class CudaTimer:
         try:
             self._counter = torch.zeros(1, device=self.torch_device)
         except RuntimeError:
-            if device_attribute(0, "COMPUTE_MODE") != _EXCLUSIVE_PROCESS:
+            if not is_exclusive(0):
                 raise
             raise TunerError(
                 f"{device.name} is in exclusive-process mode, and another process holds it: tune from a process that "
                 "has not used the GPU, such as `tuner tune`, or have the mode changed with `nvidia-smi -c DEFAULT`"
             ) from None
         self._peaks: dict[tuple[torch.dtype, bool], tuple[float, float]] = {}
-        self.make_room()
+        self._free_cached_memory()
 
-    def make_room(self) -> None:
+    def make_room(self, most_cached_bytes: int) -> None:
         """Runs between workloads, since torch cannot free cached memory during a capture."""
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > most_cached_bytes:
+            self._free_cached_memory()
+
+    def _free_cached_memory(self) -> None:
         self._start_pool()
         torch.cuda.empty_cache()
         self._neutral_us = median(_queued_us(self._neutral_graph.replay) for _ in range(5)) / _MOST_LAUNCHES
