@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import tuner
-from tuner.compiler import freezing
+from tuner.compiler import attaching
 from tuner.compiler.backend import backend
 from tuner.runtime import weights
 from tuner.runtime.policy import Policy
@@ -91,7 +91,7 @@ def test_a_frozen_graph_is_called_without_its_weights_also_from_another_backend(
 
     plant_panels(linear_of(16))
     model, (x,), counts = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((16, 32)), []
-    for copy_graph in (lambda module: module, freezing._copy_of):
+    for copy_graph in (lambda module: module, attaching.copy_of):
         torch.compiler.reset()
         close(torch.compile(model, backend=partial(around, copy_graph))(x), model(x))
         assert outcomes() == [(linear_of(16), "hit")]

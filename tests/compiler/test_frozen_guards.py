@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
-from tuner.compiler import freezing, module_facts
+from tuner.compiler import attaching, module_facts
 
 
 class Scale(nn.Module):
@@ -45,7 +45,7 @@ def frozen(model, graphs):
 
     def backend(module, inputs):
         graphs.append(None)
-        return freezing.with_weights_attached(lambda module, _: module.forward, module, inputs)
+        return attaching.with_weights_attached(lambda module, _: module.forward, module, inputs)
 
     return torch.compile(model, backend=backend, fullgraph=True)
 

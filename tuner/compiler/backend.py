@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from tuner.compiler import counting, explain, freezing
+from tuner.compiler import counting, explain, freezing, guards
+from tuner.compiler.attaching import with_weights_attached
 from tuner.compiler.epsilons import fix_epsilons
 from tuner.compiler.inductor_pass import apply_plan, passes_in
 from tuner.compiler.left_matmuls import pad_matmuls, reduce_vector_products
 from tuner.compiler.planning import Plan, Planner
 from tuner.compiler.sites import patterns, prepared_graphs
 from tuner.errors import BadInputError
+from tuner.runtime import settings
 from tuner.torch_internals.core import module_of
 from tuner.torch_internals.dynamo import aot_config
 from tuner.torch_internals.inductor import (
@@ -69,7 +71,7 @@ def compile_through(
         return compile_graph(graph_module, *arguments, **keywords)
 
     run = partial(_run_inductor, mark_and_compile, {**config, "freezing": False})
-    return freezing.with_weights_attached(run, module, inputs)
+    return with_weights_attached(run, module, inputs)
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -91,6 +93,7 @@ class _BeforeFreezing(CustomGraphPass):
             run(graph)
         with freezing.marked_constants(module):
             self.plans.append(self.rewrite(module.graph))
+        freezing.mark_static_inputs(module.graph)
 
     def uuid(self) -> str:
         """Inductor's cache key holds the graph that these passes have already made."""
@@ -111,8 +114,8 @@ class Compiler:
             return _run_inductor(partial(_rewrite_and_compile, rewrite), self.config, module, inputs)
         ours = _BeforeFreezing(rewrite, passes_in(_setting(self.config, "joint_custom_post_pass")))
         config = {**self.config, "joint_custom_post_pass": ours}
-        run = partial(_run_inductor, partial(_compile_planned, ours.plans), config)
-        return freezing.with_weights_attached(run, module, inputs)
+        run = partial(_run_inductor, partial(_compile_frozen, ours.plans), config)
+        return with_weights_attached(run, module, inputs)
 
     def _rewrite(self, graph: Graph, pads: bool, reduces: bool) -> Plan:
         plan = self.planner.plan(graph)
@@ -129,6 +132,22 @@ class Compiler:
 def _compile_planned(plans: Sequence[Plan], module: GraphModule, inputs: Sequence[Any], **arguments: Any) -> Any:
     arguments.pop("get_decomp_fn", None)  # our decompositions are done, and their table cannot be part of a cache key
     return counting.counted(compile_fx_inner(module, inputs, **arguments), module, plans)
+
+
+def _compile_frozen(plans: Sequence[Plan], module: GraphModule, inputs: Sequence[Any], **arguments: Any) -> Any:
+    arguments["static_input_idxs"] = freezing.static_inputs(module.graph)
+    freezing.copy_constant_outputs(module.graph)
+    uncached = {} if freezing.make_safe_to_cache(module) else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+    with inductor_config.patch(uncached):
+        return freezing.owning_its_constants(partial(_compile_planned, plans, module, inputs, **arguments))
+
+
+def _following_switches(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A CUDA graph's replay reads no switch, so each setting gets its own compile, and verifying captures none."""
+    if not config.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
+        return config
+    guards.guard_value("tuner_switches_are_unchanged", settings.fingerprint)
+    return {**config, "triton.cudagraphs": not settings.verifying()}
 
 
 def _rewrite_and_compile(
@@ -154,7 +173,7 @@ class _Backend:
         planner = Planner(rest.pop("db", None), rest.pop("borrow", True))
         if not isinstance(planner.borrow, bool):
             raise BadInputError(f"the option borrow must be True or False, not {planner.borrow!r}")
-        return Compiler(planner, inductor_settings(rest.pop("mode", mode), rest))(module, inputs)
+        return Compiler(planner, _following_switches(inductor_settings(rest.pop("mode", mode), rest)))(module, inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

@@ -4,92 +4,29 @@ The matcher runs just before Inductor freezes the graph. It therefore sees plain
 that are not yet expanded. Inductor then folds and packs whatever is left, exactly as it would have.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import compress
 from operator import attrgetter, getitem
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
 
-from tuner.compiler import guards
 from tuner.compiler.matching import CONSTANT, Computed, InFormat, Term, is_constant, nodes_in, value_of
 from tuner.compiler.sites import Subgraph, at_example, mutates, with_ancestors
 from tuner.definitions import Arguments
-from tuner.torch_internals.core import OpOverload, without_autocast, without_dispatch_modes
+from tuner.torch_internals.core import OpOverload, view_of, without_autocast, without_dispatch_modes
 from tuner.torch_internals.dynamo import (
-    PARAMETER_SOURCES,
-    SOURCE,
     MutationType,
     TracingContext,
-    current_tracer,
     fx_graph_cse,
 )
-from tuner.torch_internals.inductor import view_to_reshape
+from tuner.torch_internals.inductor import FROZEN_MARK, PyCodeCache, inductor_config, view_to_reshape
 
-Compile = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
-
-
-def _is_weight(placeholder: Node, value: Any) -> bool:
-    """A parameter, or another tensor of a module. A cache that is passed in stays an input, even if marked static."""
-    source, fake = getattr(placeholder, SOURCE, None), placeholder.meta.get("example_value")
-    if not (source and isinstance(value, Tensor)) or has_free_symbols(fake):
-        return False
-    return isinstance(value, torch.nn.Parameter) or source.guard_source.is_unspecialized_nn_module()
-
-
-def _is_dynamos_own(graph: Graph) -> bool:
-    """Whether Dynamo is about to write the bytecode that fetches this very graph's inputs."""
-    tracer = current_tracer()
-    return tracer is not None and tracer.output.graph is graph
-
-
-def _copy_of(module: GraphModule) -> GraphModule:
-    graph, copies = Graph(), dict[Node, Node]()
-    graph.output(graph.graph_copy(module.graph, copies))
-    for node in module.graph.find_nodes(op="placeholder"):
-        vars(copies[node])[SOURCE] = getattr(node, SOURCE, None)
-    copy = GraphModule(module, graph)
-    copy.meta = dict(module.meta)
-    vars(copy)[PARAMETER_SOURCES] = getattr(module, PARAMETER_SOURCES, {})
-    return copy
-
-
-def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Compiles a graph of Dynamo's with its weights as attributes, which are all that Inductor freezes.
-
-    Dynamo makes them attributes only under Inductor's global switch: it does not look at a backend's options.
-    Its own graph is changed in place, so that it does not fetch the weights on each call.
-    """
-    is_weight = list(map(_is_weight, module.graph.find_nodes(op="placeholder"), inputs))
-    if not any(is_weight):
-        guards.join_module_guards()
-        return compile_module(module, inputs)
-    in_place = _is_dynamos_own(module.graph)
-    module = module if in_place else _copy_of(module)
-    graph, sources = module.graph, {}
-    placeholders = graph.find_nodes(op="placeholder")
-    first_step = next(node for node in graph.nodes if node.op != "placeholder")
-    for node, weight in compress(zip(placeholders, inputs, strict=True), is_weight):
-        name = f"frozen_{node.name}"
-        (module.register_parameter if isinstance(weight, torch.nn.Parameter) else module.register_buffer)(name, weight)
-        with graph.inserting_before(first_step):
-            attribute = graph.get_attr(name)
-        attribute.meta = {key: value for key, value in node.meta.items() if key != "grapharg"}
-        sources[name] = vars(node)[SOURCE]
-        node.replace_all_uses_with(attribute)
-        graph.erase_node(node)
-    vars(module)[PARAMETER_SOURCES] = getattr(module, PARAMETER_SOURCES, {}) | sources
-    module.recompile()
-    guards.guard_by_identity({source: getattr(module, name) for name, source in sources.items()})
-    guards.join_module_guards()
-    stays = [not each for each in is_weight]
-    compiled = compile_module(module, list(compress(inputs, stays)))
-    return compiled if in_place else lambda *arguments: compiled(*compress(arguments, stays))
+_STATIC = "tuner_static"  # marks the placeholder of a tensor that keeps its address, such as a static cache
 
 
 def _frozen_parameters(module: GraphModule) -> dict[Node, Tensor]:
@@ -142,6 +79,66 @@ def marked_constants(module: GraphModule) -> Iterator[None]:
             node.meta.pop(CONSTANT, None)
 
 
+def mark_static_inputs(graph: Graph) -> None:
+    """Freezing forgets which inputs keep their addresses, and a CUDA graph could then not write to a cache."""
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        for position, node in enumerate(graph.find_nodes(op="placeholder")):
+            node.meta[_STATIC] = position in context.fw_metadata.static_input_indices
+
+
+def static_inputs(graph: Graph) -> list[int]:
+    return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node.meta.get(_STATIC)]
+
+
+def _is_view_of_constant(node: Node) -> bool:
+    is_view = node.target is getitem or (isinstance(node.target, OpOverload) and node.target.is_view)
+    return _is_view_of_constant(node.all_input_nodes[0]) if is_view else node.op == "get_attr"
+
+
+def copy_constant_outputs(graph: Graph) -> None:
+    """The caller may write to a result that Inductor has folded. It would remove `aten.clone` here, as needless."""
+    for output in (end := graph.output_node()).all_input_nodes:
+        if _is_view_of_constant(output):
+            with graph.inserting_before(end):
+                copy = graph.call_function(torch.ops.prims.clone.default, (output,))
+            copy.meta = dict(output.meta)
+            end.replace_input_with(output, copy)
+
+
+def make_safe_to_cache(module: GraphModule) -> bool:
+    """Inductor's cache key leaves the values of frozen tensors out. This puts in what the code does depend on.
+
+    That is a scalar's value, and which tensors are one view of the same memory. Returns False if there is more: the
+    templates that Inductor tunes for a CPU keep their own packed copies of weights.
+    """
+    first: dict[Hashable, Node] = {}
+    is_on_cpu = False
+    for node in [node for node in module.graph.nodes if node.op == "get_attr"]:
+        if isinstance(tensor := attrgetter(node.target)(module), Tensor) and tensor.layout == torch.strided:
+            is_on_cpu |= tensor.is_cpu
+            if tensor.ndim == 0:
+                vars(tensor).pop(FROZEN_MARK, None)
+            if (earlier := first.setdefault(view_of(tensor), node)) is not node:
+                node.replace_all_uses_with(earlier)
+                module.graph.erase_node(node)
+    module.recompile()
+    return not (is_on_cpu and (inductor_config.max_autotune or inductor_config.max_autotune_gemm))
+
+
+def _drop_tensors(namespace: dict[str, Any]) -> None:
+    namespace.update({name: None for name, value in namespace.items() if isinstance(value, Tensor)})
+
+
+def owning_its_constants(compile_graph: Callable[[], Any]) -> Any:
+    """Inductor keeps each module that it generates, with its constants. These are freed with the compiled graph."""
+    known = len(PyCodeCache.modules)
+    compiled = compile_graph()
+    for generated in PyCodeCache.modules[known:]:
+        if any(isinstance(value, Tensor) for value in vars(generated).values()):
+            weakref.finalize(compiled, _drop_tensors, vars(generated))
+    return compiled
+
+
 @contextmanager
 def real_tensors() -> Iterator[None]:
     """Operators really run, although a compile is under way."""
@@ -159,7 +156,8 @@ class Recipe:
         for node in sorted(with_ancestors(nodes_in(term))):
             if isinstance(weight := node.meta[CONSTANT], Tensor):
                 copies[node] = steps.placeholder(node.name)
-                self._weights[copies[node]] = weight
+                with real_tensors():  # the model may give its weight other memory, while other graphs share this recipe
+                    self._weights[copies[node]] = weight.detach()
             else:
                 arguments, keywords = map_arg((node.args, node.kwargs), copies.__getitem__)
                 copies[node] = steps.create_node("call_function", node.target, arguments, keywords)
@@ -181,9 +179,13 @@ class Recipe:
     def weight_addresses(self) -> tuple[int, ...]:
         return tuple(weight.untyped_storage().data_ptr() for weight in self._weights.values())
 
+    @property
+    def weight_views(self) -> Hashable:
+        return tuple(map(view_of, self._weights.values()))
+
     def __call__(self) -> Tensor:
         with real_tensors():
-            values: dict[Node, Any] = {node: weight.detach() for node, weight in self._weights.items()}
+            values: dict[Node, Any] = dict(self._weights)
             for step in self._steps:
                 arguments, keywords = map_arg((step.args, step.kwargs), values.__getitem__)
                 values[step] = step.target(*arguments, **keywords)

@@ -1,11 +1,12 @@
-"""Makes Dynamo's guards of a frozen graph quick. They still notice all that they did.
+"""Makes Dynamo's guards of a frozen graph quick, and makes them notice a change of its weights too.
 
 Dynamo checks each setting of each module on every call. That is thousands of scattered reads, and for a small model a
 fifth of the call.
 """
 
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from inspect import getattr_static
 from operator import is_
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from tuner.compiler import watching
 from tuner.compiler.module_facts import MISSING, Fact, FactCheck, Path, item_of
 from tuner.torch_internals.core import is_traceable_wrapper_subclass
 from tuner.torch_internals.dynamo import (
@@ -30,16 +32,67 @@ from tuner.torch_internals.dynamo import (
 _ATTRIBUTES = (sources.AttrSource, sources.UnspecializedParamBufferSource)
 _ITEMS = (sources.DictGetItemSource, sources.GetItemSource)
 _VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH")
+_dropped_while_running: list[object] = []  # guards that are kept until the next compile
 
 
 def _is_within(source: Source, owners: Collection[Source]) -> bool:
     return source in owners or (isinstance(source, ChainedSource) and _is_within(source.base, owners))
 
 
-def guard_by_identity(weights: Mapping[Source, Tensor]) -> None:
-    """Another instance of the class has other weights, so each weight's identity is checked.
+def _add_check(builder: GuardBuilder, name: str, check: Callable[..., bool], argument: str = "") -> None:
+    """`name` is what TORCH_LOGS=recompiles shows when the check fails."""
+    code, manager_of = f"{name}({argument})", weakref.ref(builder.guard_manager)
 
-    Its sizes need no check, which is far slower. A quantised weight would even be taken apart in Python on every call.
+    def run(*values: Any) -> bool:
+        """Dynamo frees a graph's guards when one of its weights is freed, which may happen while they run."""
+        manager: Any = manager_of()
+        was_in_use = manager.cache_entry is not None
+        holds = check(*values)
+        if was_in_use and manager.cache_entry is None:
+            _dropped_while_running.append(manager)
+        return holds
+
+    _dropped_while_running.clear()
+    builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars={name: run})
+
+
+def _with_counters(builder: GuardBuilder, source: Any) -> list[Tensor]:
+    """A batch norm that trains does not count its writes to the running statistics, but it does count its batches."""
+    is_statistic = getattr(source, "index", None) in ("running_mean", "running_var")
+    batches = builder.get(source.base).get("num_batches_tracked") if is_statistic else None
+    return [tensor for tensor in (builder.get(source), batches) if tensor is not None]
+
+
+def _unchanged_weights(builder: GuardBuilder, _: Guard, weights: Sequence[Source]) -> None:
+    whole, parts = watching.watch([_with_counters(builder, source) for source in weights])
+    for part in parts:
+        builder.id_ref(part, "a frozen weight's value")  # so that Dynamo frees the graph, with its packed weights
+    _add_check(builder, "frozen_weights_are_unchanged", whole)
+
+
+def guard_value(name: str, read: Callable[[], object]) -> None:
+    """Has the frame that Dynamo is compiling, if there is one, compiled again whenever `read` gives another value."""
+
+    def add(builder: GuardBuilder, _: Guard) -> None:
+        _add_check(builder, name, lambda: read() == expected)
+
+    if current_tracer():
+        expected = read()
+        install_guard(sources.GlobalStateSource().make_guard(add))
+
+
+def guard_geometry(tensors: Iterable[Source]) -> None:
+    """For tensors that Dynamo checks only by their identity, which a conversion does not change."""
+    guards = TracingContext.get().guards_context.dynamo_guards
+    checked = {guard.originating_source for guard in guards if guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH}
+    for source in set(tensors) - checked:
+        install_guard(source.make_guard(GuardBuilder.TENSOR_MATCH))
+
+
+def guard_weights(weights: Mapping[Source, Tensor]) -> None:
+    """Checks each weight's identity, since another instance has others, and that none has been written.
+
+    Its sizes then need no check, which is far slower: a quantised weight would be taken apart in Python on every call.
     """
     guards = TracingContext.get().guards_context.dynamo_guards
     wrappers = {source for source, weight in weights.items() if is_traceable_wrapper_subclass(weight)}
@@ -49,6 +102,7 @@ def guard_by_identity(weights: Mapping[Source, Tensor]) -> None:
             guards.inner.discard(guard)
     for source in weights:
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+    install_guard(sources.GlobalStateSource().make_guard(partial(_unchanged_weights, weights=list(weights))))
 
 
 class _Place(NamedTuple):
@@ -136,9 +190,7 @@ def _module_facts(builder: GuardBuilder, guard: Guard, facts: Sequence[Fact]) ->
     for (path,) in (fact.paths for fact in facts if fact.function is id):
         # Dynamo then drops the graph when the object is freed, before another can get its address.
         builder.id_ref(reduce(item_of, path, root), f"{guard.name} at {path}")
-    code = f"modules_and_weights_are_unchanged({builder.arg_ref(guard)})"
-    check: dict[str, object] = {"modules_and_weights_are_unchanged": FactCheck(root, facts)}
-    builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars=check)
+    _add_check(builder, "modules_and_weights_are_unchanged", FactCheck(root, facts), builder.arg_ref(guard))
 
 
 def join_module_guards() -> None:

@@ -90,7 +90,7 @@ class _Constants:
 
 
 def _identity(recipe: Recipe, value: Tensor) -> Hashable:
-    return recipe.weight_addresses, weights.digest(value)
+    return recipe.weight_views, weights.digest(value)
 
 
 def _shared_copy(recipe: Recipe, value: Tensor) -> Tensor:

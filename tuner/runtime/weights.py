@@ -27,11 +27,14 @@ def shared(key: Hashable, make: Recipe) -> Tensor:
 
 
 def keep_recipes(prepared: Tensor, recipes: Mapping[int, Recipe]) -> None:
-    """A graph holds only prepared weights. The recipes give the plain ones back, should torch have to run after all."""
+    """A graph holds only prepared weights. The recipes give the plain ones back, should torch have to run after all.
+
+    The newest recipes hold, because a weight that an older one reads may have been written since.
+    """
     address = prepared.data_ptr()
     if address not in _recipes:
         weakref.finalize(prepared, _recipes.pop, address, None)
-    _recipes[address] = {position: cache(recipe) for position, recipe in recipes.items()} | _recipes.get(address, {})
+    _recipes[address] = _recipes.get(address, {}) | {position: cache(recipe) for position, recipe in recipes.items()}
 
 
 def original(prepared: Tensor, position: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Private names of torch's tensors, dispatcher and devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -68,6 +68,11 @@ def name_of(target: Any) -> str:
 
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
+
+
+def view_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for dense tensors that are the same elements of the same memory."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:

@@ -1,0 +1,77 @@
+"""Decides which of a model's tensors stay frozen, by how they have changed since they last were.
+
+A graph is dropped when one of its frozen tensors changes, and the next call compiles it again.
+"""
+
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from tuner.runtime import settings
+from tuner.torch_internals.core import is_fake, without_dispatch_modes
+from tuner.torch_internals.dynamo import on_reset
+from tuner.torch_internals.writes import Witness
+
+_MOST_RELOADS = 2  # each costs a compile, and Dynamo allows a function only eight
+
+
+@dataclass
+class _History:
+    witness: Witness | None = None  # of the value that graphs have frozen
+    reloads: int = 0
+    is_state: bool = False
+
+
+_histories: dict[int, _History] = {}  # by the id of a tensor
+
+
+def _history(tensor: Tensor) -> _History:
+    if id(tensor) not in _histories:
+        _histories[id(tensor)] = _History()
+        weakref.finalize(tensor, _histories.pop, id(tensor), None)
+    return _histories[id(tensor)]
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """The tensors of a model that has no weights, or whose weights Inductor has discarded, are not."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def _note_changes(weights: Sequence[Tensor]) -> None:
+    """Buffers that changed while no parameter did are state. Any other change is a reload of the model."""
+    changed = [weight for weight in weights if (witness := _history(weight).witness) and not witness()]
+    is_reload = any(isinstance(weight, nn.Parameter) for weight in changed)
+    for history in map(_history, changed):
+        history.witness, history.is_state = None, not is_reload
+    for history in map(_history, weights if changed else ()):
+        history.reloads += is_reload
+
+
+def can_freeze(weights: Sequence[Tensor]) -> list[bool]:
+    """For each parameter or buffer of a graph that is about to be compiled. The others are read on each call."""
+    on_reset(_histories, _histories.clear)
+    _note_changes(weights)
+    if any(_history(weight).reloads > _MOST_RELOADS for weight in weights):
+        advice = "call torch.compiler.reset() after a change to freeze them again"
+        settings.warn_once("reloads", f"a frozen model's weights keep changing, so they are no longer frozen: {advice}")
+        return [False] * len(weights)
+    uncounted = [_is_real(weight) and weight.is_inference() for weight in weights]
+    if any(isinstance(weight, nn.Parameter) and lacks for weight, lacks in zip(weights, uncounted, strict=True)):
+        cause = "torch does not count the writes to weights that were made under torch.inference_mode()"
+        settings.warn_once("inference", f"{cause}, so they are not frozen: load the model outside it")
+    return [not (lacks or _history(weight).is_state) for weight, lacks in zip(weights, uncounted, strict=True)]
+
+
+def watch(groups: Collection[Sequence[Tensor]]) -> tuple[Witness, list[Witness]]:
+    """Each group is a frozen tensor, followed by any whose change implies that it has changed too.
+
+    Returns a witness of them all, and one of each group, which is freed once a later compile finds the group changed.
+    """
+    groups = [group for group in groups if all(map(_is_real, group))]
+    with without_dispatch_modes():
+        for group in groups:
+            _history(group[0]).witness = _history(group[0]).witness or Witness(group)
+        whole = Witness(tensor for group in groups for tensor in group)
+    return whole, [witness for group in groups if (witness := _history(group[0]).witness)]

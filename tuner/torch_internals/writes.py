@@ -1,0 +1,164 @@
+"""Tells whether tensors have been written, without a call into torch for each.
+
+Torch counts the writes to a tensor in its version. The alias that `tensor.data` gives has a version of its own, which
+is thrown away with it, so `.data` is intercepted for the tensors that are watched.
+"""
+
+import ctypes
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cache
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C import TensorBase
+from torch._dynamo.eval_frame import skip_code
+from torch.autograd.graph import increment_version
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tuner.torch_internals.core import intercepted, is_traceable_wrapper_subclass, storage_id, view_of
+
+_WORD = 4  # bytes
+_DATA: Any = vars(TensorBase)["data"]
+# The process's memory as an array that starts at the second word, since NumPy refuses address 0.
+_take_words = np.frombuffer((ctypes.c_uint32 * (1 << 56)).from_address(_WORD), np.uint32).take
+_counters: dict[int, Tensor] = {}  # by the id of a watched tensor: an empty one, whose version its `.data` shares
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether it has been written since it was made. Dynamo's fake tensors show in this way what a graph writes."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def _pointers(address: int, count: int) -> list[int]:
+    return list((ctypes.c_size_t * count).from_address(address))
+
+
+@cache
+def _layout() -> tuple[int, int, int]:
+    """Offsets, found by experiment: of a tensor's version counter, the version in that, and a storage's memory."""
+    with torch.inference_mode(False):
+        tensor = torch.ones(1, device="cpu")
+        own, sharing, apart = (_pointers(each._cdata, 8) for each in [tensor, tensor.detach(), _DATA.__get__(tensor)])
+        (counter,) = (at for at in range(8) if own[at] == sharing[at] != apart[at])
+        for _ in range(77):
+            increment_version(tensor)
+    version = list((ctypes.c_uint32 * 6).from_address(own[counter])).index(tensor._version)
+    memory = _pointers(storage_id(tensor.untyped_storage()), 4).index(tensor.data_ptr())
+    return 8 * counter, _WORD * version, 8 * memory
+
+
+def _version_address(tensor: Tensor) -> int:
+    counter, version, _ = _layout()
+    return _pointers(tensor._cdata + counter, 1)[0] + version
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _is_same_view(tensor: Tensor, other: Tensor) -> bool:
+    """As when a model is converted to the type that it already has."""
+    return other is tensor or (_is_plain(tensor) and _is_plain(other) and view_of(tensor) == view_of(other))
+
+
+class _Data:
+    """Stands in for `Tensor.data`, and behaves as it does."""
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None or (counter := _counters.get(id(tensor))) is None:
+            return _DATA.__get__(tensor, owner)
+        if intercepted() or not _is_plain(tensor):
+            return tensor.detach()  # which shares the tensor's own version
+        _DATA.__set__(alias := counter.detach(), _DATA.__get__(tensor))
+        return alias
+
+    def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        if (counter := _counters.get(id(tensor))) is not None and not _is_same_view(tensor, value):
+            increment_version(counter)
+        _DATA.__set__(tensor, value)
+
+    def __eq__(self, other: object) -> bool:
+        """Dynamo compares the two, to learn whether a subclass has overridden `data`."""
+        return other is self or other is _DATA
+
+    def __hash__(self) -> int:
+        return hash(_DATA)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Torch's fused optimisers do not count their writes."""
+    if not torch.compiler.is_compiling():
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        increment_version([_counters[id(w)] for w in weights if id(w) in _counters and w.grad is not None])
+
+
+@cache
+def _intercept() -> None:
+    for method in (_Data.__get__, _Data.__set__, _is_same_view, _is_plain, view_of):
+        skip_code(method.__code__)  # Dynamo would compile them where a model that it runs uses `.data`
+    Tensor.data = _Data()  # type: ignore[assignment]
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _counter_of(tensor: Tensor) -> Tensor:
+    _intercept()
+    if id(tensor) not in _counters:
+        with torch.inference_mode(False):
+            _counters[id(tensor)] = torch.empty(0, device="cpu")
+        weakref.finalize(tensor, _counters.pop, id(tensor))
+    return _counters[id(tensor)]
+
+
+def _sampled_addresses(tensor: Tensor) -> Iterator[int]:
+    """Of its first, middle and last elements."""
+    for halves in (0, 1, 2) if tensor.is_cpu and tensor.numel() else ():
+        steps = ((size - 1) * halves // 2 * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        yield tensor.data_ptr() + sum(steps) * tensor.element_size()
+
+
+def _indices(addresses: Iterable[int]) -> np.ndarray:
+    return np.fromiter(addresses, np.intp) // _WORD - 1
+
+
+class Witness:
+    """The words of memory that change when some tensors do. It keeps that memory alive, but not the tensors.
+
+    They are each tensor's versions and its storage's address. On a CPU they include a few of its values, which show
+    most writes that bypass torch.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._owners: list[Tensor] = []
+        self._headers: list[int] = []
+        self._samples: list[int] = []
+        self._parts: list[tuple[dict[str, Any], str, Tensor]] = []  # of a quantised weight, which may be given others
+        for tensor in tensors:
+            self._add(tensor)
+        self._at_headers, self._at_samples = _indices(self._headers), _indices(self._samples)
+        self._expected = _take_words(self._at_headers).tobytes(), _take_words(self._at_samples).tobytes()
+        self._dicts, self._names, self._held = ([part[at] for part in self._parts] for at in range(3))
+
+    def _add(self, tensor: Tensor) -> None:
+        self._owners += [alias := tensor.detach(), counter := _counter_of(tensor)]
+        self._headers += [_version_address(each) for each in (alias, counter) if not each.is_inference()]
+        if is_traceable_wrapper_subclass(tensor):
+            for name in tensor.__tensor_flatten__()[0]:
+                self._add(part := getattr(tensor, name))
+                self._parts += [(vars(tensor), name, part)] * (name in vars(tensor))
+        elif _is_plain(alias):
+            memory = storage_id(alias.untyped_storage()) + _layout()[2]
+            self._headers += [memory, memory + _WORD]
+            self._samples += _sampled_addresses(alias)
+
+    def __call__(self) -> bool:
+        """Whether all are unchanged. Values are read only once their memory is known to be where it was."""
+        headers, samples = self._expected
+        return (
+            _take_words(self._at_headers).tobytes() == headers
+            and _take_words(self._at_samples).tobytes() == samples
+            and all(map(is_, map(dict.get, self._dicts, self._names), self._held))
+        )
