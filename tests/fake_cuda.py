@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate
 from torch.nn import functional as F
 
-from tuner.compiler.backend import compile_through
+from tuner.compiler.compiling import compile_through
 from tuner.compiler.freezing import mark_constants
 from tuner.compiler.sites import prepared_graphs
 

@@ -8,7 +8,7 @@ from functorch.compile import make_boxed_func
 from torch._inductor.utils import run_and_get_code
 from torch.fx import Interpreter
 
-from tuner.compiler.backend import compile_through
+from tuner.compiler.compiling import compile_through
 from tuner.compiler.lowering import PLANNED
 from tuner.compiler.sites import prepared_graphs
 from tuner.runtime.site import site

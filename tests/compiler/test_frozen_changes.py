@@ -17,7 +17,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import tuner
-from tuner.compiler import backend, freezing
+from tuner.compiler import attaching, freezing
 from tuner.runtime import weights
 
 pytestmark = pytest.mark.slow
@@ -121,7 +121,7 @@ def folded():
         return module.forward
 
     return lambda model: torch.compile(
-        model, backend=lambda *graph: backend.with_weights_attached(compile_copy, *graph)
+        model, backend=lambda *graph: attaching.with_weights_attached(compile_copy, *graph)
     )
 
 

@@ -101,7 +101,7 @@ def test_tune_model_traces_once_and_vetoes_a_record_for_the_model_that_it_slows(
 @pytest.mark.slow
 def test_without_verifying_nothing_is_compiled_or_timed(db, monkeypatch):
     monkeypatch.setattr("tuner.models.tuning.tune", plant_instead_of_tuning)
-    monkeypatch.setattr("tuner.compiler.backend.compile_fx_inner", None)
+    monkeypatch.setattr("tuner.compiler.compiling.compile_fx_inner", None)
     options = {"freezing": True, "db": db}
     result = tuner.tune_model(torch.nn.Linear(8, 8).eval(), tensors((16, 8)), options=options, verify=False)
     assert ("frozen=true" in result.records[0].workload, result.vetoes, math.isnan(result.speedup)) == (True, {}, True)

@@ -96,6 +96,7 @@ def _detached(module: GraphModule, state: Mapping[str, _Read]) -> GraphModule:
     return copy_of(module)  # which takes only the attributes that are still read
 
 
+@guards.restored_on_failure()
 def with_weights_attached(compile_module: Compile, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Compiles a graph of Dynamo's, with guards that fail as soon as one of its frozen weights changes.
 

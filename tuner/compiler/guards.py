@@ -6,18 +6,20 @@ fifth of the call.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from inspect import getattr_static
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from tuner.compiler import watching
 from tuner.compiler.module_facts import MISSING, Fact, FactCheck, Path, item_of
-from tuner.torch_internals.core import is_traceable_wrapper_subclass
+from tuner.torch_internals.core import is_traceable_wrapper_subclass, without_dispatch_modes
 from tuner.torch_internals.dynamo import (
     ChainedSource,
     Guard,
@@ -28,6 +30,7 @@ from tuner.torch_internals.dynamo import (
     install_guard,
     sources,
 )
+from tuner.torch_internals.writes import Witness
 
 _ATTRIBUTES = (sources.AttrSource, sources.UnspecializedParamBufferSource)
 _ITEMS = (sources.DictGetItemSource, sources.GetItemSource)
@@ -37,6 +40,26 @@ _dropped_while_running: list[object] = []  # guards that are kept until the next
 
 def _is_within(source: Source, owners: Collection[Source]) -> bool:
     return source in owners or (isinstance(source, ChainedSource) and _is_within(source.base, owners))
+
+
+def require_builder() -> None:
+    """Raises now if our guards could not be built. Dynamo builds them too late for plain Inductor to take over."""
+    attrgetter("get", "arg_ref", "add_python_lambda_leaf_guard_to_root")(GuardBuilder)
+    with without_dispatch_modes():
+        Witness([torch.ones(1, device="cpu")])
+
+
+@contextmanager
+def restored_on_failure() -> Iterator[None]:
+    """Leaves Dynamo's own guards for whatever compiles the graph in our place."""
+    guards = TracingContext.get().guards_context.dynamo_guards.inner if current_tracer() else set()
+    before = list(guards)
+    try:
+        yield
+    except Exception:
+        guards.clear()
+        guards.update(before)
+        raise
 
 
 def _add_check(builder: GuardBuilder, name: str, check: Callable[..., bool], argument: str = "") -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.device import Device
-from tuner.compiler.backend import inductor_settings
+from tuner.compiler.compiling import inductor_settings
 from tuner.compiler.symbolic import SymbolicWorkload
 from tuner.errors import BadInputError, TunerWarning
 from tuner.models.example import Model, running

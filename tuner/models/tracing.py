@@ -12,7 +12,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
-from tuner.compiler.backend import compile_through
+from tuner.compiler.compiling import compile_through
 from tuner.compiler.covering import worth_tuning
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from tuner.backends import Sampler
-from tuner.compiler.backend import Compiler
+from tuner.compiler.compiling import Compiler
 from tuner.compiler.planning import Plan, Planner
 from tuner.models.example import Model
 from tuner.models.moves import served_races

@@ -1,6 +1,5 @@
 """Private names of Inductor."""
 
-from torch import _TorchCompileInductorWrapper as InductorBackend
 from torch._inductor import CompiledArtifact, decomposition, ir, lowering, standalone_compile
 from torch._inductor import compile as compile_graph
 from torch._inductor import config as inductor_config
