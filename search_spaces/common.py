@@ -10,11 +10,10 @@ from tuner.workloads.workload import Workload
 # In a checkout the folder is at the top, with no __init__.py: it would shadow the `kernels` that transformers imports.
 _INSTALLED_KERNELS = Path(__file__).with_name("kernels")
 KERNELS = _INSTALLED_KERNELS if _INSTALLED_KERNELS.is_dir() else Path(__file__).parent.with_name("kernels")
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")  # every template has these
-ALL_ACTIVATIONS = (*ACTIVATIONS, "relu6")  # kernels number them in this order
+ALL_ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "relu6")  # kernels number them in this order
 EPILOGUE_FIELDS = (
     fields.flag("bias"),
-    fields.choice("activation", *ALL_ACTIVATIONS, extension=("relu6",)),
+    fields.choice("activation", *ALL_ACTIVATIONS),
     fields.flag("residual", extension=True),
 )
 NORMS = ("none", "rms", "rms_1p")  # the last multiplies by 1 + gain. Kernels number them in this order

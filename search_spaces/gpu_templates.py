@@ -6,7 +6,7 @@ from tuner.backends.cuda.triton_source import ALIGNMENT_BYTES
 from tuner.definitions import Template
 
 _16_BIT = ("bfloat16", "float16")
-_MATMUL_EXTENSIONS = ("residual", "gated", "weights", "inputs", "relu6")
+_MATMUL_EXTENSIONS = ("residual", "gated", "weights", "inputs", "scaling")
 
 
 def _triton_template(name: str, operator: str, module: str, summary: str, extensions: tuple[str, ...] = ()) -> Template:
@@ -23,7 +23,7 @@ TEMPLATES = (
         "matmul.hopper.template",
         "TMA and wgmma, persistent, with multicast and split-k; every epilogue, float8 and int8; 16-byte rows; sm_90",
         alignment_bytes=hopper.ALIGNMENT_BYTES,
-        extensions=(*_MATMUL_EXTENSIONS, "block"),
+        extensions=_MATMUL_EXTENSIONS,
     ),
     built_in_template(
         "portable_matmul",
@@ -32,7 +32,7 @@ TEMPLATES = (
         (*_16_BIT, "float32"),
         "matmul.portable.template",
         "mma.sync and cp.async; any size and alignment, split-k, float32 as TF32; sm_80 and newer",
-        extensions=("residual", "relu6"),
+        extensions=("residual",),
     ),
     built_in_template(
         "streaming_matmul",
@@ -42,7 +42,7 @@ TEMPLATES = (
         "matmul.streaming.template",
         "up to 16 rows; streams 16-bit, int8, float8 or int4 weights; a norm, and every epilogue; sm_80 and newer",
         alignment_bytes=portable.VECTOR_BYTES,
-        extensions=("residual", "gated", "weights", "relu6", "norm", "n2", "n3", "float32_scales"),
+        extensions=("residual", "gated", "weights", "norm", "n2", "n3", "float32_scales"),
     ),
     built_in_template(
         "streaming_attention",
@@ -60,7 +60,7 @@ TEMPLATES = (
         "conv2d.hopper.template",
         "implicit matmul with im2col TMA and wgmma; channels in eights; sm_90",
         alignment_bytes=hopper.ALIGNMENT_BYTES,
-        extensions=("residual", "relu6", "end_padding"),
+        extensions=("residual", "end_padding"),
     ),
     built_in_template(
         "hopper_stem",
@@ -70,7 +70,7 @@ TEMPLATES = (
         "conv2d.hopper.stem",
         "a first layer: up to 8 channels and 128 filters, with windows read in place from shared memory; sm_90",
         alignment_bytes=hopper.ALIGNMENT_BYTES,
-        extensions=("relu6", "end_padding"),
+        extensions=("end_padding",),
     ),
     built_in_template(
         "hopper_patches",
@@ -80,7 +80,6 @@ TEMPLATES = (
         "conv2d.hopper.patches",
         "a patch embedding: windows that do not overlap are copied into rows for the Hopper matmul; sm_90",
         alignment_bytes=hopper.ALIGNMENT_BYTES,
-        extensions=("relu6",),
     ),
     built_in_template(
         "portable_conv2d",
@@ -89,7 +88,7 @@ TEMPLATES = (
         _16_BIT,
         "conv2d.portable.template",
         "implicit matmul with mma.sync and cp.async; any channel count, stems too; sm_80 and newer",
-        extensions=("residual", "relu6", "end_padding"),
+        extensions=("residual", "end_padding"),
     ),
     built_in_template(
         "hopper_attention",

@@ -25,13 +25,12 @@ class Field:
 
     A callable default is computed from the fields before it, and from those that were stated.
     An extension changes what a kernel computes, so only templates that list it take workloads that set it.
-    Where only some values of a field are new, `extension` lists those, and so do the templates.
     """
 
     name: str
     read: Callable[[str], Any] = str
     default: Any = None
-    extension: bool | tuple[str, ...] = False
+    extension: bool = False
 
     def default_given(self, earlier: Mapping[str, Any]) -> Any:
         return self.default(earlier) if callable(self.default) else self.default
@@ -94,7 +93,7 @@ def flag(name: str, extension: bool = False) -> Field:
     return Field(name, read_flag, False, extension)
 
 
-def choice(name: str, *options: str, extension: bool | tuple[str, ...] = False) -> Field:
+def choice(name: str, *options: str, extension: bool = False) -> Field:
     """The first option is the default."""
 
     def read(text: str) -> str:

@@ -8,7 +8,7 @@ from tuner import fields
 from tuner.definitions import Operator, lazy
 from tuner.workloads.workload import Workload
 
-_EXTENSIONS = ("residual", "relu6", "end_padding")
+_EXTENSIONS = ("residual", "end_padding")
 _CPU_SUMMARIES = {
     "winograd": "3x3 windows of stride 1, with 2.25 or 4 times fewer multiplications",
     "direct": "implicit matmul: any window, stride, padding and dilation",

@@ -20,18 +20,21 @@ SCALE_BLOCK = 128  # with scaling=block, a scale covers this many elements of k,
 
 
 def _cpu_template(name: str, summary: str, *extensions: str) -> Template:
-    every = ("residual", "relu6", "weights", "float32_scales", *extensions)
+    every = ("residual", "weights", "float32_scales", *extensions)
     return built_in_template(
         f"cpu_{name}", "matmul", "cpu", FLOAT_TYPES, f"matmul.cpu.{name}", summary, extensions=every
     )
 
 
 _FUSIONS = ("gated", "norm", "n2", "n3")
+_QUANTISED = ("inputs", "scaling")
 _CPU_TEMPLATES = (
-    _cpu_template("dots", "few rows, layout nt: dot products over weights that are read in place", *_FUSIONS, "inputs"),
+    _cpu_template(
+        "dots", "few rows, layout nt: dot products over weights that are read in place", *_FUSIONS, *_QUANTISED
+    ),
     _cpu_template("int4", "few rows, int4 weights that are unpacked in registers", *_FUSIONS),
     _cpu_template("sweep", "few rows, layouts nn and tn: one sweep over weights that are read in place"),
-    _cpu_template("tiled", "register tiles and cache blocks, with A or B packed", *_FUSIONS, "inputs"),
+    _cpu_template("tiled", "register tiles and cache blocks, with A or B packed", *_FUSIONS, *_QUANTISED),
 )
 
 
@@ -112,7 +115,7 @@ OPERATORS = [
             fields.Field("group", _read_group, INT4_GROUPS[0]),
             fields.flag("float32_scales", extension=True),
             fields.operand_type("inputs"),
-            fields.choice("scaling", "row", "tensor", "block", extension=("block",)),
+            fields.choice("scaling", "row", "tensor", "block", extension=True),
             fields.flag("fast_accum"),
             FROZEN,
             fields.DTYPE,

@@ -12,7 +12,7 @@ from host.devices import A100, H100
 from host.harness import HOST_INDEX, load_on_host
 from host.mock_driver import context_of, mock_driver
 
-from search_spaces.common import ACTIVATIONS, KERNELS
+from search_spaces.common import ALL_ACTIVATIONS, KERNELS
 from search_spaces.epilogue import ACTIVATE
 from tuner.backends import cuda
 from tuner.backends.cuda.context import on_device
@@ -187,7 +187,7 @@ def check_activations(module, torch_device):
     x = torch.cat([torch.linspace(-12, 12, 1016), special]).to(torch_device)
     out = x.new_empty(len(x), 8)
     module.launcher("activate_all", len(x) // 32, 32, [POINTER, POINTER])(x, out)
-    for column, name in enumerate(ACTIVATIONS):
+    for column, name in enumerate(ALL_ACTIVATIONS[:5]):
         expected = ACTIVATE[name](x.double()).float()
         expected[x == torch.inf] = torch.inf  # as on a GPU; some of torch's CPU kernels give NaN
         torch.testing.assert_close(out[:, column], expected, rtol=1e-6, atol=1e-6, equal_nan=True)

@@ -9,7 +9,7 @@ from host.devices import A100
 from host.harness import fault_in_build
 from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid
 
-from search_spaces.common import ACTIVATIONS
+from search_spaces.common import ALL_ACTIVATIONS
 from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
 from search_spaces.portable import Divisor
 
@@ -38,7 +38,7 @@ def matmul_arguments(bench, workload):
 def test_random_matmuls(torch_device, seed):
     generator, bench = random.Random(seed), Bench(MATMUL, torch_device)
     dtype = ("bfloat16", "float16", "float32")[seed % 3]
-    layout, activation = LAYOUTS[seed % 4], ACTIVATIONS[(seed + 1) % len(ACTIVATIONS)]
+    layout, activation = LAYOUTS[seed % 4], ALL_ACTIVATIONS[(seed + 1) % len(ALL_ACTIVATIONS)]
     large = cuda_workload("matmul", m=200, n=200, k=2048, layout=layout, activation=activation, **typed(dtype))
     schedule = bench.draw(large, generator, lambda s: s["tile_m"] * s["tile_n"] <= 128 * 128)
     tile_m, tile_n, tile_k, stages = (schedule[name] for name in ("tile_m", "tile_n", "tile_k", "stages"))
@@ -102,7 +102,7 @@ def test_random_convolutions(torch_device, seed):
     channel_counts = [(1, 3, 4), (19, 8, 72)][seed % 2]
     fixed = {
         "filters": (40, 13, 72)[seed % 3],
-        "activation": ACTIVATIONS[seed % 5],
+        "activation": ALL_ACTIVATIONS[seed % len(ALL_ACTIVATIONS)],
         "dtype": ("bfloat16", "float16")[seed % 2],
     }
     large = cuda_workload("conv2d", batch=1, channels=channel_counts[-1], height=30, width=30, window=7, **fixed)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from host.devices import H100
 
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.definitions import Template, lazy, prepared
@@ -55,16 +56,16 @@ def test_a_built_in_template_finds_its_kernel_and_its_shared_code():
         ("bias=true", True),
         ("frozen=true", True),
         ("residual=true", False),
-        ("activation=relu6", False),
+        ("activation=relu6", True),
         ("weights=int8", False),
     ],
 )
 def test_a_template_that_lists_no_extension_is_offered_no_workload_that_sets_one(monkeypatch, fields, offered):
-    class Released:
+    class Plain:
         def declines(workload, device):
             return None
 
-    template = Template("theirs", "matmul", "cpu", ("float32",), lambda: Released, ())
+    template = Template("theirs", "matmul", "cpu", ("float32",), lambda: Plain, ())
     monkeypatch.setattr(registry, "templates", lambda operator: {"theirs": template})
     workload = parse_workload(f"matmul:m=2,n=16,k=32,{fields}")
     assert usable_templates(workload, cpu_device()) == [template] * offered
@@ -104,6 +105,12 @@ def test_new_fields_are_described_back_and_every_baseline_agrees_with_the_refere
     for call in problem.baselines(workload).values():
         [output], [expected] = call(*prepared(call, arguments)), problem.reference(*arguments)
         torch.testing.assert_close(output.double(), expected.double(), rtol=tolerance, atol=tolerance)
+
+
+def test_only_a_template_that_can_scale_by_blocks_is_offered_them():
+    text = "matmul:m=256,n=256,k=256,weights=float8,inputs=float8,scaling="
+    by_tensor, by_block = (usable_templates(parse_workload(text + kind, "cuda"), H100) for kind in ("tensor", "block"))
+    assert [each.name for each in by_block] == ["hopper_matmul"] and len(by_tensor) > 1
 
 
 def test_an_operands_type_follows_the_dtype_unless_it_is_set():

@@ -76,28 +76,32 @@ class Program:
             self._handles.setdefault(device_index, opened)
         return self._handles[device_index]
 
-    def run(self, device_index: int, addresses: Sequence[int], scratch: int = 0) -> None:
-        """Takes the addresses of the inputs and then the outputs. A GPU runs it in torch's current stream."""
+    def run(self, device_index: int, addresses: Sequence[int], scratch: int = 0) -> bool:
+        """Takes the addresses of the inputs and then the outputs. A GPU runs it in torch's current stream.
+
+        Returns False, having run nothing, if an address is not aligned as `alignments` asks.
+        """
         handle = self._handles.get(device_index) or self.handle(device_index)
         stream = settled = waits = 0
         if self.device_kind != "cpu":
-            stream, waits, known = current_stream(device_index), overlap.next_waits, overlap.settled_addresses
-            if waits:
-                overlap.next_waits = False
-            if known:
+            stream, waits = current_stream(device_index), overlap.next_waits
+            if known := overlap.settled_addresses:
                 settled = sum(1 << index for index, address in enumerate(addresses[:64]) if address in known)
         if status := self._run(handle, self._pack(*addresses), scratch, stream, settled, waits):
+            if status == executor.MISALIGNED:
+                return False
             executor.check(status)
+        if waits:
+            overlap.next_waits = False
+        return True
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         """Runs on the device of the first input, and allocates with it, so that a check can poison the memory."""
-        addresses = self.addresses_of(arguments)
-        first, program = arguments[self.inputs[0]], self.at(addresses) if self.alignments else self
-        outputs = [first.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in self.outputs]
-        addresses += map(Tensor.data_ptr, outputs)
-        if program.scratch_bytes:
-            scratch = first.new_empty(program.scratch_bytes, dtype=torch.uint8)
-            program.run(first.get_device(), addresses, scratch.data_ptr())
-        else:
-            program.run(first.get_device(), addresses)
-        return outputs
+        addresses, first, outputs = self.addresses_of(arguments), arguments[self.inputs[0]], []
+        for each in self.outputs:
+            outputs.append(output := first.new_empty_strided(each.shape, each.strides, dtype=each.dtype))
+            addresses.append(output.data_ptr())
+        scratch = first.new_empty(self.scratch_bytes, dtype=torch.uint8) if self.scratch_bytes else None
+        if self.run(first.get_device(), addresses, 0 if scratch is None else scratch.data_ptr()):
+            return outputs
+        return self._otherwise()(*arguments)

@@ -25,19 +25,16 @@ class Workload:
 
     @property
     def extensions(self) -> list[str]:
-        """What a template must list to take this workload: extension fields that are set, and new values."""
-        used = []
-        for declared in self.operator.fields:
-            value = self[declared.name]
-            if isinstance(declared.extension, tuple):
-                used += [value] if value in declared.extension else []
-            elif declared.extension and value != declared.default_given(self.values):
-                used.append(declared.name)
-        return used
+        """What a template must list to take this workload: the extension fields that are set."""
+        return [
+            declared.name
+            for declared in self.operator.fields
+            if declared.extension and self[declared.name] != declared.default_given(self.values)
+        ]
 
     def replace(self, **changes: Any) -> "Workload":
         """An extension that is not set stays so, even where its default follows a field that changes."""
-        unset = {declared.name for declared in self.operator.fields if declared.extension is True} - {*self.extensions}
+        unset = {declared.name for declared in self.operator.fields if declared.extension} - {*self.extensions}
         kept = {name: value for name, value in self.values.items() if name not in unset}
         return make_workload(self.operator, kept | changes)
 

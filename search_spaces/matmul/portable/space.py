@@ -175,5 +175,4 @@ def portable_space(shape: MatmulShape, device: Device) -> Space:
             ),
         },
         shape.costs(device),
-        renamed={"splits": "split_k", "band_rows": "band"},
     )

@@ -28,6 +28,8 @@ def refusal(matmul: TritonMatmul, device: Device) -> str | None:
     shape = matmul.shape
     if matmul.weights == "float8" and device.capability < 89:
         return "float8 needs sm_89 or newer"
+    if shape.scaling == "block":
+        return "it takes no scales by blocks"
     if matmul.inputs == "int8" and shape.k >= 2**17:
         return "so many int8 products could overflow their 32-bit accumulator"
     # The band's height times the columns of tiles has 32 bits too.
