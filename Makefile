@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
 BIN := $(VENV)/bin
 DEMO_DB ?= demo.db
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-quick test-oldest lint
 
 # BERT-base's feed-forward layer at 128 tokens, and a decoding step at 16 sequences and at one.
 demo: $(VENV)/installed
@@ -14,6 +15,10 @@ test: $(VENV)/installed-dev
 
 test-quick: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(TESTS)
+
+# The code that leans on torch's private names, under the oldest torch that pyproject.toml admits.
+test-oldest: $(OLDEST_VENV)/installed
+	$(OLDEST_VENV)/bin/python -m pytest -q -n 2 --dist loadfile $(or $(TESTS),tests/compiler tests/runtime)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -31,3 +36,11 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
 	touch $@ $(VENV)/installed
+
+# Most of this install is code that the tests never import, so it is not compiled ahead.
+$(OLDEST_VENV)/installed: pyproject.toml constraints.txt constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	awk -F== '!seen[$$1]++' constraints-oldest.txt constraints.txt > $(OLDEST_VENV)/constraints.txt
+	$(OLDEST_VENV)/bin/python -m pip install -q --no-compile -c $(OLDEST_VENV)/constraints.txt \
+	  -e '.[transformers]' pytest pytest-xdist torchao
+	touch $@

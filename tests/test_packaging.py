@@ -26,3 +26,10 @@ def test_msgspec_is_recent_enough_for_damaged_rows_to_raise_value_error():
     assert issubclass(msgspec.DecodeError, ValueError)
     (wanted,) = (each for each in map(Requirement, PYPROJECT["project"]["dependencies"]) if each.name == "msgspec")
     assert "0.20.0" not in wanted.specifier
+
+
+def test_ci_runs_the_oldest_torch_that_is_admitted():
+    (wanted,) = (each for each in map(Requirement, PYPROJECT["project"]["dependencies"]) if each.name == "torch")
+    (least,) = (each.version for each in wanted.specifier if each.operator == ">=")
+    assert f"torch=={least}.0" in (ROOT / "constraints-oldest.txt").read_text().split()
+    assert "make test-oldest" in (ROOT / ".ci/run").read_text()
