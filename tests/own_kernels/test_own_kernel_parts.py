@@ -1,9 +1,10 @@
 """Keys, versions, kernels and declarations of own kernels, with planted records and no job."""
 
 import importlib.util
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -341,3 +342,24 @@ def test_the_first_releases_keys_and_versions_still_hold(db):
         "fill:x=6x4:float32:strides1x6,options=relu",
         "7a4ea2f380e6c2bd",
     )
+
+
+@pytest.mark.parametrize("file", ["/home/user/mine.py", "/opt/site-packages/mine.py"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class Launcher:\n def run(self): return EDITED\nlauncher = Launcher()\ndef root(): return launcher.run()",
+        "class Base:\n @staticmethod\n def run(): return EDITED\nclass Sub(Base): pass\ndef root(): return Sub.run()",
+        "class Sizes:\n @property\n def tile(self): return EDITED\ndef root(): return Sizes().tile",
+        "class Sizes:\n TILE = EDITED\ndef root(): return Sizes.TILE",
+        "def helper(): return EDITED\ndef root(): return helper()",
+    ],
+)
+def test_an_edit_of_a_class_or_a_helper_changes_the_version_wherever_the_code_is_installed(monkeypatch, file, text):
+    def version(edit):
+        monkeypatch.setitem(sys.modules, "mine", module := ModuleType("mine"))
+        module.__file__ = file
+        exec(compile(text.replace("EDITED", edit), file, "exec"), vars(module))
+        return SourceFingerprint([module.root]).digest
+
+    assert version("1") == version("1") != version("2")

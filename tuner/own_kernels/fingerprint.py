@@ -1,19 +1,21 @@
 """A digest of a user's code, which changes when earlier measurements stop being evidence.
 
-It follows the names that a function reads: to other functions of the user's, to kernels, and to plain constants.
+It follows the names that a function reads: to the user's other functions and classes, kernels and plain constants.
 Decorators, comments and line numbers do not count, so a space can grow and its trials stay.
 """
 
 import ast
+import dataclasses
 import dis
 import hashlib
 import inspect
 import site
+import sys
 import sysconfig
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -77,7 +79,26 @@ def _names_read(code: CodeType) -> tuple[list[str], list[str]]:
     return sorted(variables), sorted(names("LOAD_ATTR", "LOAD_METHOD"))
 
 
-def _values_read(function: FunctionType) -> Iterator[Any]:
+def _package_of(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def _namespace_of(kind: type) -> dict[str, Any]:
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {"__spec__": "unknown"})
+
+
+def _members(kind: type) -> Iterator[Any]:
+    """A class's methods and named constants. The methods that a dataclass is given differ between Pythons."""
+    for name, member in vars(kind).items():
+        if dataclasses.is_dataclass(kind) and name.startswith("__") and name not in ("__call__", "__post_init__"):
+            continue
+        if isinstance(member, property | cached_property):
+            yield member.fget if isinstance(member, property) else member.func
+        elif name.isupper() or callable(member) or isinstance(member, classmethod):
+            yield getattr(member, "__func__", member)
+
+
+def _values_read(function: FunctionType, is_followed: Callable[[dict[str, Any]], bool]) -> Iterator[Any]:
     variables, attributes = _names_read(function.__code__)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
@@ -85,7 +106,7 @@ def _values_read(function: FunctionType) -> Iterator[Any]:
         with suppress(ValueError):  # a cell that is still empty
             value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
             if isinstance(value, ModuleType):
-                yield from (vars(value).get(attribute) for attribute in attributes if is_users(vars(value)))
+                yield from (vars(value).get(attribute) for attribute in attributes if is_followed(vars(value)))
             else:
                 yield value
 
@@ -97,6 +118,7 @@ class SourceFingerprint:
         self._lower_case = {name for name in parameters if name != name.upper()}
         self._parts: list[object] = []
         self._seen: set[int] = set()
+        self._packages: set[str] = set()  # of the roots; these are the user's code even if they are installed
         self.uses_triton = False
         for root in roots:
             self._visit(root, is_root=True)
@@ -104,6 +126,9 @@ class SourceFingerprint:
     @property
     def digest(self) -> str:
         return hashlib.sha256(repr(self._parts).encode()).hexdigest()
+
+    def _is_followed(self, namespace: dict[str, Any]) -> bool:
+        return is_users(namespace) or _package_of(namespace) in self._packages
 
     def _visit(self, value: Any, is_root: bool = False) -> None:
         if isinstance(value, str | Path):
@@ -128,13 +153,17 @@ class SourceFingerprint:
             self._parts += value.files, value.function, value.defines
             # Records from before such macros were defined timed the source's own defaults, and must be stale.
             self._parts += sorted(self._lower_case & value.macros.tested)
-        elif isinstance(value, FunctionType) and (is_root or is_users(value.__globals__)):
+        elif isinstance(value, FunctionType) and (is_root or self._is_followed(value.__globals__)):
+            self._packages |= {_package_of(value.__globals__)} - {*_LIBRARIES, *sys.stdlib_module_names}
             self._parts.append(code_text(value.__code__))
-            self._visit(tuple(_values_read(value)))
+            self._visit(tuple(_values_read(value, self._is_followed)))
         elif isinstance(value, partial):
             self._visit((value.func, *value.args, *value.keywords.values()))
         elif isinstance(value, MethodType):
-            self._visit(value.__func__)
+            self._visit((value.__func__, value.__self__))
+        elif isinstance(value, type):
+            followed = (kind for kind in value.__mro__ if self._is_followed(_namespace_of(kind)))
+            self._visit(tuple(member for kind in followed for member in _members(kind)))
         elif isinstance(value, list | dict):  # what they hold may be state, so only code counts
             self._visit(tuple(filter(callable, value.values() if isinstance(value, dict) else value)))
         elif is_tritons(value):
@@ -142,5 +171,7 @@ class SourceFingerprint:
             self.uses_triton |= "fn" in held
             self._visit(held.get("fn"), is_root)
             self._visit((held.get("value"), held.get("values")))
+        else:
+            self._visit(type(value))
         if callable(value) and (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")):
             self._visit(wrapped, is_root)
