@@ -32,5 +32,6 @@ def step_inputs(model, batch=1, capacity=24):
     config = model.config
     cache = transformers.StaticCache(config, capacity) if capacity else transformers.DynamicCache(config=config)
     tokens = torch.randint(1, config.vocab_size, (batch, 6), generator=torch.Generator().manual_seed(0))
+    tokens = tokens.to(model.device)
     model(tokens[:, :-1], past_key_values=cache)
     return {"input_ids": tokens[:, -1:].clone(), "past_key_values": cache}

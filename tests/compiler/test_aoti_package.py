@@ -1,15 +1,23 @@
+"""AOTInductor packages: what they carry, what they say that they leave out, and what they refuse."""
+
+import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import panels
 import pytest
 import torch
-from graph_support import tensors
+from graph_support import Interpreted, tensors
 from support import plant
 from torch import nn
+from torch.export import Dim
 
 import tuner
+from tuner.backends.cpu import hardware
+from tuner.compiler import packaging
+from tuner.runtime.catalog import choices
 
 pytestmark = pytest.mark.slow
 plant_panels = panels.plant_panels
@@ -24,17 +32,112 @@ print(len({line.split()[4] for line in open("/proc/self/maps") if "tuner-kernel"
 """
 
 
+def linear_of(rows):
+    return f"matmul:m={rows},n=24,k=32,bias=true,frozen=true"
+
+
+@pytest.fixture
+def refusal(capfd):
+    """Why a package refuses an input. Torch 2.11 prints the cause, and raises without it."""
+
+    def words(package, x):
+        with pytest.raises(RuntimeError) as raised:
+            package(x)
+        return str(raised.value) + capfd.readouterr().err
+
+    return words
+
+
+def packaged(model, x, db, dynamic=None):
+    torch.compiler.reset()
+    program = torch.export.export(model, (x,), dynamic_shapes=dynamic and (dynamic,))
+    configs = {"freezing": True, "joint_custom_post_pass": tuner.InductorPass(db)}
+    return torch._inductor.aoti_compile_and_package(program, inductor_configs=configs)
+
+
 @torch.no_grad()
-def test_a_moved_package_runs_our_kernels_with_no_database_compiler_or_tuner(db, plant_panels, tmp_path):
-    plant_panels("matmul:m=16,n=24,k=32,bias=true,frozen=true")
+def test_a_moved_package_runs_our_kernels_with_no_database_compiler_or_tuner(db, plant_panels, tmp_path, refusal):
+    plant_panels(linear_of(16))
     plant(db, "softmax:rows=16,cols=24")
     model, (x,) = nn.Sequential(nn.Linear(32, 24), nn.Softmax(-1), nn.Linear(24, 16)).eval(), tensors((16, 32))
-    configs = {"freezing": True, "joint_custom_post_pass": tuner.InductorPass(db)}
-    package = torch._inductor.aoti_compile_and_package(torch.export.export(model, (x,)), inductor_configs=configs)
     (machine := tmp_path / "machine").mkdir()
-    shutil.move(package, machine / "moved.pt2")
+    shutil.move(packaged(model, x, db), machine / "moved.pt2")
     torch.save((x, model(x)), machine / "example.pt")
     db.unlink()
     bare = {"PATH": "", "CC": "none", "CXX": "none", "HOME": str(machine), "TORCHINDUCTOR_CACHE_DIR": str(machine)}
     done = subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=machine, env=bare, capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, "2"), done.stderr
+
+    fast, (wide, tall) = torch._inductor.aoti_load_package(str(machine / "moved.pt2")), tensors((16, 64), (32, 16))
+    refusals = [
+        (wide[:, :32], "strides (32, 1), not (64, 1)"),
+        (tall.T, "strides (32, 1), not (1, 16)"),
+        (x[:8], "shape (16, 32), not (8, 32)"),
+        (x[None], "shape"),
+        (x.double(), "float32"),
+    ]
+    for given, words in refusals:
+        assert words in refusal(fast, given)
+    descriptors = []
+    for _ in range(3):
+        torch._inductor.aoti_load_package(str(machine / "moved.pt2"))(x)
+        descriptors.append(len(os.listdir("/proc/self/fd")))  # noqa: PTH208
+    assert len(set(descriptors)) == 1
+
+
+@torch.no_grad()
+def test_a_package_has_a_kernel_for_every_size_of_its_range_and_refuses_others(db, plant_panels, refusal):
+    plant_panels(linear_of(2), linear_of(6))
+    plant_panels(linear_of(16), won=False, own_us=201.0)
+    plant_panels(linear_of(40), padding=2)
+    model, (x,) = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((2, 5, 32))
+    package = packaged(model, x, db, {0: Dim("batch", min=1, max=4), 1: Dim("tokens", min=2, max=10)})
+    assert [site.swapped for site in tuner.explain_compile()] == [True]
+    fast = torch._inductor.aoti_load_package(package)
+    for x in tensors(*((batch, tokens, 32) for batch in range(1, 5) for tokens in range(2, 11))):
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    assert "1 to 4 for dimension 0 of input 0, not 5" in refusal(fast, *tensors((5, 2, 32)))
+
+
+@torch.no_grad()
+def test_a_processor_that_lacks_an_instruction_is_refused_by_name(db, monkeypatch, refusal):
+    richer = replace(hardware._cpu(), features=("avx1024",))
+    monkeypatch.setattr(hardware, "_cpu", lambda: richer)
+    plant(db, "softmax:rows=16,cols=24")
+    (x,) = tensors((16, 24))
+    package = torch._inductor.aoti_load_package(packaged(nn.Softmax(-1), x, db))
+    assert "this processor lacks avx1024" in refusal(package, x)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("unbounded", "a dynamic size has no upper bound"),
+        ("wide", "its range has 64 sizes"),
+        ("untuned", "no record covers 47 of its sizes, such as matmul:m=64"),
+        ("lost", "torch is faster over its range"),
+        ("python", "its kernel is launched by Python"),
+    ],
+)
+@torch.no_grad()
+def test_whatever_a_package_leaves_out_gets_the_true_reason(db, plant_panels, monkeypatch, fault, reason):
+    plant_panels(*map(linear_of, (1, 4, 8, 17)))
+    if fault != "untuned":
+        plant_panels(linear_of(32), linear_of(64), won=fault != "lost")
+    if fault == "wide":
+        monkeypatch.setattr(packaging, "MOST_SIZES", 63)
+    if fault == "python":
+        monkeypatch.setattr(panels, "bind", lambda *_: lambda *given: [])
+        choices.clear()  # of the calls that other tests have bound
+    model, (x,) = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((8, 32))
+    torch._dynamo.mark_dynamic(x, 0, **{} if fault == "unbounded" else {"min": 2, "max": 64})
+
+    def as_for_a_package(graph):
+        with torch._inductor.virtualized.V.set_aot_compilation(True):
+            tuner.InductorPass(db)(graph)
+
+    torch.compiler.reset()
+    with pytest.warns(tuner.TunerWarning, match=f"the package leaves matmul:m=8.* to Inductor: {reason}"):
+        torch.compile(model, backend=Interpreted(as_for_a_package, freezing=True))(x)
+    ((site),) = tuner.explain_compile()
+    assert not site.swapped and reason in site.note
