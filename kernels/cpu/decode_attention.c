@@ -43,15 +43,13 @@ OUTLINED void rotate(const TokenPlan* plan, const TokenTensors* t, long batch, c
 #undef AT
 }
 
-void run(const TokenPlan* plan, const TokenTensors* t) {
+const char* run(const TokenPlan* plan, const TokenTensors* t) {
   const AttentionPlan* attention = &plan->attention;
   const long position = *t->position, dim = attention->dim, heads = attention->kv_heads * attention->group;
   Element* queries = (Element*)t->scratch;
+  if (position < 0) return "the position is before the start of the cache";
+  if (position >= attention->keys) return "the cache is full";
   if (t->length) *t->length = position + 1;
-  if (position < 0 || position >= attention->keys) {
-    __builtin_memset(t->out, 0xff, attention->batch * heads * dim * sizeof(Element));  // NaN in every type
-    return;
-  }
   for (long batch = 0; batch < attention->batch; ++batch) {
     for (long head = 0; head < heads; ++head)
       rotate(plan, t, batch, t->q + offset_of(plan->q, batch, head, 0), t->q_gain, queries + offset_of(attention->q, batch, head, 0));
@@ -62,4 +60,5 @@ void run(const TokenPlan* plan, const TokenTensors* t) {
     }
   }
   attend_to_keys(attention, &(Tensors){queries, t->keys, t->values, t->mask, t->out, t->scratch + plan->queries_floats});
+  return 0;
 }

@@ -11,7 +11,7 @@ class Operands(NamedTuple):
     v: Tensor
     keys: Tensor  # [batch, kv_heads, keys, dim]; the call writes k at `position`
     values: Tensor
-    position: Tensor  # one int64. If it is outside the cache, a kernel writes no key: CUDA asserts, and C gives NaN
+    position: Tensor  # one int64. If it is outside the cache, a kernel writes no key, and reports an error
     length: Tensor | None  # one int64, which becomes position + 1. In a model it is the same tensor as `position`
     mask: Tensor  # [batch, keys], True where a key is visible. It may show keys after `position`
     cos: Tensor  # [batch, rotary]

@@ -32,7 +32,8 @@ def _scaling(x: Operands) -> str:
         return "row"
     if x.a_scale.ndim == 2:
         return "block"
-    is_one_value = all(scale.ndim == 1 and (len(scale) == 1 or not scale.stride(0)) for scale in (x.a_scale, x.b_scale))
+    scales = x.a_scale, x.b_scale
+    is_one_value = all(scale.ndim == 1 and (scale.shape[0] == 1 or not scale.stride(0)) for scale in scales)
     return "tensor" if is_one_value else "row"
 
 

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import replace
+from operator import getitem
 
 import pytest
 import torch
@@ -11,11 +12,12 @@ import transformers
 from decoder_support import decoder, step_inputs
 from fake_cuda import on_fake_cuda
 from host.devices import H100
-from support import made_up_race
+from support import made_up_race, plant
 
 from tuner.backends import hardware
 from tuner.compiler import covering
 from tuner.compiler.covering import Cost, Covering
+from tuner.compiler.matching import is_constant
 from tuner.compiler.planning import Planner
 from tuner.compiler.sites import find_subgraphs, wanted_among
 from tuner.database.store import Database
@@ -125,3 +127,19 @@ def test_a_norm_is_tuned_apart_too_where_that_opens_other_templates():
         ("matmul", "none"),
         ("rms_norm", "none"),
     }
+
+
+def test_a_frozen_resnet_50_leaves_no_sum_or_relu_to_inductor(db):
+    def left_to_inductor(graph):
+        plant(db, *{subgraph.workload.text for subgraph in wanted_among(find_subgraphs(graph))}, device=H100)
+        swaps = Planner(db).plan(graph).swaps
+        covered = {node for decision in swaps for node in decision.subgraph.nodes}
+        left = (node for node in graph.nodes if node.op == "call_function" and node not in covered)
+        return len(swaps), {
+            str(node.target).split(".")[1] for node in left if not is_constant(node) and node.target is not getitem
+        }
+
+    model = transformers.ResNetModel(transformers.ResNetConfig()).bfloat16().eval()
+    images = torch.zeros(32, 3, 224, 224, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+    calls, left = on_fake_cuda(left_to_inductor, model.to(memory_format=torch.channels_last), images, frozen=True)
+    assert calls == 53 and left <= {"_low_memory_max_pool_with_offsets", "mean", "as_strided"}  # the two poolings

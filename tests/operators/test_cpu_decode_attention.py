@@ -6,6 +6,7 @@ from cpu_kernels import arguments_of, bound, default_schedule, draw_schedule, im
 
 from search_spaces.decode_attention.operands import Operands
 from tuner.checking.check import Check
+from tuner.errors import DriverError
 from tuner.workloads.workload import parse_workload
 
 pytestmark = pytest.mark.slow
@@ -36,10 +37,10 @@ def test_any_rotation_norm_position_and_mask(target, dtype, rows):
 
 
 @pytest.mark.parametrize("position", [-1, 40, 2**40])
-def test_a_position_outside_the_cache_gives_nan_and_writes_no_key(position):
+def test_a_position_outside_the_cache_is_an_error_and_writes_no_key(position):
     workload = parse_workload("decode_attention:batch=2,heads=4,kv_heads=1,keys=40,dim=32,dtype=bfloat16")
     x, device = Operands(*arguments_of(workload)), imagined_device("avx512", 2)
     x, before = x._replace(length=x.position.fill_(position)), (x.keys.clone(), x.values.clone())
-    (output,) = bound(workload, "cpu_decode", default_schedule(workload, "cpu_decode", device), device, x)(*x)
-    assert output.isnan().all() and x.position == position + 1
+    with pytest.raises(DriverError, match="the cache"):
+        bound(workload, "cpu_decode", default_schedule(workload, "cpu_decode", device), device, x)(*x)
     assert torch.equal(x.keys, before[0]) and torch.equal(x.values, before[1])

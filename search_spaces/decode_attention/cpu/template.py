@@ -68,4 +68,4 @@ def bind(
     i = Operands(*inputs_of(arguments))
     inputs = i.q, i.k, i.v, i.keys, i.values, i.position, i.length, i.mask, i.cos, i.sin, i.q_gain, i.k_gain
     scratch = plan.queries_floats * FLOAT_BYTES + scratch_bytes(modules[0], plan.attention)
-    return cpu_program(modules[0], plan, inputs, [output], scratch)
+    return cpu_program(modules[0], plan, inputs, [output], scratch, may_fail=True)
