@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -13,6 +14,7 @@ from host.devices import H100
 from host.harness import HOST_INDEX, make_arguments
 from tuner.backends.cache import build, load
 from tuner.backends.cuda.triton_source import kernel_of
+from tuner.program import executor
 from tuner.workloads import registry
 from tuner.workloads.workload import parse_workload
 
@@ -68,8 +70,10 @@ def what_reaches_the_driver(folder, cases):
         (source,) = implementation.sources(*choice)
         ptx = _compile(source, *kernel_of(source)).asm["ptx"]
         kinds[:] = re.findall(r"^\s*\.param (?:\.align \d+ )?\.(\w+) .*_param_\d+", ptx, re.MULTILINE)
-        module, arguments = load(build(source), HOST_INDEX), make_arguments(workload)
-        (output,) = implementation.bind([module], *choice, arguments)(*arguments)
+        binary, arguments, _ = build(source), make_arguments(workload), build(executor.source())
+        with mock.patch.dict(os.environ, PATH="", CC="no-such-compiler"):
+            module = load(binary, HOST_INDEX)
+            (output,) = implementation.bind([module], *choice, arguments)(*arguments)
         module.unload()
         names = {x.data_ptr(): f"#{i}" for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
         names[output.data_ptr()] = "output"

@@ -118,7 +118,7 @@ def test_too_much_shared_memory_fails_the_build(compiler):
 
 
 @pytest.mark.skipif(bool(torch.version.cuda), reason="torch may have loaded the real driver")
-def test_a_triton_kernel_gets_what_it_declares(compiler, tmp_path):
+def test_a_triton_kernel_gets_what_it_declares_with_no_compiler_at_hand(compiler, tmp_path):
     text = "matmul:m=100,n=72,k=40,bias=true"
     cases = [("triton_matmul", text), ("triton_persistent_matmul", text)]
     tiled, persistent = compiler(triton_process.what_reaches_the_driver, str(tmp_path), cases)

@@ -13,6 +13,7 @@ from support import made_up_race, plant, tuner_command
 import tuner
 from tuner.backends.cache import cached
 from tuner.backends.cpu.hardware import cpu_device
+from tuner.program import executor
 from tuner.runtime.chain import extension_source
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import parse_workload
@@ -121,7 +122,7 @@ def test_a_frozen_record_is_built_with_the_table_of_direct_calls_and_damage_is_m
     plant(db, f"{MATMUL},frozen=true")
     folder = tmp_path / "binaries"
     assert build(db, folder) == (0, [("built", "")])
-    assert (folder / extension_source().digest).is_dir()
+    assert all((folder / source.digest).is_dir() for source in (extension_source(), executor.source()))
     sound = {path: path.read_bytes() for path in folder.glob("*/*.bin")}
     for path, data in sound.items():
         path.write_bytes(data[: len(data) // 2])

@@ -1,8 +1,9 @@
 """The executor's library, which is built once and kept in the binary cache like a kernel."""
 
 import ctypes
+import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -16,8 +17,13 @@ _FOLDER = Path(__file__).parent
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
+def host_source(path: Path, generated: Mapping[str, str] | None = None) -> Source:
+    """Code that runs on any host. The define keeps apart the binaries of x86 and Arm hosts that share a cache."""
+    return Source.from_file(path, "generic", {"TUNER_HOST": platform.machine()}, generated)
+
+
 def source() -> Source:
-    return Source.from_file(_FOLDER / "executor.c", "generic", {})
+    return host_source(_FOLDER / "executor.c")
 
 
 def header(name: str) -> str:

@@ -15,7 +15,7 @@ from tuner.errors import BadInputError
 from tuner.program import executor
 from tuner.program.image import encode
 from tuner.program.overlap import overlap
-from tuner.program.steps import Input, Output, Step
+from tuner.program.steps import Buffer, Input, Output, Step
 from tuner.torch_internals.core import current_stream
 
 
@@ -40,10 +40,11 @@ class Program:
         # The executor takes the addresses of the arguments at these positions, and then those of the outputs.
         self.inputs = sorted({used.position for step in steps for used in step.buffers() if isinstance(used, Input)})
         self._modules = list(dict.fromkeys(step.module for step in steps))
-        tensors = [*map(Input, self.inputs), *outputs]
-        aligned: dict[Any, int] = {Input(position): size for position, size in self.alignments.items()}
+        tensors: list[Buffer] = [*map(Input, self.inputs), *outputs]
+        aligned: dict[Buffer, int] = {Input(position): size for position, size in self.alignments.items()}
         self.image, self.scratch_bytes = encode(steps, tensors, self._modules, aligned)
-        self._bind_other, self._other = otherwise, None
+        self._bind_other = otherwise
+        self._other: Program | None = None
         self._handles: dict[int, int] = {}
         self._run, self._pack = executor.library().tuner_run, struct.Struct(f"{len(tensors)}P").pack
 

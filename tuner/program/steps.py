@@ -48,9 +48,10 @@ class Scratch:
 Buffer = Input | Output | Scratch
 
 
-def inputs_of(arguments: Arguments) -> list[Any]:
-    """An `Input` in the place of each tensor, and None in the place of any other argument."""
-    return [Input(position) if isinstance(value, Tensor) else None for position, value in enumerate(arguments)]
+def inputs_of(arguments: Arguments) -> Any:
+    """An `Input` in the place of each tensor, and None for any other argument. A named tuple keeps its names."""
+    inputs = [Input(position) if isinstance(value, Tensor) else None for position, value in enumerate(arguments)]
+    return getattr(arguments, "_make", tuple)(inputs)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ Key = tuple[int, ...]  # a number that changes with the switches, and then the s
 
 def extension_source() -> Source:
     headers = {"executor.h": executor.header("executor.h")}
-    return Source.from_file(Path(__file__).with_name("chain.c"), "generic", {}, headers)
+    return executor.host_source(Path(__file__).with_name("chain.c"), headers)
 
 
 @cache

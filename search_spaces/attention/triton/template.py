@@ -186,7 +186,7 @@ def bind(
     if not all(map(has_dense_rows, (q, k, v, mask))):
         return None
     steps, output = [], Output(tuple(q.shape), tuple(output_strides(q)), q.dtype)
-    values = dict(zip(("q", "k", "v", "mask"), inputs_of(arguments), strict=False), output=output)
+    values: dict[str, Any] = dict(zip(("q", "k", "v", "mask"), inputs_of(arguments), strict=False), output=output)
     if mask is not None and mask.dtype == torch.bool:
         step, values["mask"], mask = _additive(modules[-1], mask, values["mask"], q.dtype)
         steps.append(step)

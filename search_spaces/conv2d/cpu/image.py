@@ -60,5 +60,5 @@ def conv2d_call(
     filters, (height, width) = workload["filters"], output_size(workload)
     strides = (height * width * filters, 1, width * filters, filters)
     output = Output((workload["batch"], filters, height, width), strides, c.x.dtype)
-    x = Operands(*inputs_of(arguments))
+    x = inputs_of(c)
     return cpu_program(module, plan, (x.x, x.weight, x.bias, x.residual), [output], scratch_bytes, preparations)

@@ -98,7 +98,7 @@ def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     w, shape = workload, _shape(workload)
-    c, given, plan = Operands(*arguments), Operands(*inputs_of(arguments)), make_plan(shape, schedule, device)
+    c, given, plan = Operands(*arguments), inputs_of(Operands(*arguments)), make_plan(shape, schedule, device)
     if not has_dense_rows(c.bias):
         return None
     order = (1, 2, 0) if c.x.stride(1) == 1 else (0, 1, 2)  # k follows the image's memory

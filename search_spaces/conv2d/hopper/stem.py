@@ -169,7 +169,7 @@ def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     w, plan = workload, _Plan(workload, SimpleNamespace(**schedule))
-    c, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    c, given = Operands(*arguments), inputs_of(Operands(*arguments))
     # Offsets within a channel of an image have 32 bits.
     if not has_dense_rows(c.bias) or w["height"] * c.x.stride(2) + w["width"] * c.x.stride(3) >= 2**32:
         return None

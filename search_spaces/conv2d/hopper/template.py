@@ -101,7 +101,7 @@ def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     w, plan = workload, make_plan(_shape(workload), schedule, device)
-    c, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    c, given = Operands(*arguments), inputs_of(Operands(*arguments))
     image_map = _image_map(w, c.x, schedule["tile_m"] // plan.a_multicast_blocks)
     weight_map = _weight_map(w, c.weight, plan.piece_n // plan.b_multicast_blocks)
     residual_stride = 0 if c.residual is None else pixel_stride(c.residual)

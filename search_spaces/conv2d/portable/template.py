@@ -81,7 +81,7 @@ def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     w, shape, channels = workload, _shape(workload), _channels(workload)
-    c, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    c, given = Operands(*arguments), inputs_of(Operands(*arguments))
     images, filters = _operand(c.x, channels, channels), _operand(c.weight, channels, shape.k)
     residual_stride = 0 if c.residual is None else pixel_stride(c.residual)
     if not (images and filters and has_dense_rows(c.bias)) or residual_stride is None:

@@ -94,7 +94,7 @@ def fused_call(
         tasks=tuple(part.tasks for part in parts),
         parts=tuple(part.plan for part in parts),
     )
-    i = Operands(*inputs_of(arguments))
+    i = inputs_of(Operands(*arguments))
     first = i._replace(b2=None, b2_scale=None) if x.joined else i
     tensors = i.gain, i.b2, i.b2_scale, i.bias2, i.b3, i.b3_scale, i.bias3, *plain_inputs(first)
     scratch_bytes = (inputs.normalised_floats + threads * thread_floats) * FLOAT_BYTES

@@ -73,5 +73,5 @@ def bind(
         epilogue=strides.epilogue,
     )
     scratch_floats = workload["batch"] * depth_parts * workload["m"] * plan.sums_stride
-    inputs, output = plain_inputs(Operands(*inputs_of(arguments))), matmul_output(workload, Operands(*arguments))
+    inputs, output = plain_inputs(inputs_of(Operands(*arguments))), matmul_output(workload, Operands(*arguments))
     return cpu_program(modules[0], plan, inputs, [output], scratch_floats * FLOAT_BYTES)

@@ -56,7 +56,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    x, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    x, given = Operands(*arguments), inputs_of(Operands(*arguments))
     if not all(map(has_dense_rows, (x.bias, x.residual))):
         return None
     shape, operands = MatmulShape.of(workload), list(map(_operand, (x.a, x.b), workload["layout"]))

@@ -75,7 +75,7 @@ def bind(
     if not (scalars := launch.scalars_of(matmul.shape, schedule, x)):
         return None
     output = Output.dense(x.output_shape, x.dtype or x.a.dtype)
-    values = Operands(*inputs_of(arguments))._asdict() | scalars
+    values = inputs_of(x)._asdict() | scalars
     values["output"] = Descriptor(output, (w["m"], w["n"]), (w["n"], 1))
     for name, matrix, layout in zip(("a", "b", "b2"), (x.a, x.b, x.b), w["layout"] + w["layout"][1], strict=True):
         sizes = _in_memory_order(matrix.shape[-2:], layout)

@@ -63,7 +63,7 @@ def bind(
         (shape.tiles(schedule["tile_m"], schedule["tile_n"]), split_k),
         (shape.batch * shape.m * ceil_div(shape.n, _ADDED_COLUMNS),),
     )
-    inputs, output = Operands(*inputs_of(arguments)), Output.dense(x.output_shape, x.dtype or x.a.dtype)
+    inputs, output = inputs_of(x), Output.dense(x.output_shape, x.dtype or x.a.dtype)
     partials = Scratch(split_k * shape.batch * (1 + matmul.gated) * shape.m * shape.n * _PARTIAL_BYTES)
     values = inputs._asdict() | scalars | {"output": output, "partials": partials}
     values |= {"int4_scales": inputs.b_scale, "int4_scales2": inputs.b2_scale}

@@ -122,7 +122,7 @@ class _Norm:
             return None
         outputs = [Output.dense(x.shape, x.dtype) for _ in range(1 if residual is None else 2)]
         plan = _plan(workload, schedule, device, x, norm.second_matrix, norm.eps)
-        return cpu_program(modules[0], plan, Operands(*inputs_of(arguments)).kernel_inputs, outputs)
+        return cpu_program(modules[0], plan, inputs_of(norm).kernel_inputs, outputs)
 
 
 SOFTMAX, LAYER_NORM, RMS_NORM = _Softmax(), _Norm(centred=True), _Norm(centred=False)

@@ -162,7 +162,7 @@ def bind(
         return None
     strides = [0 if matrix is None or rows == 1 else matrix.stride(0) for matrix in (x, norm.second_matrix)]
     sizes = _Sizes(*strides, rows, columns, 1 / columns, norm.eps)
-    inputs, variants = Operands(*inputs_of(arguments)).kernel_inputs, _variants(workload, schedule)
+    inputs, variants = inputs_of(Operands(*arguments)).kernel_inputs, _variants(workload, schedule)
     outputs = [Output.dense(shape, x.dtype) for _ in range(1 if residual is None else 2)]
     buffers = [*inputs, *outputs, None][:6]
 
