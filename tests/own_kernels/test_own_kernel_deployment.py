@@ -12,6 +12,8 @@ from tuner.backends.cache import cached
 from tuner.backends.discovery import device_at
 from tuner.database.rows import DeviceModel
 from tuner.database.store import Database
+from tuner.own_kernels.building import build_into
+from tuner.program import executor
 
 SCALE = "void scale(const float *x, float *y, long n, float by) { while (n--) y[n] = by * x[n] + TILE; }"
 kernel = tuner.Kernel.from_text(SCALE, "scale")
@@ -100,3 +102,10 @@ def test_a_build_covers_every_record_or_the_example_that_it_is_given(db, tmp_pat
     assert all(cached(kernel.source({"tile": tile}, device.target)) for tile in (16, 32))
     with pytest.raises(tuner.BadInputError, match="needs example arguments"):
         accumulate.build()
+
+
+@pytest.mark.slow
+def test_a_build_of_a_cuda_kernel_holds_the_executor_that_launches_it(tmp_path):
+    on_gpu = tuner.Kernel.from_text('extern "C" __global__ void clear(float* x) { *x = 0; }', "clear")
+    build_into(tmp_path, [on_gpu.source({}, "sm_80")])
+    assert (tmp_path / executor.source().digest).is_dir()

@@ -12,6 +12,7 @@ from tuner.errors import BadInputError
 from tuner.own_kernels.adapter import UserCode
 from tuner.own_kernels.compiled import launched_sources
 from tuner.own_kernels.examples import Caller, distinct_tensors
+from tuner.program import executor
 from tuner.source import Source
 
 
@@ -41,7 +42,10 @@ def sources_launched_by(function: Callable[..., Any], args: Sequence[Any], kwarg
 
 
 def build_into(folder: Path | None, sources: Iterable[Source]) -> list[Path]:
-    binaries = [build(source) for source in dict.fromkeys(sources)]
+    needed = list(dict.fromkeys(sources))
+    if any(source.device_kind == "cuda" for source in needed):
+        needed.append(executor.source())  # it launches them
+    binaries = list(map(build, needed))
     try:
         return [store(binary, folder) for binary in binaries]
     except OSError as error:
