@@ -107,6 +107,17 @@ def test_with_a_time_limit_a_cpu_gives_no_more_trials_until_every_workload_has_a
     assert all(task.race and not task.is_finished for task in scheduler.tasks)
 
 
+def test_a_gpu_job_ends_its_least_promising_searches_first(schedule, monkeypatch):
+    monkeypatch.setattr(Task, "is_on_a_gpu", True)
+    scheduler, _ = schedule([1, 10_000, 2], limit_s=3600, sampler="random", trials=40)
+    for task in map(scheduler.tasks.__getitem__, [turn(scheduler) for _ in range(4)][:3]):
+        task.take_trial(task.trial_row(task.ask(1)[0], 100.0, PROVENANCE, {}))
+    assert list(scheduler.due_for_race()) == []
+    monkeypatch.setattr(Clock, "left_s", scheduler._closing_s() + 0.5)
+    assert {task.request.count for task in scheduler.due_for_race()} == {1, 2}
+    assert scheduler.next_for_trials(4).request.count == 10_000
+
+
 def test_finalists_are_the_leaders_each_close_templates_best_and_a_few_unlike_them():
     def candidate(template, *values):
         return Candidate(template, dict(zip("abc", values, strict=True)))

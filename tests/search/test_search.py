@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 from types import SimpleNamespace
+from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -12,6 +13,8 @@ from threadpoolctl import threadpool_info
 
 from tuner.errors import BadInputError
 from tuner.search import SAMPLERS
+from tuner.search.listing import evaluated
+from tuner.search.pool import Pool
 from tuner.search.priors import Prior
 from tuner.search.replay import replay
 from tuner.search.search import Search
@@ -147,6 +150,26 @@ def test_hopeless_templates_get_few_trials():
     times_us = measured("slow", factor=4) | dict.fromkeys(measured("broken")) | TIMES_US
     counts = Counter(each.template for seed in range(4) for each in visit(40, times_us, seed))
     assert max(counts["slow"], counts["broken"]) <= 4 * 5
+
+
+@pytest.mark.parametrize(("factor_here", "trials"), [(1.5, range(1, 2)), (1.15, range(2, 3)), (0.8, range(10, 30))])
+def test_a_template_that_was_far_behind_gets_a_trial_or_two_unless_it_has_caught_up(factor_here, trials):
+    priors = [measured("behind", factor=1.5) | TIMES_US, measured("behind")]  # alone, it proves nothing by winning
+    visited = visit(30, measured("behind", factor=factor_here) | TIMES_US, priors=priors)
+    assert sum(each.template == "behind" for each in visited) in trials
+    assert visited[0].template == "tiled"
+
+
+def test_a_derived_quantity_is_computed_once_for_the_values_that_it_reads():
+    calls, pool = [], Pool(TILED, 0)
+
+    def area(s):
+        calls.append(1)
+        return s.tile_m * (s.tile_n if s.pack else 1)
+
+    values = evaluated(area, dict(zip(TILED.parameters, pool.values, strict=True)), pool.codes)
+    assert len(calls) < len(pool) / 8
+    assert values.tolist() == [area(SimpleNamespace(**pool.schedule(index))) for index in range(len(pool))]
 
 
 @pytest.mark.slow

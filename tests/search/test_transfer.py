@@ -45,6 +45,13 @@ def test_the_nearest_workloads_come_first_and_far_ones_not_at_all(database):
     assert tiles(Transfer(database), 2**19) == [[2**20]]
 
 
+def test_a_template_whose_trials_lie_farther_off_still_has_its_priors(database):
+    operator = replace(OPERATOR, templates=(TEMPLATE, replace(TEMPLATE, name="newcomer")))
+    database.add([own_trial(m) for m in range(65, 85)] + [own_trial(2**20, template="newcomer")])
+    priors = Transfer(database).priors(make_workload(operator, {"m": 64}), CPU)
+    assert [list(prior.bests_us) for prior in priors] == [["tiled"]] * 12 + [["newcomer"]]
+
+
 def test_a_workload_tuned_earlier_in_the_same_job_counts(database):
     source = Transfer(database)
     assert tiles(source, 64) == []

@@ -130,7 +130,8 @@ class DevicePipeline:
             self._ask(task, _BATCH)
             return
         queued = self._queue_depth * scheduler.workers + _BATCH
-        room = queued + min(self._build_cores, _MOST_LOOKAHEAD) * bool(self._building)
+        lookahead = min(2 * self._build_cores, max(_MOST_LOOKAHEAD, _BATCH * len(scheduler.open)))
+        room = queued + lookahead * bool(self._building)
         for most_for_a_task in (_BATCH, max(_MOST_LOOKAHEAD, _GPU_QUEUE * scheduler.workers + _BATCH)):
             while room - sum(not (each.is_race or each.is_for_a_record) for each in self._in_flight) >= _BATCH:
                 if not (task := scheduler.next_for_trials(most_for_a_task)):

@@ -19,7 +19,8 @@ _CALLS_IN_A_RACE = 60  # checks, warm-ups and the fewest rounds, over all conten
 _CHECKS_IN_A_RACE = 3  # two harder checks, and perhaps the buffers again
 _FULL_FIRST_BATCH_S = 3  # what a workload's first four trials and its race may take
 _CLOSING_S = 1.5  # for the trials in flight, and for stopping Ray
-_RAGGED_BUILDS_S, _RAGGED_BUILDS_SHARE = 4, 0.1  # on a GPU, until the first races have their binaries; and of the job
+_RAGGED_BUILDS_S, _RAGGED_BUILDS_SHARE = 2, 0.1  # on a GPU, until the first races have their binaries; and of the job
+_RETIRING_S, _MOST_RETIRING = 1, 6  # how much sooner than it must a job begins to end searches, and how many at a time
 # What Inductor's first baseline and each later one cost a worker, which compiles them on a CPU and loads them on a GPU.
 _COMPILING_INDUCTOR_S, _LOADING_INDUCTOR_S = (15.0, 4.0), (4.0, 0.15)
 
@@ -53,6 +54,7 @@ class Scheduler:
         self._claimed_elsewhere: list[Task] = []
         self._still_claimed: list[str] = []
         self._owed_inductor: list[Task] = []
+        self._retired: set[Task] = set()  # they get no more trials
         self._database, self._claims, self._clock = database, claims, clock
         self._is_for_a_gpu = any(task.is_on_a_gpu for task in self.tasks)
         self._inductor_s, self._later_inductor_s = _LOADING_INDUCTOR_S if self._is_for_a_gpu else _COMPILING_INDUCTOR_S
@@ -74,12 +76,26 @@ class Scheduler:
     def is_closing(self) -> bool:
         """Whether the time that is left belongs to the races."""
         if not self._is_closing and self._clock.left_s < math.inf:
-            builds_s = min(_RAGGED_BUILDS_S, _RAGGED_BUILDS_SHARE * (self._clock.limit_s or 0)) * self._is_for_a_gpu
-            needed_s = self._races_s() + self._inductor_reserve_s() + builds_s * self._have_all_a_result()
             # Until there is a result, there is nothing to save time for.
             has_result = any(task.reference_times for task in self.tasks)
-            self._is_closing = self.is_interrupted or self._clock.left_s < (needed_s + _CLOSING_S) * has_result
+            self._is_closing = self.is_interrupted or self._clock.left_s < self._closing_s() * has_result
         return self._is_closing
+
+    def _closing_s(self) -> float:
+        builds_s = min(_RAGGED_BUILDS_S, _RAGGED_BUILDS_SHARE * (self._clock.limit_s or 0))
+        builds_s *= self._is_for_a_gpu and self._have_all_a_result()
+        return self._races_s() + self._inductor_reserve_s() + builds_s + _CLOSING_S
+
+    def _retire(self) -> None:
+        """Ends the least promising searches first. What their races leave of their estimate goes to the others."""
+        if self._clock.left_s == math.inf or self._clock.left_s > self._closing_s() + _RETIRING_S:
+            return
+        unraced = [task for task in self.open if task.has_unraced_trials and task.best_us]
+        searching = [task for task in unraced if task not in self._retired and not task.is_racing]
+        room = _MOST_RETIRING * self.workers - (len(unraced) - len(searching))
+        if len(searching) > 1:  # the last search goes on until the job closes
+            ordered = sorted(searching, key=lambda task: (task.awaits_inductor, task.priority))
+            self._retired.update(ordered[: max(0, min(room, len(searching) - 1))])
 
     @property
     def is_late(self) -> bool:
@@ -92,6 +108,9 @@ class Scheduler:
     def owes_record(self, task: Task) -> bool:
         """Whether the workload must have a first record before other workloads get more trials."""
         return bool(self._clock.limit_s) and len(self.tasks) > 1 and not (task.race or task.has_new_race)
+
+    def _owes_any_record(self) -> bool:
+        return any(map(self.owes_record, (*self.open, *self._waiting)))
 
     def is_preliminary(self, task: Task) -> bool:
         """Whether a race now would only secure a record, for the search to go on afterwards."""
@@ -131,7 +150,7 @@ class Scheduler:
         """
         if self.is_interrupted or not self._clock.limit_s or task in self._owed_inductor:
             return not self.is_interrupted
-        if not self._is_for_a_gpu or any(map(self.owes_record, (*self.open, *self._waiting))):
+        if not self._is_for_a_gpu or self._owes_any_record():
             return False
         return not self.is_closing or self._clock.left_s > self._races_s() + self._inductor_s
 
@@ -202,7 +221,8 @@ class Scheduler:
     def next_for_trials(self, most_in_flight: int) -> Task | None:
         if self.is_closing:
             return None
-        wanting = (t for t in self.open if not t.is_racing and t.in_flight < most_in_flight and t.wants_trials)
+        searching = (t for t in self.open if not t.is_racing and t not in self._retired)
+        wanting = (t for t in searching if t.in_flight < most_in_flight and t.wants_trials)
         if not self._clock.limit_s:
             may_open = self._is_for_a_gpu or len(self.open) <= self.workers
             task = next(wanting, None) or (self._open_next() if may_open else None)
@@ -215,12 +235,14 @@ class Scheduler:
 
     def due_for_race(self) -> Iterator[Task]:
         is_closing = self.is_closing
+        if self._is_for_a_gpu and not is_closing and not self._owes_any_record():
+            self._retire()
         for task in list(self.open):
             if task.is_racing or task.in_flight:
                 continue
             if task.best_us and self.owes_record(task):
                 yield task
-            elif is_closing or not task.wants_trials:
+            elif is_closing or task in self._retired or not task.wants_trials:
                 if task.has_new_race and task.race and not task.has_unraced_trials:
                     task.is_racing = True  # its preliminary race has turned out to be its last
                     self.after_race(task, task.race)
