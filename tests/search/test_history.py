@@ -43,8 +43,7 @@ def test_other_shapes_lead_to_the_best_in_twelve_trials(tmp_path, epilogue):
 
 
 def test_a_parameter_that_the_file_lacks_keeps_its_default_and_illegal_rows_are_not_visited(tmp_path):
-    rows = ["128,128,64,4,9", "128,128,64,999,1", "128,64,64,4,"]
-    (path := tmp_path / "few.csv").write_text("\n".join(["tile_m,tile_n,tile_k,stages,us", *rows]))
+    (path := tmp_path / "few.csv").write_text("stages,us\n4,9\n999,1\n3,")
     (item,) = replay(path, workload(SHAPES[1]), "--json").json()
     assert (sorted(item["visited"]), item["score"]) == ([0, 2], 1 / 9)
 

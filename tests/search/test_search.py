@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 from types import SimpleNamespace
-from types import SimpleNamespace
 
 import optuna
 import pytest

@@ -44,7 +44,12 @@ class Recording:
         own = [each for each in self.times_us if each.template in ("", template)]
         if strangers := {name for each in own[:1] for name in each.schedule} - {*space.parameters, *space.renamed}:
             raise BadInputError(f"{template} has no parameter {min(strangers)[:80]!r}: {', '.join(space.parameters)}")
-        renamed = {each: Candidate(template, space.translated(each.schedule)) for each in own}
+        default = space.default() or {}
+
+        def completed(schedule: Schedule) -> Schedule:
+            return {**default, **{space.renamed.get(name, name): value for name, value in schedule.items()}}
+
+        renamed = {each: Candidate(template, completed(each.schedule)) for each in own}
         times_us = {new: self.times_us[old] for old, new in renamed.items()}
         if not any(time_us and space.allows(each.schedule) for each, time_us in times_us.items()):
             raise BadInputError(f"no row that has a time is a legal schedule of {template} for {workload}")
