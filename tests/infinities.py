@@ -26,6 +26,15 @@ def plant(case, arguments):
         mask[..., 0, :] = -torch.inf
 
 
+def assert_as_on_a_gpu_where_finite(ours, arguments):
+    """A GPU gives NaN for a score of plus infinity, as a CPU does in float32, which stands in for it."""
+    q, k, v, mask, causal, scale = (x.float() if torch.is_tensor(x) and not x.is_cuda else x for x in arguments)
+    k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+    assert expected.isfinite().any()
+    assert_as_expected_where_finite(ours, expected)
+
+
 def assert_as_expected_where_finite(ours, expected):
     is_finite = expected.isfinite()
     torch.testing.assert_close(ours.float()[is_finite], expected.float()[is_finite], rtol=2e-2, atol=2e-2)

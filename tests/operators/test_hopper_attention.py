@@ -2,6 +2,7 @@
 
 import random
 
+import infinities
 import pytest
 import torch
 from hopper_cases import DRAWS, PLACES, Case, drawn_case, padded, template_of
@@ -103,3 +104,12 @@ def test_strides_that_tma_cannot_take_are_left_to_torch():
 def test_declines(dim, device, reason):
     workload = parse_workload(f"attention:batch=1,heads=1,queries=9,keys=9,dim={dim}", "cuda")
     assert reason in template_of(workload).implementation().declines(workload, device)
+
+
+@pytest.mark.parametrize("torch_device", PLACES)
+@pytest.mark.parametrize("name", infinities.CASES)
+def test_infinities_give_eagers_result_where_that_is_finite(name, torch_device):
+    chosen = Case(infinities.workload_text(name, 20, 150, "bfloat16"), CASES["full"].schedule)
+    infinities.plant(name, arguments := make_arguments(chosen.workload, torch_device))
+    with chosen.bound(torch_device, arguments) as call:
+        infinities.assert_as_on_a_gpu_where_finite(*call(*arguments), arguments)

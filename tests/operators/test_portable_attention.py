@@ -1,12 +1,14 @@
 import math
 import random
 
+import infinities
 import pytest
 import torch
 from host.devices import A100
 from portable_support import Bench, cuda_workload, everywhere, random_cases, relaid
 
 from search_spaces.gpu_templates import TEMPLATES as GPU_TEMPLATES
+from tuner.workloads.workload import parse_workload
 
 pytestmark = pytest.mark.slow
 
@@ -77,3 +79,17 @@ def test_what_it_leaves_to_torch():
     assert not bench.takes(workload, [q, k, relaid(v, (512, 256, 1, 4)), *rest])
     assert not bench.takes(workload, [q, k, v, None, False, -1.0])
     assert "dim" in TEMPLATE.implementation().declines(workload.replace(dim=80), A100)
+
+
+@everywhere
+@pytest.mark.parametrize("case", infinities.CASES)
+def test_infinities_give_eagers_result_where_that_is_finite(torch_device, case):
+    bench, workload = (
+        Bench(TEMPLATE, torch_device),
+        parse_workload(infinities.workload_text(case, 6, 150, "bfloat16"), "cuda"),
+    )
+    infinities.plant(case, arguments := bench.arguments(workload))
+    for splits in (1, 3):
+        infinities.assert_as_on_a_gpu_where_finite(
+            *bench.run(workload, {**DECODING, "splits": splits}, arguments), arguments
+        )

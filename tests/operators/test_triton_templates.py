@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import infinities
 import pytest
 import torch
 from host.devices import B200, H100
@@ -188,3 +189,12 @@ def test_attention_with_interleaved_heads_any_scale_and_rows_that_see_nothing(sp
     mask[0, 0, 1], mask[1, 0, 2, :40] = -torch.inf, torch.finfo(mask.dtype).min
     case.check((q, k, v, mask, False, -0.3))
     case.check((q, k, v, (mask > 0).expand(2, 2, 5, 72), False, None))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("name", infinities.CASES)
+def test_infinities_in_attention_give_eagers_result_where_that_is_finite(name, splits):
+    case = Case("triton_attention", infinities.workload_text(name, 6, 150, "float16"), splits=splits)
+    infinities.plant(name, case.arguments)
+    infinities.assert_as_on_a_gpu_where_finite(*case.call(case.arguments)(*case.arguments), case.arguments)
