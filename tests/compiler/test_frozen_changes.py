@@ -11,7 +11,8 @@ from contextlib import nullcontext
 import panels
 import pytest
 import torch
-from graph_support import calls_counted, tensors
+from graph_support import calls_counted, small_model, tensors
+from support import plant
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
@@ -327,6 +328,27 @@ def test_a_deleted_model_frees_its_memory_after_a_reset(folded):
     assert memory() is None
 
 
+def test_the_guard_does_not_keep_the_memory_that_a_model_had_before_a_conversion(folded):
+    (fast := folded(model := Mixed()))(X)
+    memory = weakref.ref(model.table.weight.untyped_storage())
+    model.bfloat16()
+    gc.collect()
+    assert memory() is None
+    agrees(fast, model, X.bfloat16())
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_reloaded_transformer_is_followed(db, name):
+    model, tokens, options = small_model(name), torch.arange(8)[None], {"freezing": True}
+    plant(db, *(request.workload.text for request in tuner.extract(model, tokens, options=options)))
+    fast = torch.compile(lambda x: model(x).last_hidden_state, backend="tuner", options=options | {"db": db})
+    for scale in (1, -2):
+        model.load_state_dict({name: value * scale for name, value in model.state_dict().items()})
+        agrees(fast, lambda x: model(x).last_hidden_state, tokens)
+    assert {site.outcome for site in tuner.explain_compile()} <= {"hit", "borrowed"}
+
+
+@inductor_config.patch(pattern_matcher=False)  # on a CPU, where it does not matter, torch 2.11 loses the marks there
 def test_a_cache_keeps_its_static_address_under_freezing(frozen, monkeypatch):
     def step(x, cache):
         return cache.copy_(linear(x)) + 1
@@ -356,3 +378,18 @@ def test_changes_are_followed_on_a_gpu(db, mode):
             if changes_now:
                 change()
             agrees(fast, model, x.to(model[0].weight.dtype))
+
+
+@pytest.mark.gpu
+def test_a_frozen_model_that_writes_its_cache_runs_as_a_cuda_graph(db):
+    class Accumulates(nn.Sequential):
+        def forward(self, x):
+            return self.total.add_(self[0](x)) + 1
+
+    model, x = Accumulates(nn.Linear(32, 24)), X.cuda()
+    model.register_buffer("total", torch.zeros(16, 24))
+    twin = copy.deepcopy(model.cuda())
+    fast = torch.compile(model, backend="tuner", options={"db": db, "freezing": True, "mode": "reduce-overhead"})
+    for _ in range(4):
+        agrees(fast, twin, x)
+    assert (compiles(), counters["inductor"]["cudagraph_skips"]) == (1, 0)

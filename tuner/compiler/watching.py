@@ -42,11 +42,11 @@ def _is_real(tensor: Tensor) -> bool:
 def _note_changes(weights: Sequence[Tensor]) -> None:
     """Buffers that changed while no parameter did are state. Any other change is a reload of the model."""
     changed = [weight for weight in weights if (witness := _history(weight).witness) and not witness()]
-    is_reload = any(isinstance(weight, nn.Parameter) for weight in changed)
+    reloads = max((_history(weight).reloads + 1 for weight in changed if isinstance(weight, nn.Parameter)), default=0)
     for history in map(_history, changed):
-        history.witness, history.is_state = None, not is_reload
-    for history in map(_history, weights if changed else ()):
-        history.reloads += is_reload
+        history.witness, history.is_state = None, not reloads
+    for history in map(_history, weights):
+        history.reloads = max(history.reloads, reloads)
 
 
 def can_freeze(weights: Sequence[Tensor]) -> list[bool]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch._C import TensorBase
 from torch._dynamo.eval_frame import skip_code
 from torch.autograd.graph import increment_version
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tuner.torch_internals.core import intercepted, is_traceable_wrapper_subclass, storage_id, view_of
@@ -125,14 +126,14 @@ def _indices(addresses: Iterable[int]) -> np.ndarray:
 
 
 class Witness:
-    """The words of memory that change when some tensors do. It keeps that memory alive, but not the tensors.
+    """The words of memory that change when some tensors do. It keeps neither them nor their values alive.
 
     They are each tensor's versions and its storage's address. On a CPU they include a few of its values, which show
     most writes that bypass torch.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._owners: list[Tensor] = []
+        self._owners: list[object] = []  # of the headers' memory
         self._headers: list[int] = []
         self._samples: list[int] = []
         self._parts: list[tuple[dict[str, Any], str, Tensor]] = []  # of a quantised weight, which may be given others
@@ -153,6 +154,8 @@ class Witness:
             memory = storage_id(alias.untyped_storage()) + _layout()[2]
             self._headers += [memory, memory + _WORD]
             self._samples += _sampled_addresses(alias)
+            self._owners.append(StorageWeakRef(alias.untyped_storage()))  # whose address is cleared when it is freed
+            _DATA.__set__(alias, counter)  # the alias keeps only the version
 
     def __call__(self) -> bool:
         """Whether all are unchanged. Values are read only once their memory is known to be where it was."""
