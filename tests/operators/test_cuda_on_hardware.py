@@ -31,6 +31,7 @@ WORKLOADS = [
         "matmul:m=300,n=1000,k=328,gated=true,activation=silu",
         "attention:batch=3,heads=16,queries=517,keys=517,dim=128,kv_heads=4,causal=true",
         "attention:batch=2,heads=8,queries=1,keys=3001,dim=64,mask=keys",
+        "decode_attention:batch=2,heads=8,keys=3001,dim=64,kv_heads=2,norm=rms",
         "softmax:rows=300,cols=5000",
         "layer_norm:rows=300,cols=770,residual=true",
         "rms_norm:rows=3,cols=70000",
@@ -64,6 +65,10 @@ class Subject:
             if isinstance(argument, torch.Tensor):
                 argument.copy_(value)
 
+    def hand_back_writes(self, *values):
+        for position in self.workload.operator.problem().mutated():
+            values[position].copy_(self.arguments[position])
+
 
 def test_every_cuda_template_is_covered():
     declared = (template for operator in registry.operators().values() for template in operator.templates)
@@ -85,6 +90,7 @@ def test_launch_waits_its_turn_on_a_side_stream(subject):
             subject.overwrite_arguments(*values)
             outputs = subject.call(*subject.arguments)
         torch.cuda.synchronize()
+        subject.hand_back_writes(*values)
         return outputs
 
     assert not subject.fault(late_call, make_arguments(subject.workload, "cuda:0", seed=1))
@@ -101,6 +107,7 @@ def test_a_graph_replays_on_new_values(subject):
     def replay(*values):
         subject.overwrite_arguments(*values)
         graph.replay()
+        subject.hand_back_writes(*values)
         return outputs
 
     assert not subject.fault(replay, make_arguments(subject.workload, "cuda:0", seed=1))
