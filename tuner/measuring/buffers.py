@@ -100,10 +100,13 @@ class WorkloadBuffers:
         memory_s = operator.bytes_moved(workload) / (self.bytes_per_s or math.inf) if from_memory else 0
         return 1e6 * max(operator.flops(workload) / (self.flops_per_s or math.inf), memory_s)
 
-    def check_at(self, workload: Workload) -> Check:
-        """A check on fresh inputs. It does without cuDNN, which would first tune itself for each new size."""
+    def _fresh_check(self, workload: Workload) -> Check:
+        return Check(self.problem, self.problem.make_arguments(workload, self._generator))
+
+    def check_at(self, nearby: Workload) -> Check:
+        """A check at another size. It does without cuDNN, which would first tune itself for that size."""
         with torch.backends.cudnn.flags(enabled=False):
-            return Check(self.problem, self.problem.make_arguments(workload, self._generator))
+            return self._fresh_check(nearby)
 
     def harder_checks(self) -> Iterator[tuple[str, Check]]:
         """Checks on other inputs than the trials saw. They are made one at a time, since each is large."""
@@ -112,4 +115,4 @@ class WorkloadBuffers:
             has_probes = True
             yield "on inputs that expose a dropped tile", Check(self.problem, arguments)
         if not has_probes:
-            yield "on fresh inputs", self.check_at(self.workload)
+            yield "on fresh inputs", self._fresh_check(self.workload)
