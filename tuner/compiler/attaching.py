@@ -72,7 +72,10 @@ def _attach(module: GraphModule, weights: Mapping[str, _Read]) -> None:
     for node in [node for node in graph.find_nodes(op="placeholder") if node.name in weights]:
         name = f"frozen_{node.name}"
         attached[name], weight = weights[node.name]
-        (module.register_parameter if isinstance(weight, nn.Parameter) else module.register_buffer)(name, weight)
+        if isinstance(weight, nn.Parameter):
+            module.register_parameter(name, weight)
+        else:
+            module.register_buffer(name, weight)
         with graph.inserting_before(_first_step(graph)):
             attribute = graph.get_attr(name)
         attribute.meta = {key: value for key, value in node.meta.items() if key != "grapharg"}

@@ -53,12 +53,12 @@ def require_builder() -> None:
 def restored_on_failure() -> Iterator[None]:
     """Leaves Dynamo's own guards for whatever compiles the graph in our place."""
     guards = TracingContext.get().guards_context.dynamo_guards.inner if current_tracer() else set()
-    before = list(guards)
+    before = dict.fromkeys(guards).keys()
     try:
         yield
     except Exception:
         guards.clear()
-        guards.update(before)
+        guards |= before
         raise
 
 

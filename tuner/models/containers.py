@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from operator import is_
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -19,7 +19,6 @@ _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "triton", "tuner"}) -
 Snapshot = dict[int, tuple[Any, Any]]  # each container and a shallow copy of its contents, by the container's id
 
 
-@cache
 def _is_followed(kind: type) -> bool:
     """Whether the attributes of such an object are the model's state. A module's are noted when it is called."""
     is_library = str(kind.__module__).partition(".")[0] in _LIBRARIES and kind not in (
@@ -31,7 +30,6 @@ def _is_followed(kind: type) -> bool:
     return not (is_library or issubclass(kind, nn.Module | Tensor | type))
 
 
-@cache
 def _slots(kind: type) -> dict[str, MemberDescriptorType]:
     owners = filter(_is_followed, kind.__mro__)
     members = (each for owner in owners if "__slots__" in vars(owner) for each in vars(owner).items())

@@ -8,7 +8,6 @@ import ctypes
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import cache
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from tuner.torch_internals.core import intercepted, is_traceable_wrapper_subclas
 _WORD = 4  # bytes
 _DATA: Any = vars(TensorBase)["data"]
 # The process's memory as an array that starts at the second word, since NumPy refuses address 0.
-_take_words = np.frombuffer((ctypes.c_uint32 * (1 << 56)).from_address(_WORD), np.uint32).take
+_take_words = np.frombuffer(memoryview((ctypes.c_uint32 * (1 << 56)).from_address(_WORD)), np.uint32).take
 _counters: dict[int, Tensor] = {}  # by the id of a watched tensor: an empty one, whose version its `.data` shares
 
 
@@ -141,7 +140,6 @@ class Witness:
             self._add(tensor)
         self._at_headers, self._at_samples = _indices(self._headers), _indices(self._samples)
         self._expected = _take_words(self._at_headers).tobytes(), _take_words(self._at_samples).tobytes()
-        self._dicts, self._names, self._held = ([part[at] for part in self._parts] for at in range(3))
 
     def _add(self, tensor: Tensor) -> None:
         self._owners += [alias := tensor.detach(), counter := _counter_of(tensor)]
@@ -163,5 +161,5 @@ class Witness:
         return (
             _take_words(self._at_headers).tobytes() == headers
             and _take_words(self._at_samples).tobytes() == samples
-            and all(map(is_, map(dict.get, self._dicts, self._names), self._held))
+            and all([attributes.get(name) is part for attributes, name, part in self._parts])  # noqa: C419
         )
