@@ -9,11 +9,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from tuner.backends import backend, hardware
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.workloads.workload import Workload
+
+Lock = Callable[[], AbstractContextManager[Any]]
 
 
 def races_inductor(workload: Workload, device: Device) -> bool:
@@ -61,34 +64,45 @@ def compile_baseline(workload: Workload, arguments: Arguments) -> Call:
     return _as_call(compile_graph(graph, examples, {"compile_threads": 1, **options}), arguments)
 
 
-def build_baseline(
-    workload: Workload, device_kind: str, device_lock: Callable[[], AbstractContextManager[Any]]
-) -> bytes:
-    """Compiles the baseline for `load_baseline`. Whatever runs on the device meanwhile holds its lock."""
+def _timing_under(device_lock: Lock) -> AbstractContextManager[Any]:
+    """Inductor times some choices as it compiles. That must neither disturb the worker's timing nor be disturbed."""
+    from tuner.torch_internals.inductor import benchmarker
+
+    time_on_gpu = benchmarker.benchmark_gpu
+
+    def in_turn(*args: Any, **kwargs: Any) -> Any:
+        with device_lock():
+            return time_on_gpu(*args, **kwargs)
+
+    return mock.patch.object(benchmarker, "benchmark_gpu", in_turn)
+
+
+def build_baseline(workload: Workload, device_kind: str, device_lock: Lock) -> bytes:
+    """Compiles the baseline for `load_baseline`, in a process that shares the device with its worker."""
     import torch
 
     from tuner.torch_internals.inductor import standalone_compile
 
     devices, problem = hardware(device_kind), workload.operator.problem()
-    torch_device = devices.torch_devices()[0]
+    torch_device, own_options = devices.torch_devices()[0], problem.inductor_options(workload)
     devices.synchronize(torch_device)  # the first call opens the device, which takes too long to do under the lock
-    with torch.no_grad(), problem.torch_settings(workload), tempfile.TemporaryDirectory() as folder:
+    with torch.no_grad(), problem.torch_settings(workload), _timing_under(device_lock):
         with device_lock():
             arguments = problem.make_arguments(workload, torch.Generator(torch_device).manual_seed(0))
             devices.synchronize(torch_device)
-        graph, examples = _traced(workload, arguments)
-        # Inductor is to choose among a kernel's compiled forms at the first call, when the worker has the device.
+        # Inductor is to choose among a kernel's compiled forms at the first call, which is the worker's.
         options = {"compile_threads": 1, "triton.autotune_at_compile_time": False, "fx_graph_cache": True}
-        own_options = dict(problem.inductor_options(workload))
         compiled = standalone_compile(
-            graph, examples, dynamic_shapes="from_example_inputs", options={"config_patches": options | own_options}
+            *_traced(workload, arguments),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": {**options, **own_options}},
         )
-        compiled.save(path=str(path := Path(folder, "baseline")))
+        with tempfile.TemporaryDirectory() as folder:
+            compiled.save(path=str(path := Path(folder, "baseline")))
+            built = path.read_bytes()
         if own_options:  # such as max-autotune, under which the first call compiles further forms, and caches the best
-            with device_lock():
-                _as_call(compiled, arguments)(*arguments)
-                devices.synchronize(torch_device)
-        return path.read_bytes()
+            _as_call(compiled, arguments)(*arguments)
+        return built
 
 
 def load_baseline(built: bytes, arguments: Arguments) -> Call:

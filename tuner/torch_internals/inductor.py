@@ -12,6 +12,7 @@ from torch._inductor.freezing_utils import enter_freezing, maybe_set_is_frozen_p
 from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.utils import convert_shape_to_inductor, convert_shape_to_symint
 from torch._inductor.virtualized import V
 
