@@ -34,6 +34,7 @@ from tuner.definitions import Call
 from tuner.errors import BuildError
 from tuner.inputs import read_inputs
 from tuner.measuring.preparing import PreparedSets, preparing
+from tuner.program import settled
 from tuner.source import Source
 from tuner.space import Candidate, schedule_text
 from tuner.workloads import registry
@@ -95,8 +96,10 @@ class Bench:
     def measure(self, call: Call, racing: bool = False) -> Outcome:
         if fault := self.check.fault(preparing(call)):
             return "wrong", None, fault
-        self.launches = self.launches or timer().calibrate(call, self.sets(call))
-        sample = timer().sampler(call, self.sets(call), racing, self.launches)
+        sets, positions = self.sets(call), self.problem.settled()
+        self.launches = self.launches or timer().calibrate(call, sets)
+        with settled(x for each in sets for at, x in enumerate(each) if at in positions and torch.is_tensor(x)):
+            sample = timer().sampler(call, sets, racing, self.launches)
         return "ok", median(sample() for _ in range(9 if racing else 3)), ""
 
 

@@ -23,7 +23,7 @@ TEMPLATES = (
         "matmul.hopper.template",
         "TMA and wgmma, persistent, with multicast and split-k; every epilogue, float8 and int8; 16-byte rows; sm_90",
         alignment_bytes=hopper.ALIGNMENT_BYTES,
-        extensions=_MATMUL_EXTENSIONS,
+        extensions=(*_MATMUL_EXTENSIONS, "n2", "n3"),
     ),
     built_in_template(
         "portable_matmul",

@@ -50,7 +50,7 @@ hopper_conv2d(const __grid_constant__ TensorMap x, const __grid_constant__ Tenso
               const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap out_tail,
               const __grid_constant__ TensorMap residual_map, const __grid_constant__ TensorMap residual_tail,
               Element* out, const Element* bias, const Element* residual, ResidualStrides strides, Matmul matmul,
-              Convolution shape) {
+              u32 settled, Convolution shape) {
   const Output output{{out_map, out_tail}, {residual_map, residual_tail}, out, bias, residual, strides};
-  multiply(WindowWalk{x, shape}, {weight, weight}, {}, output, matmul);
+  multiply(WindowWalk{x, shape}, {weight, weight, weight, settled}, {}, output, matmul);
 }

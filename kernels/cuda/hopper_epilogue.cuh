@@ -14,6 +14,8 @@ struct Output {
   Element* values;
   const Element *bias, *residual;
   ResidualStrides residual_strides;
+  const Element *bias2 = nullptr, *bias3 = nullptr;
+  Joins joins = {};
 
   INLINE Element* at(const Matmul& matmul, int batch, int row, int column) const {
     return values + (i64(batch) * matmul.m + row) * matmul.n + column;
@@ -33,8 +35,9 @@ struct Output {
   // Of an even column and the next; zero beyond the matrix.
   INLINE u32 bias_pair(int column, int n) const {
     if (!BIAS || column >= n) return 0;
-    if constexpr (ALIGNED_OUTPUT) return *reinterpret_cast<const u32*>(bias + column);
-    else return bias[column].bits | (column + 1 < n ? u32(bias[column + 1].bits) << 16 : 0);
+    const auto [own, at] = joins.choose(column, bias, bias2, bias3);
+    if constexpr (ALIGNED_OUTPUT) return *reinterpret_cast<const u32*>(own + at);
+    else return own[at].bits | (column + 1 < n ? u32(own[at + 1].bits) << 16 : 0);
   }
   INLINE u32 residual_pair(const Matmul& matmul, int batch, int row, int column) const {
     if (!RESIDUAL || row >= matmul.m || column >= matmul.n) return 0;

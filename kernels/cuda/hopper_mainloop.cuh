@@ -2,13 +2,8 @@
 // The consumer warpgroups drain the ring with wgmma. Blocks are persistent, except that a split has one tile.
 //   THREADS   The consumers, then the producer's warp; or its whole warpgroup, if it has to give up its registers.
 //   PROMOTED  The tensor cores add float8 products with about 14 bits, so each panel's sum is moved to true float32.
-//
-// A kernel supplies a Walk along k, which has:
-//   seek(tile, panel, work)      go to a tile's `panel`th 128 bytes of k
-//   load_a(to, barrier, work)    copy that panel of A
-//   k, plane                     the panel's first and third coordinates in B
-//   advance()                    go to the next panel
 #pragma once
+#include "hopper_producer.cuh"
 #include "hopper_scales.cuh"
 #include "hopper_split.cuh"
 
@@ -17,59 +12,6 @@ constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS 
 constexpr bool FETCHES_RESIDUAL = RESIDUAL && SPLIT_K == 1;
 constexpr int TEAM_BARRIER = 1, TURN_BARRIERS = 2;
 static_assert(PROMOTED || SCALING != BY_BLOCK, "a block's sum is scaled as it is promoted");
-
-struct Weights {
-  const TensorMap &b, &b2;
-
-  INLINE const TensorMap& map(int piece) const { return GATED && piece ? b2 : b; }
-  static INLINE int column(Tile tile, int piece) { return tile.column + (GATED ? 0 : piece * PIECE_N); }
-};
-
-// With few rows, all the time goes into streaming B. Its first stages can come as far as L2 while the previous kernel
-// still runs: L2 is coherent, so this is right even if that kernel writes them.
-template <class Walk>
-INLINE void prefetch_b(Walk walk, const Weights& weights, const Matmul& matmul, const BlockWork& work) {
-  const Tile tile = work.locate(work.first_tile, matmul);
-  walk.seek(tile, work.first_k_tile * PANELS_PER_K_TILE, work);
-#pragma unroll 1
-  for (int panel = 0; panel < min(matmul.stages, work.k_tiles) * PANELS_PER_K_TILE; ++panel, walk.advance())
-#pragma unroll
-    for (int piece = 0; piece < B_PIECES; ++piece) {
-      const int first = weights.column(tile, piece);
-      if constexpr (B_K_CONTIGUOUS) {
-        tma_prefetch(weights.map(piece), walk.k, first, walk.plane);
-      } else {
-        for (int column = 0; column < PIECE_N; column += PANEL)
-          tma_prefetch(weights.map(piece), first + column, walk.k, walk.plane);
-      }
-    }
-}
-
-template <class Walk>
-INLINE void produce(Walk walk, const Weights& weights, const Matmul& matmul, const BlockWork& work) {
-  const SharedLayout shared(matmul);
-  if constexpr (TILE_M < 64) prefetch_b(walk, weights, matmul, work);
-  Cursor cursor;
-  for (int index = work.first_tile; index < matmul.tiles; index += work.tile_stride) {
-    const Tile tile = work.locate(index, matmul);
-    walk.seek(tile, work.first_k_tile * PANELS_PER_K_TILE, work);
-    if (index == work.first_tile) await_previous_kernel();
-#pragma unroll 1
-    for (int k_tile = 0; k_tile < work.k_tiles; ++k_tile, cursor.advance(matmul.stages)) {
-      const u32 barrier = shared.barriers.begin_filling(cursor, A_BYTES + B_BYTES);
-#pragma unroll
-      for (int panel = 0; panel < PANELS_PER_K_TILE; ++panel, walk.advance()) {
-#pragma unroll
-        for (int piece = 0; piece < B_PIECES; ++piece) {
-          const u32 to = shared.b_ring + cursor.stage * B_BYTES + (panel * TILE_N + piece * PIECE_N) * PANEL_ROW_BYTES;
-          load_panel<PIECE_N, B_K_CONTIGUOUS, MULTICAST_B>(to, weights.map(piece), barrier, weights.column(tile, piece),
-                                                           walk.k, walk.plane, work.b_share());
-        }
-        walk.load_a(shared.a_ring + cursor.stage * A_BYTES + panel * TILE_M * PANEL_ROW_BYTES, barrier, work);
-      }
-    }
-  }
-}
 
 // A warp's end of the ring.
 struct Consumer {
@@ -87,7 +29,8 @@ struct Consumer {
   // A shared stage is refilled by several blocks of the group, so all must hear that it is free.
   INLINE void release(int stage) const {
     if constexpr (GROUP_BLOCKS == 1) barriers.release(stage);
-    else if (lane_index() < GROUP_BLOCKS) barrier_arrive_in(work.part * GROUP_BLOCKS + lane_index(), barriers.empty(stage));
+    else if (lane_index() < GROUP_BLOCKS)
+      barrier_arrive_in(work.part * GROUP_BLOCKS + lane_index(), barriers.empty(stage));
   }
 
   INLINE void issue(float (&sums)[WGMMA_N / 2], int slab, int slice, bool adds) const {
@@ -229,14 +172,16 @@ INLINE void multiply(const Walk& walk, const Weights& weights, const Scales& sca
   if (warp == 4 * CONSUMERS && elect_one()) {
     prefetch_map(walk.a);
     prefetch_map(weights.b);
-    if constexpr (GATED) prefetch_map(weights.b2);
+    if constexpr (GATED || JOINED) prefetch_map(weights.b2);
+    if (JOINED && weights.joins.third < matmul.n) prefetch_map(weights.b3);
     if constexpr (FETCHES_RESIDUAL) output.residual_maps.prefetch();
     if constexpr (ALIGNED_OUTPUT && SPLIT_K == 1) output.maps.prefetch();
   }
   if (warp == 0 && elect_one()) {
     const SharedLayout shared(matmul);
     shared.barriers.init(matmul.stages, TEAM_WARPS * GROUP_BLOCKS);
-    for (int i = 0; i < FETCHES_RESIDUAL * 4 * CONSUMERS; ++i) barrier_init(shared.residual_barriers + i * BARRIER_BYTES, 1);
+    for (int i = 0; i < FETCHES_RESIDUAL * 4 * CONSUMERS; ++i)
+      barrier_init(shared.residual_barriers + i * BARRIER_BYTES, 1);
     fence_barrier_init();
     fence_async_proxy();
   }

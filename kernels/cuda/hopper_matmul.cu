@@ -22,8 +22,10 @@ hopper_matmul(const __grid_constant__ TensorMap a, const __grid_constant__ Tenso
               const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap out_tail,
               const __grid_constant__ TensorMap residual_map, const __grid_constant__ TensorMap residual_tail,
               Element* out, const Element* bias, const Element* residual, ResidualStrides strides, Matmul matmul,
-              const __grid_constant__ TensorMap b2, const float* a_scale, const float* b_scale, const float* b2_scale,
-              ScaleLayout scale_layout) {
-  const Output output{{out_map, out_tail}, {residual_map, residual_tail}, out, bias, residual, strides};
-  multiply(MatrixWalk{a}, {b, b2}, {a_scale, b_scale, b2_scale, scale_layout}, output, matmul);
+              u32 settled, const __grid_constant__ TensorMap b2, const __grid_constant__ TensorMap b3,
+              const Element* bias2, const Element* bias3, Joins joins, const float* a_scale, const float* b_scale,
+              const float* b2_scale, ScaleLayout layout) {
+  const Output output{{out_map, out_tail}, {residual_map, residual_tail}, out, bias, residual, strides,
+                      bias2, bias3, joins};
+  multiply(MatrixWalk{a}, {b, b2, b3, settled, joins}, {a_scale, b_scale, b2_scale, layout}, output, matmul);
 }

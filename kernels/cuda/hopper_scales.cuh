@@ -32,7 +32,8 @@ struct TileScales {
     const int along_k = SCALING == BY_BLOCK ? min(block + lane_index() % 4, layout.last_block) : 0;
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) {
-      const int row = SCALING == BY_TENSOR ? 0 : min(corner.row + i / 2 * 64 + i % 2 * 8 + lane_index() / 4, matmul.m - 1);
+      const int below = i / 2 * 64 + i % 2 * 8 + lane_index() / 4;
+      const int row = SCALING == BY_TENSOR ? 0 : min(corner.row + below, matmul.m - 1);
       rows[i / 2][i % 2] = scales.a[row * layout.a_row_stride + along_k * layout.a_block_stride];
     }
 #pragma unroll

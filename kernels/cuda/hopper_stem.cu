@@ -30,6 +30,7 @@ struct SharedLayout {
   RingBarriers barriers;
 
   INLINE explicit SharedLayout(const Stem& stem) : barriers{ring + stem.stages * stem.stage_bytes} {}
+  INLINE u32 stage(Cursor at, const Stem& stem) const { return ring + at.stage * stem.stage_bytes; }
 };
 
 // Consecutive output pixels of one image.
@@ -85,7 +86,7 @@ INLINE void load_images(const Element* x, const Stem& stem) {
 #pragma unroll
       for (int i = 0; i < PIXELS_AT_ONCE; ++i)
         if (const int pixel = first + i * LOADER_THREADS; pixel < pixels)
-          held[i].store(shared.ring + cursor.stage * stem.stage_bytes + pixel * PIXEL_BYTES);
+          held[i].store(shared.stage(cursor, stem) + pixel * PIXEL_BYTES);
     }
     __syncwarp();
     if (lane_index() == 0) barrier_arrive(shared.barriers.full(cursor.stage));
@@ -95,7 +96,8 @@ INLINE void load_images(const Element* x, const Stem& stem) {
 // Each filter becomes a swizzled row that lies as a window does, with zeros where a window is padded.
 INLINE void load_weights(const Element* weight, const Strides& strides, u32 to) {
   constexpr int TAPS = 2 * SLICES * CHUNK_PIXELS, LINE_TAPS = LINE_CHUNKS * CHUNK_PIXELS;
-  constexpr int ROUNDS = ceil_div(FILTERS * TAPS, CONSUMER_THREADS), AT_ONCE = ceil_div(ROUNDS, ceil_div(ROUNDS, PIXELS_AT_ONCE));
+  constexpr int ROUNDS = ceil_div(FILTERS * TAPS, CONSUMER_THREADS);
+  constexpr int AT_ONCE = ceil_div(ROUNDS, ceil_div(ROUNDS, PIXELS_AT_ONCE));
 #pragma unroll 1
   for (u32 first = threadIdx.x; first < FILTERS * TAPS; first += AT_ONCE * CONSUMER_THREADS) {
     Channels held[AT_ONCE];
@@ -142,7 +144,8 @@ INLINE void multiply_slab(float (&acc)[FILTERS / 2], u32 window, u32 line_bytes,
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < SLICES_AT_ONCE; ++i)
-      if (first + i < SLICES) wgmma_from_registers<true>(acc, a[i], weights.at(slice_offset<FILTERS, true>(first + i)), true);
+      if (first + i < SLICES)
+        wgmma_from_registers<true>(acc, a[i], weights.at(slice_offset<FILTERS, true>(first + i)), true);
     wgmma_commit();
     wgmma_wait<0>();
     pin(acc);
@@ -178,9 +181,10 @@ INLINE void consume(const Element* weight, const Element* bias, PanelMaps<FILTER
         acc[i] = acc[i + 2] = unpack_low<Element>(pair);
         acc[i + 1] = acc[i + 3] = unpack_high<Element>(pair);
       }
-      multiply_slab(acc, shared.ring + cursor.stage * stem.stage_bytes + within, line_bytes, Operand(shared.weights, 0));
+      multiply_slab(acc, shared.stage(cursor, stem) + within, line_bytes, Operand(shared.weights, 0));
       auto pair = [&](int i) { return pack_activated<ACTIVATION>(acc[2 * i], acc[2 * i + 1]); };
-      staging.store<BUFFERS>(pair, [&](u32 box, int column) { tma_store(out.at(column), box, column, first, tile.image); });
+      auto send = [&](u32 box, int column) { tma_store(out.at(column), box, column, first, tile.image); };
+      staging.store<BUFFERS>(pair, send);
     }
     slab -= slabs;
     shared.barriers.release(cursor.stage);

@@ -5,6 +5,8 @@
 //   PING_PONG               Two take every other tile.
 //   SIDE_BY_SIDE            Two divide each tile's columns.
 //   GATED                   Half of a tile's columns are B's, and half are the same ones of B2.
+//   JOINED                  The columns are B's, then B2's, and then any of B3.
+//   PIECE_N                 The columns of a tile that one copy brings. They all come from one of those matrices.
 //   MULTICAST_A, _B         Two blocks take neighbouring tiles. Each fetches half of their common operand for both.
 //                           With both set, such a group has four blocks.
 //   SPLIT_K                 This many blocks, or groups, divide k among them. All are in one cluster.
@@ -16,7 +18,7 @@ constexpr int TEAM_WARPS = PING_PONG ? 4 : 4 * CONSUMERS;  // those that work on
 constexpr int WARPGROUP_ROWS = SIDE_BY_SIDE ? TILE_M : TILE_M * 4 / TEAM_WARPS, SLABS = ceil_div(WARPGROUP_ROWS, 64);
 constexpr int WGMMA_N = SIDE_BY_SIDE ? TILE_N / 2 : TILE_N;
 constexpr int TILE_COLUMNS = GATED ? TILE_N / 2 : TILE_N, WARP_COLUMNS = GATED ? WGMMA_N / 2 : WGMMA_N;  // of output
-constexpr int B_PIECES = GATED || SIDE_BY_SIDE ? 2 : 1, PIECE_N = TILE_N / B_PIECES;  // which are copied separately
+constexpr int B_PIECES = TILE_N / PIECE_N;
 constexpr int GROUP_ACROSS = MULTICAST_A ? 2 : 1, GROUP_DOWN = MULTICAST_B ? 2 : 1;
 constexpr int GROUP_BLOCKS = GROUP_ACROSS * GROUP_DOWN, CLUSTER = GROUP_BLOCKS * SPLIT_K;
 constexpr int PANEL_K = PANEL_ROW_BYTES / INPUT_BYTES, PANELS_PER_K_TILE = TILE_K / PANEL_K;
@@ -25,8 +27,8 @@ constexpr int SQUARE_BYTES = PANEL * PANEL_ROW_BYTES;
 
 static_assert(!(PING_PONG && SPLIT_K > 1) && !(GATED && (SIDE_BY_SIDE || SPLIT_K > 1)));
 static_assert(PIECE_N % (8 * GROUP_DOWN) == 0, "a copy starts where the swizzle's pattern of eight rows does");
-static_assert(A_K_CONTIGUOUS || TILE_M % PANEL == 0, "an operand that is not contiguous along k comes in whole panels");
-static_assert(B_K_CONTIGUOUS || PIECE_N % PANEL == 0, "an operand that is not contiguous along k comes in whole panels");
+static_assert((A_K_CONTIGUOUS || TILE_M % PANEL == 0) && (B_K_CONTIGUOUS || PIECE_N % PANEL == 0),
+              "an operand that is not contiguous along k comes in whole panels");
 static_assert(INPUT_BYTES == 2 || (A_K_CONTIGUOUS && B_K_CONTIGUOUS), "wgmma transposes only 16-bit types");
 
 using Accumulators = float[SLABS][WGMMA_N / 2];
@@ -38,11 +40,26 @@ struct Matmul {
   int k_tiles;  // of TILE_K, and at least SPLIT_K
   int stages;   // of the ring
   int buffers;  // of each warp's staging
+  int early_stages;  // that settled weights may fill while the previous kernel still runs
   Divisor tiles_per_batch;
   Bands order;
 };
 
 struct Tile { int row, column, batch; };
+
+// The columns at which B2 and B3 begin.
+struct Joins {
+  int second, third;
+
+  // One of three things that belong to B, B2 and B3, and the column within that matrix.
+  template <class T>
+  struct Part { T* owned; int column; };
+  template <class T>
+  INLINE Part<T> choose(int column, T* of_b, T* of_b2, T* of_b3) const {
+    if (!JOINED || column < second) return {of_b, column};
+    return column < third ? Part<T>{of_b2, column - second} : Part<T>{of_b3, column - third};
+  }
+};
 
 // This block's tiles, and its range of k in each.
 struct BlockWork {
@@ -102,6 +119,9 @@ struct SharedLayout {
     barriers = {staging + 4 * CONSUMERS * matmul.buffers * WarpStaging::BUFFER_BYTES};
     residual_barriers = barriers.full(matmul.stages);
   }
+
+  INLINE u32 a_panel(int stage, int panel) const { return a_ring + stage * A_BYTES + panel * TILE_M * PANEL_ROW_BYTES; }
+  INLINE u32 b_panel(int stage, int panel) const { return b_ring + stage * B_BYTES + panel * TILE_N * PANEL_ROW_BYTES; }
 };
 
 // Copies 128 bytes of k of a tile's operand. Where two blocks share the operand, this one copies its half to both.
@@ -114,6 +134,7 @@ INLINE void load_panel(u32 to, const TensorMap& map, u32 barrier, int row, int k
   } else {
 #pragma unroll
     for (int square = 0; square < ROWS / PANEL; ++square)
-      tma_load<MULTICAST>(to + square * SQUARE_BYTES, map, barrier, row + square * PANEL, k + skipped, plane, share.mask);
+      tma_load<MULTICAST>(to + square * SQUARE_BYTES, map, barrier, row + square * PANEL, k + skipped, plane,
+                          share.mask);
   }
 }

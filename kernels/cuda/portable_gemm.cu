@@ -121,7 +121,8 @@ INLINE void start_accumulators(Accumulators& acc, const Warp& warp, const Elemen
 
 // So does the residual, which is read in pairs where its rows allow.
 template <bool IN_PAIRS>
-INLINE void add_residual(Accumulators& acc, const Warp& warp, const Element* corner, int stride, int rows, int columns) {
+INLINE void add_residual(Accumulators& acc, const Warp& warp, const Element* corner, int stride, int rows,
+                         int columns) {
   for_each_row(acc, warp, [&](int row, Strip& strip, int lower) {
     const Element* mine = corner + i64(row) * stride + warp.column + Patch::column(0);
     const int columns_left = row < rows ? columns - warp.column - Patch::column(0) : 0;

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from search_spaces.common import ceil_div
+from search_spaces.matmul import widths
 from search_spaces.portable import VECTOR_BYTES
 from tuner.backends.device import Device
 from tuner.fields import DTYPE_BYTES
@@ -28,6 +30,7 @@ class MatmulShape:
     copy_bytes: int = VECTOR_BYTES  # the widest copy from A that stays within one pixel
     residual: bool = False
     gated: bool = False
+    joins: tuple[int, ...] = ()  # the columns at which a second and a third weight begin
     inputs: str = ""  # the 8-bit type of A and B, if they have one
     scaling: str = "none"  # of such operands: tensor, row or block
     promoted: bool = False  # whether sums of float8 products must be kept in true float32
@@ -37,7 +40,8 @@ class MatmulShape:
         a_layout, b_layout = w["layout"]
         sizes, epilogue = (w["m"], w["n"], w["k"]), (w["bias"], w["activation"])
         layout = w["batch"], a_layout == "n", b_layout == "t"
-        shape = cls(w["dtype"], *sizes, *epilogue, *layout, residual=w["residual"], gated=w["gated"])
+        joins = tuple(accumulate(widths(w)[:-1]))
+        shape = cls(w["dtype"], *sizes, *epilogue, *layout, residual=w["residual"], gated=w["gated"], joins=joins)
         if w["inputs"] == w["dtype"]:
             return shape
         promoted = w["inputs"] == "float8" and not w["fast_accum"]

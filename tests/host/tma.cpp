@@ -33,7 +33,6 @@ void next_pixel(const TensorMap& map, int* at) {
 std::vector<Piece> pieces_of(const TensorMap& map, uint32_t address, Box box) {
   const int element_bytes = map.strides[0], step = 16 / element_bytes;
   const uint32_t span = map.swizzled ? element_bytes * map.box_columns : 16;
-  touch_global_memory();
   require(address % (8 * span) == 0 && box.at[0] % step == 0, "misaligned TMA box");
   require(box.im2col == bool(map.im2col) && box.rank == map.rank, "a tensor map of another mode or rank");
   if (box.im2col) require_within_corners(map, box);
@@ -67,6 +66,7 @@ struct Stores {
 
 void tma_load(uint32_t to, const TensorMap& map, uint32_t barrier, const Box& box, unsigned block_mask) {
   const std::vector<Piece> pieces = pieces_of(map, to, box);
+  for (const Piece& piece : pieces) note_global_load(piece.global, piece.bytes);
   for (int rank = 0; block_mask >> rank; ++rank) {
     if (!(block_mask >> rank & 1)) continue;
     require_started(rank);
@@ -85,6 +85,7 @@ void tma_store(const TensorMap& map, uint32_t from, const Box& box) {
     at_exit([&stores] { require(stores.open.empty() && stores.committed.empty(), "exit with a TMA store in flight"); });
   const int rank = block_rank();
   const std::vector<Piece> pieces = pieces_of(map, from, box);
+  for (const Piece& piece : pieces) note_global_store(piece.global, piece.bytes);
   std::vector<char> seen(16 * pieces.size());
   for (size_t i = 0; i < pieces.size(); ++i) memcpy(&seen[16 * i], async_read(rank, pieces[i].address), 16);
   stores.open.push_back([=] {

@@ -120,7 +120,8 @@ void wgmma_issue(const Wgmma& wgmma, float* acc, const uint32_t* a_registers) {
   WarpQueue& queue = state<WarpQueue>(Scope::WARP);
   require(mine.fenced, "wgmma with no fence before its batch");
   require(!has_bytes(wgmma.input) || (wgmma.a_along_k && wgmma.b_along_k), "wgmma transposes only 16-bit types");
-  require(wgmma.n <= 256 && wgmma.n % (wgmma.input == Input::int8 && wgmma.n > 32 ? 16 : 8) == 0, "no wgmma of this width");
+  const int step = wgmma.input == Input::int8 && wgmma.n > 32 ? 16 : 8;
+  require(wgmma.n <= 256 && wgmma.n % step == 0, "no wgmma of this width");
   const size_t position = mine.issued++ - queue.done;
   if (position == queue.waiting.size()) {
     const int rank = block_rank();

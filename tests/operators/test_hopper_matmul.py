@@ -1,15 +1,19 @@
 """The Hopper matmul and convolution: on the host model, under NVRTC, and on hardware."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hopper_cases import DRAWS, PLACES, Case, drawn_case, padded, template_of
+from host.build import chain
 from host.devices import A100, B200, H100
 from host.harness import make_arguments
+from host.mock_driver import KernelFaultError
 
 from search_spaces.common import ALL_ACTIVATIONS
 from search_spaces.epilogue import small_integers
+from tuner.program import settled
 from tuner.workloads.workload import parse_workload
 
 pytestmark = pytest.mark.slow
@@ -78,6 +82,10 @@ CASES = {
     "gated, few rows, nn": case(
         "matmul:m=9,n=200,k=264,layout=nn,gated=true,activation=gelu_tanh", 16, 128, 128, "one", "none", 1, 3, 8
     ),
+    "joined, a tile across three weights": case(
+        "matmul:m=140,n=213,k=200,n2=32,n3=21,bias=true", 128, 96, 64, "cooperative", "b", 1, 3, 8
+    ),
+    "joined, split": case("matmul:m=70,n=104,k=264,n2=64,bias=true", 32, 48, 64, "one", "none", 2, 3, 8, cores=24),
     "int8, gated": case(
         "matmul:m=140,n=104,k=400,gated=true,activation=silu," + INT8, 64, 96, 128, "ping_pong", "none", 1, 2, 8
     ),
@@ -187,6 +195,28 @@ def test_a_residual_may_be_padded_or_broadcast(name, torch_device):
 
 
 @pytest.mark.parametrize("torch_device", PLACES)
+@pytest.mark.parametrize("name", ["gated", "joined, split", "conv, residual, three warpgroups"])
+def test_settled_weights_are_loaded_while_the_previous_kernel_writes_the_rest(name, torch_device):
+    x = make_arguments(CASES[name].workload, torch_device)
+    constants = CASES[name].workload.operator.problem().constants()
+    weights = [value for at, value in enumerate(x) if at in constants and value is not None]
+    others = [value for at, value in enumerate(x) if at not in constants and torch.is_tensor(value)]
+    with CASES[name].bound(torch_device, x) as call:
+        (expected,) = call(*x)
+        with chain(others) if torch_device == "cpu" else nullcontext(), settled(weights):
+            assert torch.equal(call(*x)[0], expected)
+
+
+def test_no_weight_is_loaded_early_unless_all_are_settled():
+    x = make_arguments(CASES["gated"].workload)
+    with CASES["gated"].bound("cpu", x) as call:
+        with chain([x.b2]), settled([x.b]):
+            call(*x)
+        with chain([x.b2]), settled([x.b, x.b2]), pytest.raises(KernelFaultError, match="a kernel in flight writes"):
+            call(*x)
+
+
+@pytest.mark.parametrize("torch_device", PLACES)
 def test_promoted_sums_keep_what_fast_ones_lose(torch_device):
     """The first panel's sum is 2**17, beside which the tensor cores drop each later product of 2**-6."""
     promoted = case("matmul:m=64,n=16,k=4224,scaling=tensor,bias=true," + FLOAT8, 64, 16, 128, "one", "none", 1, 3, 8)
@@ -235,6 +265,7 @@ def test_strides_that_tma_cannot_take_are_left_to_torch():
         ("matmul:m=64,n=64,k=72," + INT8, H100, "16 bytes"),
         ("matmul:m=64,n=64,k=64,layout=nn," + FLOAT8, H100, "layout=nt"),
         ("matmul:m=64,n=64,k=64,weights=int8", H100, "one type"),
+        ("matmul:m=64,n=64,k=64,n2=20", H100, "runs of 8"),
         ("matmul:m=2000000000,n=8,k=8", H100, "too large"),
         (CONV + "channels=3,filters=8,window=3", H100, "multiple of 8"),
         (CONV + "channels=16,filters=8,window=3,groups=2", H100, "groups"),

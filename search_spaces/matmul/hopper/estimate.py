@@ -30,10 +30,11 @@ class Tiling(NamedTuple):
         waves = self.blocks(shape) / (cores if split <= 2 else cores * 10 / 11)
         whole_waves = -(-waves // 1)
         panels = ceil_div(ceil_div(shape.k * shape.input_bytes, PANEL_BYTES), split)
-        tensor_cores, copies = rows * columns / 32, 2 * (rows + columns)
-        shared_memory = 0.86 * (rows / 64 * (64 + columns) + rows + columns)
+        slabs = ceil_div(rows, 64)
+        tensor_cores, copies = 2 * slabs * columns, 2 * (rows + columns)
+        shared_memory = 0.86 * (slabs * (64 + columns) + rows + columns)
         multiplying = (0.83 * whole_waves + 0.17 * waves) * panels * max(tensor_cores, shared_memory, copies)
-        ending = 0.22 * rows * columns
+        ending = 0.22 * 64 * slabs * columns
         slow_epilogue = shape.activation not in ("none", "relu", "relu6") or not shape.aligned_output
         exposed = 0.22 if self.can_ping_pong(shape) else 0.5 if slow_epilogue else 0.3
         total = _START_CYCLES + multiplying + ending * (1 + exposed * (whole_waves - 1))

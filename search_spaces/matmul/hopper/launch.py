@@ -10,12 +10,12 @@ from search_spaces.hopper import PANEL, tma_strides
 from search_spaces.matmul.hopper.plan import Plan
 from search_spaces.portable import Bands, Divisor, fields
 from tuner.backends.cuda.tensor_maps import UNUSED_MAP, tiled_map
-from tuner.program import Buffer, Slot, Step
+from tuner.program import Buffer, Input, Settled, Slot, Step, TensorMap
 
 
 class _Sizes(ctypes.Structure):
     _fields_ = (
-        *fields(ctypes.c_int, "m n tiles k_tiles stages buffers"),
+        *fields(ctypes.c_int, "m n tiles k_tiles stages buffers early_stages"),
         ("tiles_per_batch", Divisor),
         ("order", Bands),
     )
@@ -44,9 +44,9 @@ def panel_maps(buffer: Buffer, dtype: str, sizes: Sequence[int], strides: Sequen
 
 
 def matmul_step(
-    module: Any, kernel: str, plan: Plan, operands: Sequence[Slot], epilogue: Epilogue, *extra: Slot
+    module: Any, kernel: str, plan: Plan, operands: Sequence[TensorMap], epilogue: Epilogue, *extra: Slot
 ) -> Step:
-    """`operands` are the maps of A and B, and `extra` are the kernel's last arguments."""
+    """`operands` are the maps of A and of each weight, and `extra` are the kernel's last arguments."""
     shape, s = plan.shape, plan.s
 
     def maps(buffer: Buffer | None, strides: Sequence[int]) -> list[Slot]:
@@ -59,12 +59,14 @@ def matmul_step(
         grid = min(grid, module.resident_blocks(kernel, plan.threads, plan.shared_bytes, plan.cluster))
     order = Divisor(plan.tile_rows * plan.tile_columns), Bands(plan.tile_rows, plan.tile_columns, s.band)
     output, bias, residual, residual_strides = epilogue
+    weights = [each.buffer if isinstance(each.buffer, Input) else None for each in operands[1:]]
     slots = [
-        *operands,
+        *operands[:2],
         *maps(output, (shape.n, shape.m * shape.n)),
         *maps(residual, residual_strides),
         *(output, bias, residual, (ctypes.c_int64 * 2)(*residual_strides)),
-        _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, *order),
+        _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, plan.early_stages, *order),
+        Settled(*(weights * 3)[:3]),
         *extra,
     ]
     step: Step = module.step(

@@ -1,5 +1,6 @@
 """What follows from a schedule of the Hopper matmul: its warps, grid, shared memory and source."""
 
+import math
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ from tuner.source import Source
 from tuner.space import Schedule
 
 _SCALINGS = ("none", "tensor", "row", "block")  # in the order of hopper_scales.cuh
+_EARLY_BYTES = 32 << 10
 _ACCUMULATORS_WITHOUT_TRADE = 64  # with a producer's warp, a thread has 168 registers; 128 beside three warpgroups
 
 
@@ -46,7 +48,7 @@ class Plan:
     @property
     def piece_n(self) -> int:
         """The columns of B that are copied together."""
-        return self.s.tile_n // 2 if self.shape.gated or self.s.consumers == "side_by_side" else self.s.tile_n
+        return self.warp_columns if self.shape.gated else math.gcd(self.wgmma_n, *self.shape.joins)
 
     @property
     def accumulators(self) -> int:
@@ -96,6 +98,13 @@ class Plan:
     def stage_bytes(self) -> int:
         return (self.s.tile_m + self.s.tile_n) * self.s.tile_k * self.shape.input_bytes
 
+    @property
+    def early_stages(self) -> int:
+        """Early copies of B delay the first of A, so a tile that takes long to load makes only a few."""
+        if self.s.tile_m < 64 or self.k_tiles <= self.s.stages * self.s.split_k:
+            return self.s.stages
+        return min(self.s.stages, max(1, _EARLY_BYTES // (self.s.tile_n * self.s.tile_k * self.shape.input_bytes)))
+
     def _shared_bytes(self, buffers: int) -> int:
         each_warp = buffers * BUFFER_BYTES + self.shape.residual * BARRIER_BYTES
         return self.s.stages * (self.stage_bytes + STAGE_BARRIER_BYTES) + 4 * self.warpgroups * each_warp
@@ -140,6 +149,8 @@ class Plan:
             "RESIDUAL": shape.residual,
             "ACTIVATION": ALL_ACTIVATIONS.index(shape.activation),
             "GATED": shape.gated,
+            "JOINED": bool(shape.joins),
+            "PIECE_N": self.piece_n,
             "ALIGNED_OUTPUT": shape.aligned_output,
         }
         return hopper_source(file, shape.dtype, defines, [(self.wgmma_n, False)], shape.inputs)

@@ -18,7 +18,7 @@ from tuner.space import Heuristic, Space, Value
 Constraints = Mapping[str, Callable[[Any], object]]
 _FEW_ROWS = 64  # one wgmma covers them
 _FEW_ROW_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-_HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256), (*range(32, 257, 8), 288, 320, 384), (1, 2, 4)
+_HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256, 32), (*range(32, 257, 8), 288, 320, 384), (1, 2, 4)
 _CONSUMERS = ("cooperative", "one", "side_by_side", "ping_pong")
 _PROMISING = {
     32: 1.25,
@@ -126,6 +126,12 @@ def _heuristics(shape: MatmulShape, device: Device) -> Constraints:
         ),
         "multicast has a long k to pay for its cluster": lambda s: (
             s.multicast == "none" or shape.k * shape.input_bytes >= (2048 if s.multicast == "both" else 1024)
+        ),
+        "joined weights are copied in wide pieces": lambda s: (
+            not shape.joins or plan(s).piece_n >= math.gcd(32, *shape.joins)
+        ),
+        "a tile of half a wgmma's rows has one warpgroup, and one wave": lambda s: (
+            s.tile_m >= 64 or shape.m <= _FEW_ROWS or (s.consumers == "one" and plan(s).blocks <= cores)
         ),
         "ping-pong has two tiles for some block": lambda s: s.consumers != "ping_pong" or plan(s).blocks > cores,
         "warpgroups side by side have a wide tile": lambda s: s.consumers != "side_by_side" or s.tile_n >= 192,

@@ -20,12 +20,13 @@ from tuner.backends.cuda.tensor_maps import UNUSED_MAP, tiled_map
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
 from tuner.problem import torch_dtype
-from tuner.program import Buffer, Output, Program, Slot, Step, TensorMap, inputs_of
+from tuner.program import Output, Program, Step, TensorMap, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
 
 FILE, _KERNEL = "cuda/hopper_matmul.cu", "hopper_matmul"
+_NO_JOIN = 2**31 - 1  # no column is this far
 
 
 class _ScaleLayout(ctypes.Structure):
@@ -64,14 +65,17 @@ def _scale_layout(x: Operands, k: int) -> _ScaleLayout | None:
 def step_of(
     module: Any,
     plan: Plan,
-    maps: Sequence[Slot],
+    maps: Sequence[TensorMap],
     epilogue: Epilogue,
-    scales: Sequence[Buffer | None] = (None, None, None),
+    given: Operands | None = None,
     layout: _ScaleLayout | None = None,
 ) -> Step:
-    """`maps` and `scales` are those of A, B and any B2."""
-    a, b, b2, *_ = *maps, UNUSED_MAP
-    return matmul_step(module, _KERNEL, plan, (a, b), epilogue, b2, *scales, layout or _ScaleLayout())
+    """`maps` are those of A and of each weight. Where there are scales or joined biases, they are in `given`."""
+    b2, b3, *_ = *maps[2:], UNUSED_MAP, UNUSED_MAP
+    biases = (given.bias2, given.bias3) if given else (None, None)
+    scales = (given.a_scale, given.b_scale, given.b2_scale) if given else (None, None, None)
+    joins = (ctypes.c_int * 2)(*(*plan.shape.joins, _NO_JOIN, 0)[:2])
+    return matmul_step(module, _KERNEL, plan, maps, epilogue, b2, b3, *biases, joins, *scales, layout or _ScaleLayout())
 
 
 def declines(workload: Workload, device: Device) -> str | None:
@@ -83,6 +87,9 @@ def declines(workload: Workload, device: Device) -> str | None:
             length * shape.input_bytes % ALIGNMENT_BYTES for length in shape.row_lengths
         ),
         "a residual's rows must be multiples of 16 bytes": shape.residual and not shape.aligned_output,
+        "joined weights must be whole runs of 8 columns, or of 64 in layout nn": any(
+            join % (8 if shape.b_k_contiguous else PANEL) for join in shape.joins
+        ),
         "the matrices are too large": too_large(shape),
     }
     return not_hopper(device) or next((reason for reason, applies in reasons.items() if applies), None)
@@ -101,13 +108,14 @@ def bind(
 ) -> Program | None:
     x, given = Operands(*arguments), Operands(*inputs_of(arguments))
     plan = make_plan(MatmulShape.of(workload), schedule, device)
-    maps = operand_maps(plan, x.a, x.b, *([] if x.b2 is None else [x.b2]))
+    maps = operand_maps(plan, x.a, x.b, *(b for b in (x.b2, x.b3) if b is not None))
     residual_strides = [0, 0] if x.residual is None else matrix_geometry(x.residual)[1]
     layout = _scale_layout(x, workload["k"])
-    if not (all(maps) and residual_strides and layout and has_dense_rows(x.bias)):
+    if not (all(maps) and residual_strides and layout and all(map(has_dense_rows, (x.bias, x.bias2, x.bias3)))):
         return None
     output = Output.dense(x.output_shape, torch_dtype(workload["dtype"]))
-    slots = [each.over(buffer) for each, buffer in zip(maps, (given.a, given.b, given.b2), strict=False) if each]
+    slots = [
+        each.over(buffer) for each, buffer in zip(maps, (given.a, given.b, given.b2, given.b3), strict=False) if each
+    ]
     epilogue = Epilogue(output, given.bias, given.residual, residual_strides)
-    scales = given.a_scale, given.b_scale, given.b2_scale
-    return Program([step_of(modules[0], plan, slots, epilogue, scales, layout)], [output])
+    return Program([step_of(modules[0], plan, slots, epilogue, given, layout)], [output])
