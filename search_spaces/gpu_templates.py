@@ -63,6 +63,16 @@ TEMPLATES = (
         extensions=("residual", "end_padding"),
     ),
     built_in_template(
+        "hopper_conv3x3",
+        "conv2d",
+        "cuda",
+        _16_BIT,
+        "conv2d.hopper.three_by_three",
+        "3x3 windows of stride 1, whose taps share one copy of each line; channels in eights; sm_90",
+        alignment_bytes=hopper.ALIGNMENT_BYTES,
+        extensions=("residual",),
+    ),
+    built_in_template(
         "hopper_stem",
         "conv2d",
         "cuda",

@@ -109,7 +109,9 @@ struct Consumer {
   }
 };
 
-INLINE void consume(const Output& output, const Scales& scales, const Matmul& matmul, const BlockWork& work, int warp) {
+template <class Walk>
+INLINE void consume(const Walk& walk, const Output& output, const Scales& scales, const Matmul& matmul,
+                    const BlockWork& work, int warp) {
   const SharedLayout shared(matmul);
   const int team = warp / TEAM_WARPS;
   const WarpPlace place(warp);
@@ -143,7 +145,8 @@ INLINE void consume(const Output& output, const Scales& scales, const Matmul& ma
     auto meanwhile = [&](int k_tile) {
       if (FETCHES_RESIDUAL && k_tile == residual_k_tile) residual.start(output.residual_maps, corner);
     };
-    if constexpr (PROMOTED) consumer.promote(acc, scales, corner, meanwhile, pass_turn);
+    if constexpr (SHIFTED) walk.accumulate(consumer, acc, place, corner, meanwhile);
+    else if constexpr (PROMOTED) consumer.promote(acc, scales, corner, meanwhile, pass_turn);
     else consumer.accumulate(acc, meanwhile, pass_turn);
     if constexpr (SCALED_AT_END) tile_scales.apply(acc);
 
@@ -199,7 +202,7 @@ INLINE void multiply(const Walk& walk, const Weights& weights, const Scales& sca
     if constexpr (CLUSTER > 1) cluster_arrive();
   } else {
     if constexpr (TRADES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
-    consume(output, scales, matmul, work, warp);
+    consume(walk, output, scales, matmul, work, warp);
   }
   if constexpr (CLUSTER > 1) cluster_wait();  // a block's shared memory must outlast its peers' use of it
 }

@@ -10,6 +10,7 @@
 //   MULTICAST_A, _B         Two blocks take neighbouring tiles. Each fetches half of their common operand for both.
 //                           With both set, such a group has four blocks.
 //   SPLIT_K                 This many blocks, or groups, divide k among them. All are in one cluster.
+//   SHIFTED                 A stage's panels of A are one taller panel, read from successive rows.
 //   A_K_CONTIGUOUS, B_...   Whether the operand is contiguous along k.
 #pragma once
 #include "hopper.cuh"
@@ -22,7 +23,8 @@ constexpr int B_PIECES = TILE_N / PIECE_N;
 constexpr int GROUP_ACROSS = MULTICAST_A ? 2 : 1, GROUP_DOWN = MULTICAST_B ? 2 : 1;
 constexpr int GROUP_BLOCKS = GROUP_ACROSS * GROUP_DOWN, CLUSTER = GROUP_BLOCKS * SPLIT_K;
 constexpr int PANEL_K = PANEL_ROW_BYTES / INPUT_BYTES, PANELS_PER_K_TILE = TILE_K / PANEL_K;
-constexpr int A_BYTES = TILE_M * TILE_K * INPUT_BYTES, B_BYTES = TILE_N * TILE_K * INPUT_BYTES;
+constexpr int A_BYTES = SHIFTED ? (TILE_M + 8) * PANEL_ROW_BYTES : TILE_M * TILE_K * INPUT_BYTES;
+constexpr int B_BYTES = TILE_N * TILE_K * INPUT_BYTES;
 constexpr int SQUARE_BYTES = PANEL * PANEL_ROW_BYTES;
 
 static_assert(!(PING_PONG && SPLIT_K > 1) && !(GATED && (SIDE_BY_SIDE || SPLIT_K > 1)));

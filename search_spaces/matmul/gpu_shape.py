@@ -28,6 +28,7 @@ class MatmulShape:
     b_k_contiguous: bool = True
     convolution: bool = False  # whether each row of A is gathered from a window of an image
     copy_bytes: int = VECTOR_BYTES  # the widest copy from A that stays within one pixel
+    shifted: bool = False  # whether the three taps of a line are read from one copy of its pixels
     residual: bool = False
     gated: bool = False
     joins: tuple[int, ...] = ()  # the columns at which a second and a third weight begin

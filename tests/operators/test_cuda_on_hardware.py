@@ -27,6 +27,7 @@ WORKLOADS = [
         "conv2d:batch=9,channels=72,height=57,width=55,filters=136,window=3,stride=2,padding=1,bias=true",
         "conv2d:batch=9,channels=3,height=57,width=55,filters=72,window=7,stride=2,padding=3,bias=true,activation=relu",
         "conv2d:batch=9,channels=3,height=57,width=56,filters=136,window=14,stride=14,bias=true",
+        "conv2d:batch=9,channels=72,height=29,width=27,filters=136,window=3,padding=1,residual=true",
         "matmul:m=3000,n=776,k=328,bias=true,residual=true",
         "matmul:m=300,n=1000,k=328,gated=true,activation=silu",
         "attention:batch=3,heads=16,queries=517,keys=517,dim=128,kv_heads=4,causal=true",

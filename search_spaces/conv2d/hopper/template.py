@@ -13,14 +13,14 @@ from search_spaces.conv2d.operands import Operands, pixel_stride
 from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_strides
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.hopper.launch import Epilogue, matmul_step
-from search_spaces.matmul.hopper.plan import make_plan
+from search_spaces.matmul.hopper.plan import Plan, make_plan
 from search_spaces.matmul.hopper.space import hopper_space, too_large
 from search_spaces.portable import LARGEST_SIZE, Divisor, fields
 from search_spaces.strides import has_dense_rows
 from tuner.backends.cuda.tensor_maps import TensorMap, im2col_map, tiled_map
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
-from tuner.program import Output, Program, inputs_of
+from tuner.program import Output, Program, Slot, inputs_of
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -36,7 +36,7 @@ class _Convolution(ctypes.Structure):
     )
 
 
-def _shape(w: Workload) -> MatmulShape:
+def shape_of(w: Workload) -> MatmulShape:
     pixels = w["batch"] * math.prod(output_size(w))
     panels = math.prod(w["window"]) * ceil_div(w["channels"], PANEL)
     sizes, epilogue = (pixels, w["filters"], panels * PANEL), (w["bias"], w["activation"])
@@ -84,34 +84,39 @@ def declines(workload: Workload, device: Device) -> str | None:
         "channels must be a multiple of 8": w["channels"] % ALIGNED_ELEMENTS,
         "a residual needs filters in eights": w["residual"] and w["filters"] % ALIGNED_ELEMENTS,
         "the stride, padding or window is too large for TMA": max(w["stride"]) > _LARGEST_STRIDE or not encodable,
-        "the images are too large": too_large(_shape(w)) or max(w["height"], w["width"]) > LARGEST_SIZE,
+        "the images are too large": too_large(shape_of(w)) or max(w["height"], w["width"]) > LARGEST_SIZE,
     }
     return not_hopper(device) or next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def space(workload: Workload, device: Device) -> Space:
-    return hopper_space(_shape(workload), device)
+    return hopper_space(shape_of(workload), device)
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    return [make_plan(_shape(workload), schedule, device).source("cuda/hopper_conv2d.cu")]
+    return [make_plan(shape_of(workload), schedule, device).source("cuda/hopper_conv2d.cu")]
+
+
+def program(
+    module: Any, kernel: str, w: Workload, plan: Plan, arguments: Arguments, image_map: TensorMap, geometry: Slot
+) -> Program | None:
+    """`image_map` and `geometry`, the kernel's last argument, say how it gathers the windows."""
+    c, given = Operands(*arguments), inputs_of(Operands(*arguments))
+    weight_map = _weight_map(w, c.weight, plan.piece_n // plan.b_multicast_blocks)
+    residual_stride = 0 if c.residual is None else pixel_stride(c.residual)
+    if not (weight_map and has_dense_rows(c.bias)) or residual_stride is None or residual_stride % ALIGNED_ELEMENTS:
+        return None
+    (output,) = map(Output.like, w.operator.problem().allocate(*arguments))
+    maps = image_map.over(given.x), weight_map.over(given.weight)
+    epilogue = Epilogue(output, given.bias, given.residual, (residual_stride, 0))
+    return Program([matmul_step(module, kernel, plan, maps, epilogue, geometry)], [output])
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    w, plan = workload, make_plan(_shape(workload), schedule, device)
-    c, given = Operands(*arguments), inputs_of(Operands(*arguments))
-    image_map = _image_map(w, c.x, schedule["tile_m"] // plan.a_multicast_blocks)
-    weight_map = _weight_map(w, c.weight, plan.piece_n // plan.b_multicast_blocks)
-    residual_stride = 0 if c.residual is None else pixel_stride(c.residual)
-    if not (image_map and weight_map and has_dense_rows(c.bias)):
-        return None
-    if residual_stride is None or residual_stride % ALIGNED_ELEMENTS:
-        return None
+    w, plan = workload, make_plan(shape_of(workload), schedule, device)
+    image_map = _image_map(w, Operands(*arguments).x, schedule["tile_m"] // plan.a_multicast_blocks)
     divisors = map(Divisor, (ceil_div(w["channels"], PANEL), w["window"][1], *output_size(w)))
     window = _Convolution(*divisors, *w["stride"], *w["padding"], *w["dilation"])
-    (output,) = map(Output.like, w.operator.problem().allocate(*arguments))
-    maps = image_map.over(given.x), weight_map.over(given.weight)
-    epilogue = Epilogue(output, given.bias, given.residual, (residual_stride, 0))
-    return Program([matmul_step(modules[0], _KERNEL, plan, maps, epilogue, window)], [output])
+    return program(modules[0], _KERNEL, w, plan, arguments, image_map, window) if image_map else None

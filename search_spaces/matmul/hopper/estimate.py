@@ -31,8 +31,8 @@ class Tiling(NamedTuple):
         whole_waves = -(-waves // 1)
         panels = ceil_div(ceil_div(shape.k * shape.input_bytes, PANEL_BYTES), split)
         slabs = ceil_div(rows, 64)
-        tensor_cores, copies = 2 * slabs * columns, 2 * (rows + columns)
-        shared_memory = 0.86 * (slabs * (64 + columns) + rows + columns)
+        copied = (rows / 3 if shape.shifted else rows) + columns
+        tensor_cores, copies, shared_memory = 2 * slabs * columns, 2 * copied, 0.86 * (slabs * (64 + columns) + copied)
         multiplying = (0.83 * whole_waves + 0.17 * waves) * panels * max(tensor_cores, shared_memory, copies)
         ending = 0.22 * 64 * slabs * columns
         slow_epilogue = shape.activation not in ("none", "relu", "relu6") or not shape.aligned_output

@@ -13,6 +13,8 @@ from tuner.source import Source
 from tuner.space import Schedule
 
 _SCALINGS = ("none", "tensor", "row", "block")  # in the order of hopper_scales.cuh
+SHIFT_ROWS = 8  # that a shifted tile has beyond its own: two, rounded up to the swizzle's pattern
+_SHIFTED_REGISTERS = 48
 _EARLY_BYTES = 32 << 10
 _ACCUMULATORS_WITHOUT_TRADE = 64  # with a producer's warp, a thread has 168 registers; 128 beside three warpgroups
 
@@ -52,8 +54,8 @@ class Plan:
 
     @property
     def accumulators(self) -> int:
-        """Accumulator registers of a thread. Promotion takes one more slab of them."""
-        return (self.slabs + self.shape.promoted) * self.wgmma_n // 2
+        """Accumulator registers of a thread. Promotion takes one more slab, and a shifted A counts among them."""
+        return (self.slabs + self.shape.promoted) * self.wgmma_n // 2 + self.shape.shifted * _SHIFTED_REGISTERS
 
     @property
     def threads(self) -> int:
@@ -96,7 +98,9 @@ class Plan:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.s.tile_m + self.s.tile_n) * self.s.tile_k * self.shape.input_bytes
+        s = self.s
+        a_elements = (s.tile_m + SHIFT_ROWS) * PANEL if self.shape.shifted else s.tile_m * s.tile_k
+        return (a_elements + s.tile_n * s.tile_k) * self.shape.input_bytes
 
     @property
     def early_stages(self) -> int:
@@ -148,12 +152,14 @@ class Plan:
             "BIAS": shape.bias,
             "RESIDUAL": shape.residual,
             "ACTIVATION": ALL_ACTIVATIONS.index(shape.activation),
+            "SHIFTED": shape.shifted,
             "GATED": shape.gated,
             "JOINED": bool(shape.joins),
             "PIECE_N": self.piece_n,
             "ALIGNED_OUTPUT": shape.aligned_output,
         }
-        return hopper_source(file, shape.dtype, defines, [(self.wgmma_n, False)], shape.inputs)
+        widths = [(self.wgmma_n, in_registers) for in_registers in {False, shape.shifted}]
+        return hopper_source(file, shape.dtype, defines, widths, shape.inputs)
 
 
 def make_plan(shape: MatmulShape, schedule: Schedule, device: Device) -> Plan:

@@ -19,6 +19,7 @@ Constraints = Mapping[str, Callable[[Any], object]]
 _FEW_ROWS = 64  # one wgmma covers them
 _FEW_ROW_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
 _HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256, 32), (*range(32, 257, 8), 288, 320, 384), (1, 2, 4)
+_SHIFTED_HEIGHTS = (128, 192)
 _CONSUMERS = ("cooperative", "one", "side_by_side", "ping_pong")
 _PROMISING = {
     32: 1.25,
@@ -65,6 +66,19 @@ def _many_row_parameters(shape: MatmulShape, device: Device, best: Tiling) -> di
     }
 
 
+def _shifted_parameters(best: Tiling) -> dict[str, list[Value]]:
+    return {
+        "tile_m": [*nearest_first(best.tile_m, _SHIFTED_HEIGHTS)],
+        "tile_n": [*nearest_first(best.tile_n, _WIDTHS)],
+        "tile_k": [3 * PANEL],
+        "consumers": ["cooperative"],
+        "multicast": ["none", "b"],
+        "split_k": [*nearest_first(best.split_k, _SPLITS)],
+        "stages": [6, 5, 4, 3, 2],
+        "band": [8, 2],
+    }
+
+
 def _requirements(shape: MatmulShape, device: Device) -> Constraints:
     """What the kernel needs to be right."""
 
@@ -74,6 +88,7 @@ def _requirements(shape: MatmulShape, device: Device) -> Constraints:
     def most_accumulators(s: Any) -> int:
         """A thread has 232 registers, or 160 beside two other warpgroups. Some epilogues need more of them."""
         whole, split = (128, 64) if plan(s).warpgroups == 3 else (192, 128)
+        split += 48 * shape.shifted  # a shifted A is done with by then
         return whole - 32 * (shape.scaling == "row" and shape.residual) if s.split_k == 1 else split
 
     step = 16 if shape.inputs == "int8" else 8
@@ -136,7 +151,7 @@ def _heuristics(shape: MatmulShape, device: Device) -> Constraints:
         "ping-pong has two tiles for some block": lambda s: s.consumers != "ping_pong" or plan(s).blocks > cores,
         "warpgroups side by side have a wide tile": lambda s: s.consumers != "side_by_side" or s.tile_n >= 192,
         "the ring has a third stage if there is room": lambda s: (
-            s.stages > 2 or plan(s).shared_bytes + plan(s).stage_bytes > device.shared_bytes
+            s.stages > 2 or shape.shifted or plan(s).shared_bytes + plan(s).stage_bytes > device.shared_bytes
         ),
         "the order of tiles matters only beyond one wave": lambda s: (
             s.band == 8 or (plan(s).blocks > cores and plan(s).tile_rows > min(s.band, 8) and plan(s).tile_columns > 1)
@@ -147,10 +162,13 @@ def _heuristics(shape: MatmulShape, device: Device) -> Constraints:
 def _best_tiling(shape: MatmulShape, device: Device, constraints: Constraints) -> Tiling:
     """The one with the lowest estimate, of those that some schedule has."""
     plain = {"tile_k": PANEL_BYTES // shape.input_bytes, "multicast": "none", "stages": 3, "band": 8}
-    tilings = sorted(starmap(Tiling, product(_HEIGHTS, _WIDTHS, _SPLITS)), key=lambda t: t.cycles(shape, device.cores))
+    heights, kinds = _HEIGHTS, _CONSUMERS
+    if shape.shifted:
+        heights, kinds, plain = _SHIFTED_HEIGHTS, _CONSUMERS[:1], plain | {"tile_k": 3 * PANEL, "stages": 2}
+    tilings = sorted(starmap(Tiling, product(heights, _WIDTHS, _SPLITS)), key=lambda t: t.cycles(shape, device.cores))
     return next(
         tiling
-        for tiling, consumers in product(tilings, _CONSUMERS)
+        for tiling, consumers in product(tilings, kinds)
         if Space({}, constraints).broken_constraint({**tiling._asdict(), **plain, "consumers": consumers}) is None
     )
 
@@ -159,7 +177,7 @@ def hopper_space(shape: MatmulShape, device: Device) -> Space:
     heuristics: Constraints = {name: Heuristic(holds) for name, holds in _heuristics(shape, device).items()}
     constraints = {**_requirements(shape, device), **heuristics}
     costs = replace(shape, n=shape.weight_columns).costs(device)
-    if shape.m <= _FEW_ROWS:
+    if shape.m <= _FEW_ROWS and not shape.shifted:
         return Space(_few_row_parameters(shape, device), constraints, costs)
     best = _best_tiling(shape, device, constraints)
     best_cycles = best.cycles(shape, device.cores)
@@ -169,7 +187,7 @@ def hopper_space(shape: MatmulShape, device: Device) -> Space:
 
     promising = Heuristic(lambda s: behind_best(s) <= _PROMISING[math.gcd(s.tile_n, 32)])
     return Space(
-        _many_row_parameters(shape, device, best),
+        _shifted_parameters(best) if shape.shifted else _many_row_parameters(shape, device, best),
         {"the tile's estimated time is near the best": promising, **constraints},
         {**costs, "estimated time": behind_best},
     )

@@ -106,7 +106,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    x, given = Operands(*arguments), Operands(*inputs_of(arguments))
+    x, given = Operands(*arguments), inputs_of(Operands(*arguments))
     plan = make_plan(MatmulShape.of(workload), schedule, device)
     maps = operand_maps(plan, x.a, x.b, *(b for b in (x.b2, x.b3) if b is not None))
     residual_strides = [0, 0] if x.residual is None else matrix_geometry(x.residual)[1]
