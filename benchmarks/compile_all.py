@@ -32,6 +32,7 @@ EPILOGUES = ["bias=false", "bias=true,activation=relu", "bias=true,activation=ge
 ROWS = [f"rows={rows},cols={cols}" for rows, cols in ((8192, 100), (4096, 4096), (512, 12289), (16, 128256))]
 QUANTISED = ["weights=int8", "weights=float8", "weights=int4,group=128", "weights=int4"]
 QUANTISED += [f"weights={name},inputs={name}" for name in ("int8", "float8")]
+QUANTISED += [f"{QUANTISED[-1]},{each}" for each in ("scaling=tensor,fast_accum=true", "scaling=block")]
 # One choice from each list makes a workload. Between them they reach every variant of every kernel.
 FIELDS = {
     "matmul": [
@@ -39,7 +40,7 @@ FIELDS = {
         ["n=1024", "n=4096", "n=4095"],
         ["k=2048"],
         [f"layout={layout}" for layout in ("nt", "nn", "tn", "tt")],
-        [*EPILOGUES, "residual=true,activation=relu6", "gated=true,activation=silu"],
+        [*EPILOGUES, "residual=true,activation=relu6", "gated=true,activation=silu", "n2=512,bias=true"],
         [*HALVES, "tf32=true,dtype=float32", "dtype=float32", *QUANTISED],
     ],
     "grouped_matmul": [
@@ -52,9 +53,9 @@ FIELDS = {
     "conv2d": [
         ["batch=1,height=7,width=7", "batch=32,height=14,width=14", "batch=32,height=56,width=56"],
         ["channels=3", "channels=64", "channels=256"],
-        ["filters=256", "filters=255"],
-        ["window=1", "window=3,padding=1"],
-        EPILOGUES,
+        ["filters=64", "filters=256", "filters=255"],
+        ["window=1", "window=3,padding=1", "window=7,stride=2,padding=3"],
+        [*EPILOGUES, "bias=true,residual=true,activation=relu"],
         HALVES,
     ],
     "attention": [

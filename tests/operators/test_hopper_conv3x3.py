@@ -17,7 +17,11 @@ CONV = "conv2d:window=3,padding=1,"
 
 def case(text, *values):
     schedule = dict(zip(("tile_m", "tile_n", "multicast", "split_k", "stages"), values, strict=True))
-    return Case(CONV + text, schedule | {"tile_k": 192, "consumers": "cooperative", "band": 8}, name="conv3x3")
+    return Case(
+        CONV + text,
+        schedule | {"tile_k": 192, "consumers": "cooperative", "band": 8, "early_loads": True},
+        name="conv3x3",
+    )
 
 
 CASES = {

@@ -21,7 +21,11 @@ def stem(text, *values):
 
 def patches(text):
     schedule = {"tile_m": 64, "tile_n": 64, "tile_k": 64, "consumers": "one", "multicast": "none", "split_k": 1}
-    return Case(f"conv2d:batch=2,filters=72,bias=true,{text}", schedule | {"stages": 3, "band": 8}, name="patches")
+    return Case(
+        f"conv2d:batch=2,filters=72,bias=true,{text}",
+        schedule | {"stages": 3, "band": 8, "early_loads": True},
+        name="patches",
+    )
 
 
 CASES = {

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def case(text, *values, cores=2):
     names = "tile_m", "tile_n", "tile_k", "consumers", "multicast", "split_k", "stages", "band"
-    return Case(text, dict(zip(names, values, strict=True)), cores)
+    return Case(text, dict(zip(names, values, strict=True), early_loads=True), cores)
 
 
 CONV = "conv2d:batch=3,height=9,width=7,"

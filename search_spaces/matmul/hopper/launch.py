@@ -59,7 +59,7 @@ def matmul_step(
         grid = min(grid, module.resident_blocks(kernel, plan.threads, plan.shared_bytes, plan.cluster))
     order = Divisor(plan.tile_rows * plan.tile_columns), Bands(plan.tile_rows, plan.tile_columns, s.band)
     output, bias, residual, residual_strides = epilogue
-    weights = [each.buffer if isinstance(each.buffer, Input) else None for each in operands[1:]]
+    weights = [each.buffer if s.early_loads and isinstance(each.buffer, Input) else None for each in operands[1:]]
     slots = [
         *operands[:2],
         *maps(output, (shape.n, shape.m * shape.n)),

@@ -18,7 +18,7 @@ from tuner.space import Heuristic, Space, Value
 Constraints = Mapping[str, Callable[[Any], object]]
 _FEW_ROWS = 64  # one wgmma covers them
 _FEW_ROW_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-_HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256, 32), (*range(32, 257, 8), 288, 320, 384), (1, 2, 4)
+_HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256, 32), (*range(32, 160, 8), *range(160, 257, 16), 320, 384), (1, 2, 4)
 _SHIFTED_HEIGHTS = (128, 192)
 _CONSUMERS = ("cooperative", "one", "side_by_side", "ping_pong")
 _PROMISING = {
@@ -46,6 +46,7 @@ def _few_row_parameters(shape: MatmulShape, device: Device) -> dict[str, list[Va
         "split_k": [1, 2, 4, 8],
         "stages": [8, 6, 4, 3, 12, 16],
         "band": [8],
+        "early_loads": [False, True],
     }
 
 
@@ -62,7 +63,8 @@ def _many_row_parameters(shape: MatmulShape, device: Device, best: Tiling) -> di
         "multicast": ["none", "b", "a", "both"],
         "split_k": [*nearest_first(best.split_k, _SPLITS)],
         "stages": [8, 6, 5, 4, 3, 2],
-        "band": [8, 16, 2],
+        "band": [8, 2 if shape.n <= 1024 else 16],
+        "early_loads": [False, True],
     }
 
 
@@ -76,6 +78,7 @@ def _shifted_parameters(best: Tiling) -> dict[str, list[Value]]:
         "split_k": [*nearest_first(best.split_k, _SPLITS)],
         "stages": [6, 5, 4, 3, 2],
         "band": [8, 2],
+        "early_loads": [False, True],
     }
 
 
