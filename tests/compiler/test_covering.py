@@ -116,6 +116,12 @@ def test_a_graph_takes_the_finalist_that_is_fastest_in_a_chain_and_a_lone_call_t
     assert Policy.from_text(policy.text) == policy
 
 
+def test_a_narrow_loss_to_a_call_that_no_graph_makes_is_a_win_in_a_graph():
+    race = measured(f"{OUTPUT},activation=gelu", 53.0, 52.5, 50.0)
+    outcomes = [finalists.in_graph(replace(race, baseline=name), None, 1.5).served for name in ("inductor", "cuBLASLt")]
+    assert outcomes == [False, True]
+
+
 def test_a_norm_is_tuned_apart_too_where_that_opens_other_templates():
     def rivals(graph):
         subgraphs = find_subgraphs(graph)

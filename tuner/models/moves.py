@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from tuner.compiler.planning import Decision, Plan
 from tuner.database.rows import Race
 from tuner.models.graph_search import Move
-from tuner.runtime.finalists import runnable
+from tuner.runtime.finalists import NARROW_LOSS, runnable
 from tuner.runtime.policy import Outcome
 
-_NARROW_LOSS = 1.15  # a race's baseline may be a fused call of the vendor's, which Inductor would not make
 _NEARLY_AS_FAST = 0.03  # of the time of the model's sites
 _MOST_RIVALS = 2
 
@@ -35,7 +34,7 @@ def _narrow_losers(plans: Sequence[Plan]) -> Move:
         for found in resolutions
         if found.outcome == Outcome.TORCH_WON and (race := found.race) and not race.disturbed
         for candidate, as_winner in list(runnable(race).items())[:1]
-        if as_winner.own_us < _NARROW_LOSS * race.baseline_us
+        if as_winner.own_us < NARROW_LOSS * race.baseline_us
     }
     return Move(changes, "with the kernels that lost narrowly alone")
 

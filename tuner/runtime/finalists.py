@@ -12,6 +12,9 @@ from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.workload import split_text
 
+NARROW_LOSS = 1.15
+_RUN_BY_GRAPHS = ("eager", "inductor")  # the other baselines of a GPU are the vendor's fused calls
+
 
 def _candidate(finalist: Finalist) -> Candidate:
     return Candidate(finalist["template"], finalist["schedule"])
@@ -56,7 +59,9 @@ def in_graph(race: Race, chosen: Candidate | None, foreign_kernel_us: float) -> 
     """The record as a graph sees it. `chosen` is the finalist that made this graph fastest, if it was timed."""
     if not (chosen or foreign_kernel_us):
         return race
-    race = replace(race, baseline_us=race.baseline_us + foreign_kernel_us)
+    # Inductor would not make a fused call of the vendor's, but the plain one and then a kernel of its own.
+    is_out_of_reach = foreign_kernel_us and race.baseline not in _RUN_BY_GRAPHS
+    race = replace(race, baseline_us=race.baseline_us * (NARROW_LOSS if is_out_of_reach else 1) + foreign_kernel_us)
     races = runnable(race)
     if chosen in races:
         return replace(races[chosen], wins_eagerly=True)
