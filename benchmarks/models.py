@@ -10,7 +10,6 @@ onnxscript, onnxruntime and openvino. gpu_models.py is for a GPU.
 
 import argparse
 import copy
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,12 +20,12 @@ from typing import Any
 import torch
 from contest import median_seconds, parse_options, print_header, print_row
 from model_zoo import DEFAULT_MODELS, TITLES, FirstOutput, build, is_decoding
+from peers import Runner, onnxruntime_runner, openvino_runner
 from torch import Tensor
 
 import tuner
 from tuner.backends.cpu.hardware import cpu_device
 
-Runner = Callable[..., Any]  # takes the model's inputs, and gives its output as a tensor or an array
 CONTENDERS = {
     "eager": "Eager",
     "inductor": "Inductor",
@@ -53,34 +52,6 @@ def onnx_file(name: str, model: FirstOutput, inputs: Sequence[Tensor], work: Pat
         torch.onnx.export(plain, tuple(inputs), unfinished, dynamo=True, external_data=False, verbose=False)
         unfinished.rename(path)
     return path
-
-
-def onnxruntime_runner(path: Path) -> Runner:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.inter_op_num_threads = torch.get_num_threads(), 1
-    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-    names = [one.name for one in session.get_inputs()]
-    return lambda *inputs: session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})[0]
-
-
-def openvino_runner(path: Path) -> Runner:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that it is not imported, even if installed
-    import openvino
-
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 on processors that have it
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
-    }
-    compiled = openvino.Core().compile_model(path, "CPU", settings)
-    if (threads := compiled.get_property("INFERENCE_NUM_THREADS")) != torch.get_num_threads():
-        raise SystemExit(f"OpenVINO took {threads} threads, and torch has {torch.get_num_threads()}")
-    request = compiled.create_infer_request()
-    return lambda *inputs: request.infer([x.numpy() for x in inputs], share_inputs=True, share_outputs=True)[0]
 
 
 def our_runner(model: FirstOutput, inputs: Sequence[Any], options: argparse.Namespace) -> Runner:

@@ -62,12 +62,12 @@ def tensors(*shapes, dtype=torch.float32):
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
 
-def small_model(name, hidden_size=32):
+def small_model(name):
     """With random weights."""
     import transformers
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": hidden_size, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
     if name == "gpt2":
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
     if name == "bert":

@@ -12,13 +12,20 @@ from torch import Tensor
 from search_spaces.epilogue import small_integers
 from search_spaces.matmul.layouts import layout_of
 from tuner.definitions import Arguments, Call
-from tuner.problem import Problem, alike, dtype_name, random_tensor
+from tuner.problem import Problem, alike, dtype_name, random_tensor, widened
 from tuner.torch_internals.core import grouped_mm
 from tuner.workloads.workload import Workload
 
 
 def _native(a: Tensor, b: Tensor, offsets: Tensor) -> Sequence[Tensor]:
     return [grouped_mm(a, b, offsets)]
+
+
+def _by_group(a: Tensor, b: Tensor, offsets: Tensor) -> Sequence[Tensor]:
+    ends = offsets.tolist()
+    groups = zip([0, *ends], ends, b, strict=False)
+    parts = [a[start:end] @ weights for start, end, weights in groups if end > start]
+    return [torch.cat([*parts, a.new_zeros((a.shape[0] - ends[-1], b.shape[2]))])]
 
 
 class GroupedMatmul(Problem):
@@ -51,14 +58,17 @@ class GroupedMatmul(Problem):
         return [a.new_empty((a.shape[0], b.shape[2]))]
 
     def compute(self, *arguments: Any) -> Sequence[Tensor]:
+        """Torch's own operator does not wait for the device, but takes only some types and strides."""
         a, b, offsets = arguments
-        if a.is_cuda and torch.cuda.is_current_stream_capturing():  # reading the offsets would wait for the device
-            in_a_group = torch.arange(a.shape[0], device=a.device).unsqueeze(1) < offsets[-1]
-            return [_native(a, b, offsets)[0].where(in_a_group, 0)]
-        ends = offsets.tolist()
-        groups = zip([0, *ends], ends, b, strict=False)
-        parts = [a[start:end] @ weights for start, end, weights in groups if end > start]
-        return [torch.cat([*parts, a.new_zeros((a.shape[0] - ends[-1], b.shape[2]))])]
+        strides = (a.stride(0), b.stride(0), max(b.stride()[1:]), b.shape[2])
+        is_aligned = not any(x.data_ptr() % 16 for x in (a, b)) and not any(x * a.itemsize % 16 for x in strides)
+        if not is_aligned or a.dtype == torch.float64:
+            return _by_group(a, b, offsets)
+        in_no_group = torch.arange(a.shape[0], device=a.device).unsqueeze(1) >= offsets[-1]
+        return [grouped_mm(a, b, offsets).masked_fill_(in_no_group, 0)]
+
+    def reference(self, *arguments: Any) -> Sequence[Tensor]:
+        return _by_group(*map(widened, arguments))
 
     def baselines(self, workload: Workload) -> Mapping[str, Call]:
         return {"eager": self.compute, "grouped_mm": _native}

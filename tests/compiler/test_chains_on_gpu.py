@@ -5,12 +5,13 @@ from copy import deepcopy
 import pytest
 import torch
 from decoder_support import decoder, step_inputs
-from graph_support import calls_counted, small_model, tensors
+from graph_support import calls_counted, tensors
 from host import build
 from host.devices import H100
 from host.harness import load_on_host
 from host.mock_driver import mock_driver
 from support import plant
+from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
@@ -120,13 +121,16 @@ def test_a_decoder_updates_its_cache_in_place(db, way):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-class Encoder(torch.nn.Module):
+class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.model = small_model("bert", hidden_size=128).to("cuda", torch.bfloat16)
+        self.embedding, self.norm = nn.Embedding(50, 128), nn.LayerNorm(128)
+        self.qkv, self.out = nn.Linear(128, 384), nn.Linear(128, 128)
 
     def forward(self, tokens):
-        return self.model(tokens)[0]
+        x = self.embedding(tokens)
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, 64)).permute(2, 0, 3, 1, 4)
+        return self.norm(F.gelu(self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))))
 
 
 def tokens_of(length):
@@ -134,10 +138,13 @@ def tokens_of(length):
 
 
 def planted_encoder(db):
-    model = Encoder()
+    card = device_at(torch.device("cuda"))
     for length in (8, 16, 32):
-        plant_all(db, tuner.extract(model, tokens_of(length), options={"freezing": True}), "cuda")
-    return model
+        linear = f"matmul:m={2 * length},k=128,bias=true,n="
+        attention = f"attention:batch=2,heads=2,queries={length},keys={length},dim=64"
+        texts = f"{linear}384", attention, f"{linear}128,activation=gelu", f"layer_norm:rows={2 * length},cols=128"
+        plant(db, *(f"{text},dtype=bfloat16" for text in texts), device=card)
+    return Encoder().to("cuda", torch.bfloat16).eval()
 
 
 @pytest.mark.gpu
@@ -162,7 +169,7 @@ def test_a_package_carries_gpu_kernels(db, lengths):
     program = torch.export.export(model, (tokens_of(16),), dynamic_shapes=dynamic)
     configs = {"freezing": True, "joint_custom_post_pass": tuner.InductorPass(db)}
     package = torch._inductor.aoti_compile_and_package(program, inductor_configs=configs)
-    assert sum(site.count for site in tuner.explain_compile() if site.swapped) >= 5
+    assert sum(site.count for site in tuner.explain_compile() if site.swapped) == 4
     fast = torch._inductor.aoti_load_package(package)
     with torch.cuda.stream(torch.cuda.Stream()):
         for tokens in map(tokens_of, lengths):

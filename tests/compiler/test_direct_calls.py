@@ -1,7 +1,10 @@
 """Inductor's generated code calls kernels itself. The graphs hold only sites, so that few need a C++ compiler."""
 
+import os
+import subprocess
 import sys
 import threading
+from functools import partial
 
 import panels
 import pytest
@@ -12,7 +15,8 @@ from torch._dynamo.utils import counters
 from torch.nn import functional as F
 
 import tuner
-from tuner.runtime import chain, kernels
+from tuner.runtime import chain, fused, kernels
+from tuner.workloads import registry
 
 pytestmark = pytest.mark.slow
 plant_panels = panels.plant_panels
@@ -74,7 +78,7 @@ def test_a_warm_graph_runs_no_python_of_ours_for_a_site_and_follows_the_switches
             ran = our_functions_run_by(lambda got=got: got.append(fast(*inputs)))
         close(got[0], expected)
         assert calls[linear_of(16), outcome] == 1
-        assert ("run_kernel" if outcome == "hit" else "as_declared") in ran
+        assert ("run_kernel" in ran, "_run_in_python" in ran) == (outcome == "hit", True)
 
 
 @pytest.mark.parametrize("cpp_wrapper", [False, True])
@@ -146,3 +150,76 @@ def test_a_site_in_a_branch_is_called_directly(db, plant_panels):
     fast, code = compiled_with_code(function, x, torch.tensor(True), db=db)
     close(fast(x, torch.tensor(False)), F.linear(x, WEIGHT))
     assert code.count("# tuner: ") == 2
+
+
+def operators_run_by(call):
+    with torch.profiler.profile() as profile:
+        call()
+    return {event.name.removeprefix("aten::") for event in profile.events()}
+
+
+def test_where_one_site_has_no_kernel_the_others_keep_theirs_and_nothing_is_copied(db, plant_panels):
+    def function(x):
+        return F.linear(F.linear(linear(x), square), WEIGHT[:8, :24].contiguous())
+
+    (square,) = tensors((24, 24))
+    for rows in (8, 16):
+        plant_panels(linear_of(rows))
+        plant_panels(f"matmul:m={rows},n=24,k=24", won=rows == 8)
+        plant_panels(f"matmul:m={rows},n=8,k=24")
+    fast, _ = compiled_with_code(function, rows_of(8), db=db)
+    for rows, outcomes in ((16, ["hit", "hit", "torch won"]), (900, ["miss"] * 3)):
+        x = rows_of(rows)
+        with calls_counted() as calls:
+            close(fast(x), function(x))
+        assert sorted(outcome for _, outcome in calls) == outcomes
+    assert "copy_" not in operators_run_by(partial(fast, rows_of(16)))
+
+
+def test_at_a_size_with_no_record_a_fused_site_runs_inductors_kernel_which_is_compiled_once(db):
+    def function(x, scale):
+        return F.rms_norm(F.rms_norm(x, (32,), scale), (32,), scale)
+
+    plant(db, "rms_norm:rows=8,cols=32")
+    (scale,) = tensors((32,))
+    fast, _ = compiled_with_code(function, rows_of(8), scale, db=db)
+    for x in map(rows_of, (300, 2, 77)):
+        close(fast(x, scale), function(x, scale))
+        assert operators_run_by(partial(fast, x, scale)).isdisjoint({"rms_norm", "mean", "mul", "copy_"})
+    assert [len(each) for site, each in fused._compiled.items() if str(db) in site.text] == [1]
+
+
+def test_experts_with_no_record_do_not_read_their_offsets(db, monkeypatch):
+    a, b = tensors((12, 16), (3, 16, 8))
+    offsets, problem = torch.tensor([4, 4, 10], dtype=torch.int32), registry.operator("grouped_matmul").problem()
+    expected = problem.reference(a, b, offsets)[0].float()
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda _: pytest.fail("waited for the offsets"))
+    close(problem.compute(a, b, offsets)[0], expected)
+
+
+def test_a_site_that_is_left_to_inductor_for_its_cost_on_the_host_is_no_miss(db, plant_panels, monkeypatch):
+    monkeypatch.setattr(kernels, "bind_to_inspect", lambda *_: lambda *arguments: [])
+    plant_panels(linear_of(8), linear_of(16), wins_eagerly=False)
+    fast, _ = compiled_with_code(linear, rows_of(8), db=db)
+    with calls_counted() as calls:
+        fast(rows_of(12))
+    assert calls == {(linear_of(12), "torch won"): 1}
+
+
+def test_a_cached_graph_of_the_public_pass_runs_torch_where_nothing_can_be_built(db, tmp_path):
+    script = f"""
+import torch, tuner
+from torch._dynamo.utils import counters
+torch.manual_seed(0)
+x, weight, bias = torch.randn(16, 32), torch.randn(24, 32), torch.randn(24)
+linear = lambda *given: torch.nn.functional.linear(*given)
+fast = torch.compile(linear, options={{"post_grad_custom_pre_pass": tuner.InductorPass({str(db)!r})}})
+torch.testing.assert_close(fast(x, weight, bias), linear(x, weight, bias), rtol=1e-4, atol=1e-4)
+print(counters["inductor"]["fxgraph_cache_hit"], *(row.outcome for row in tuner.stats()))
+"""
+    plant(db, linear_of(16))
+    bare = {"CC": "none", "TUNER_CACHE": str(tmp_path / "empty")}
+    for changes, expected in (({}, "0 hit"), (bare, "1 miss")):
+        done = subprocess.run([sys.executable, "-c", script], env=os.environ | changes, capture_output=True, text=True)
+        assert done.stdout.strip() == expected, done.stderr
+    assert "no C compiler" in done.stderr

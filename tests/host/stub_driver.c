@@ -13,6 +13,9 @@ static __thread int depth;
 size_t (*on_parameter)(size_t position);
 int (*on_launch)(const unsigned* sizes, void* stream, void* arguments);
 
+#ifdef QUIET  // for timing
+#define printf(...) 0
+#endif
 #define LIST(values, count) \
   for (unsigned i = 0; i < (count); ++i) printf("%s%lld", i ? "," : " ", (long long)(values)[i])
 #define IN_CONTEXT (depth ? 0 : INVALID_CONTEXT)

@@ -12,13 +12,12 @@ from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.finalists import diverse_leaders
 from tuner.job.preflight import why_untunable
-from tuner.measuring.inductor import races_inductor
 from tuner.measuring.regression import RegressionBaseline
 from tuner.measuring.requests import Fault, RaceFigures, ReferenceTimes
 from tuner.source import Source
 from tuner.space import Candidate, Space
 from tuner.workers.actor import pack
-from tuner.workloads.applicability import template_allowing, usable_templates
+from tuner.workloads.applicability import races_inductor, template_allowing, usable_templates
 from tuner.workloads.workload import Request
 
 _BASELINE_MARK = "; baseline "  # in a race's toolchain, before the version of an own kernel's baseline

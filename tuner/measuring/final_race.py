@@ -12,11 +12,12 @@ from tuner.checking.check import Check
 from tuner.definitions import Call
 from tuner.measuring.buffers import WorkloadBuffers
 from tuner.measuring.candidate_runner import SETUP_TIMEOUT_S, CandidateError, CandidateRunner
-from tuner.measuring.inductor import compile_baseline, load_baseline, races_inductor
+from tuner.measuring.inductor import compile_baseline, load_baseline
 from tuner.measuring.race import Comparison, compare, find_fastest
 from tuner.measuring.requests import Entry, Fault, RaceFigures, RaceRequest
 from tuner.runtime.dispatch import find
 from tuner.space import Candidate
+from tuner.workloads.applicability import races_inductor
 from tuner.workloads.workload import Workload
 
 T = TypeVar("T")

@@ -11,23 +11,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from tuner.backends import backend, hardware
-from tuner.backends.device import Device
+from tuner.backends import hardware
 from tuner.definitions import Arguments, Call
 from tuner.workloads.workload import Workload
 
 Lock = Callable[[], AbstractContextManager[Any]]
-
-
-def races_inductor(workload: Workload, device: Device) -> bool:
-    """Whether Inductor's kernel is a baseline.
-
-    For frozen weights on a CPU, Inductor calls the same library kernels as the problem's own baselines do.
-    """
-    problem = workload.operator.problem()
-    if backend(device.kind).USES_HOST_CORES:
-        return problem.gains_from_inductor(workload) and not workload.values.get("frozen")
-    return problem.gains_from_inductor(workload) or bool(problem.inductor_options(workload))
 
 
 def _tensor_positions(arguments: Arguments) -> list[int]:

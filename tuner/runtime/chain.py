@@ -7,11 +7,11 @@ the chain meets a size, and where some site has no program. The programs around 
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +21,21 @@ from torch import Tensor
 from tuner.backends.cache import build, store
 from tuner.program import executor, first_launch_waits
 from tuner.runtime import kernels
+from tuner.runtime.catalog import lock
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.layouts import Layout
+from tuner.runtime.policy import Outcome
 from tuner.runtime.settings import fingerprint
-from tuner.runtime.site import generation, site
+from tuner.runtime.site import Runner, generation, site
 from tuner.runtime.stages import Link, NativeLink, View, last_uses, native, stage_words
 from tuner.source import Source
-from tuner.torch_internals.core import DATA_POINTER_FUNCTION, reinterpret_tensor, tensors_from_capsules
+from tuner.torch_internals.core import (
+    DATA_POINTER_FUNCTION,
+    reinterpret_tensor,
+    tensors_from_capsules,
+    without_autocast,
+)
+from tuner.workloads.applicability import races_inductor
 
 MOST_SIZES = 2048  # of one chain; a full table starts afresh
 Key = tuple[int, ...]  # a number that changes with the switches, and then the sizes
@@ -60,8 +68,9 @@ class _Stage(NamedTuple):
     """Adjacent links that either C or Python runs."""
 
     words: bytes  # empty if Python runs them
-    kernels: Sequence[Kernel | None]
     links: Sequence[Link]
+    kernels: Sequence[Kernel | None]  # which keep alive what the words point to
+    runners: Sequence[Runner]  # empty if C runs them
     last_used: Sequence[Sequence[int]]  # by each link: the chain's own buffers that are not needed afterwards
     tensors: Sequence[int] = ()  # the buffers that C is given
     made: Sequence[View] = ()  # those of them that are the chain's own, and that a later stage reads
@@ -93,17 +102,30 @@ class Chain:
             return kernel, None
         return kernel, native(link, kernel.call, kernel.misalignment, kernel.tally.address)
 
-    def _split(self, sizes: Sequence[int], choose: Callable[[Link], tuple[Kernel | None, Any]]) -> list[_Stage]:
+    def _runner(self, link: Link, index: int, sizes: Sequence[int], kernel: Kernel | None) -> Runner:
+        """Where Inductor would have fused what eager torch does in several passes, it compiles that for the site."""
+        call, found = None, kernel.resolution if kernel and not kernel.call and sizes else None
+        is_worth_it = found and found.outcome != Outcome.DISABLED and races_inductor(found.workload, found.device)
+        if is_worth_it and not kernels.capturing(self._device):
+            from tuner.runtime.fused import fused_call  # importing Inductor is slow, and few processes need it here
+
+            with lock, suppress(Exception):  # eager torch is right too, and needs no compiler
+                call = fused_call(link, lambda *sizes: self._links(*sizes)[index], sizes, self._device)
+        return link.site.runner(kernel, link.sizes, call or link.site.operator.problem().compute)
+
+    def _split(self, sizes: Sequence[int]) -> list[_Stage]:
         links, given, stages = self._links(*sizes), range(self._outputs.stop), []
-        chosen, last_use, last_used = list(map(choose, links)), last_uses(links), [list[int]() for _ in links]
+        chosen, last_use, last_used = list(map(self._choose, links)), last_uses(links), [list[int]() for _ in links]
         for buffer in last_use.keys() - given:
             last_used[last_use[buffer]].append(buffer)
         for is_native, group in groupby(range(len(links)), lambda index: bool(chosen[index][1])):
             indices = list(group)
             part = slice(indices[0], indices[-1] + 1)
             found, natives = zip(*chosen[part], strict=True)
-            stage = _Stage(b"", found, links[part], last_used[part])
-            if is_native:
+            stage = _Stage(b"", links[part], found, (), last_used[part])
+            if not is_native:
+                stage = stage._replace(runners=[self._runner(links[at], at, sizes, chosen[at][0]) for at in indices])
+            else:
                 own = [view for link in stage.links for view in link.outputs if view.buffer not in given]
                 made = [view for view in own if last_use[view.buffer] >= part.stop]
                 inside = {view.buffer for view in own} - {view.buffer for view in made}
@@ -117,10 +139,9 @@ class Chain:
     def _stages_for(self, key: Key) -> list[_Stage]:
         if stages := self._stages.get(key):
             return stages
-        try:
-            stages = self._split(key[1:], self._choose)
-        except kernels.NotLoadedError:
-            return self._split(key[1:], lambda link: (None, None))
+        stages = self._split(key[1:])
+        if kernels.capturing(self._device):  # nothing was built or loaded, so a later call may do better
+            return stages
         if len(self._stages) >= MOST_SIZES:
             self._stages.clear()
             self._table.clear()
@@ -133,10 +154,13 @@ class Chain:
         for stage in self._stages_for(key):
             for buffer, layout, _ in stage.made:
                 buffers[buffer] = torch.empty(layout.extent, dtype=layout.dtype, device=self._device)
-            has_run = stage.words and self._extension.run(stage.words, *[buffers[each] for each in stage.tensors])
-            for link, kernel, last_used in zip(stage.links, stage.kernels, stage.last_used, strict=True):
-                if not has_run:
-                    buffers.update(_run_in_python(link, kernel, buffers))
+            runners = stage.runners
+            if stage.words and not self._extension.run(stage.words, *[buffers[each] for each in stage.tensors]):
+                pairs = zip(stage.links, stage.kernels, strict=True)  # an address is misaligned
+                runners = [self._runner(link, 0, (), kernel) for link, kernel in pairs]
+            for link, runner, last_used in zip_longest(stage.links, runners, stage.last_used):
+                if runner:
+                    _run_in_python(link, runner, buffers)
                 for buffer in last_used:
                     buffers.pop(buffer, None)
         return [buffers[each] for each in self._outputs]
@@ -153,14 +177,10 @@ def _call_in_python(table: object, is_first: bool, size_count: int, otherwise: C
     return otherwise((hash((generation.value, fingerprint())), *values[:size_count]), values[size_count:])
 
 
-def _run_in_python(link: Link, kernel: Kernel | None, buffers: dict[int, Tensor]) -> dict[int, Tensor]:
-    """Returns the buffers of the link's outputs."""
-    tensors = [
-        reinterpret_tensor(buffers[at], layout.shape, layout.strides, offset) for at, layout, offset in link.inputs
-    ]
-    with first_launch_waits() if link.waits else nullcontext():
-        results = link.site.run(kernel, tensors, link.sizes)
-    return {
-        buffer: reinterpret_tensor(layout.holding(result), (layout.extent,), (1,), 0)
-        for (buffer, layout, _), result in zip(link.outputs, results, strict=True)
-    }
+def _run_in_python(link: Link, runner: Runner, buffers: dict[int, Tensor]) -> None:
+    """Each result becomes the buffer of its output, with no copy if it is laid out as the graph expects."""
+    tensors = [reinterpret_tensor(buffers[at], *layout[1:], offset) for at, layout, offset in link.inputs]
+    with first_launch_waits() if link.waits else nullcontext(), without_autocast():
+        results = runner(tensors)
+    for (buffer, layout, _), result in zip(link.outputs, results, strict=True):
+        buffers[buffer] = reinterpret_tensor(layout.holding(result), (layout.extent,), (1,), 0)

@@ -7,8 +7,8 @@ another process rebuilds the site if it finds the graph in Inductor's cache.
 import ctypes
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 from urllib.parse import quote, unquote
@@ -33,6 +33,7 @@ from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload
 
 NO_RECORD = (Outcome.MISS, Outcome.STALE)
+Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from a site's tensors to its outputs
 Swaps = frozenset[tuple[str, Candidate]]
 generation = ctypes.c_int64()  # sites choose again when it changes, and C reads it on every call
 _swaps: Swaps = frozenset()
@@ -165,45 +166,53 @@ class Site:
         return self._final or kernel
 
     def choose(self, layouts: tuple[Layout, ...], sizes: tuple[int, ...], torch_device: torch.device) -> Kernel | None:
-        """What runs for tensors like these. None if no workload describes them."""
+        """What runs for tensors like these. None if no workload describes them, or nothing may be loaded now."""
         key = self, generation.value, layouts, sizes, torch_device, fingerprint()
-        with lock:
+        with lock, suppress(kernels.NotLoadedError):
             if key not in choices:
                 remember(key, self._choose(self.arguments([each.fake(torch_device) for each in layouts], sizes)))
             return choices[key]
+        return None
 
-    def _plain_arguments(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Arguments:
-        return tuple(
-            weights.original(tensors[self.description.prepared[0][2]], position)
-            if position in self._omitted
-            else _decoded(argument, tensors, sizes)
-            for position, argument in enumerate(self.description.arguments)
-        )
+    def runner(self, kernel: Kernel | None, sizes: Sequence[int], through_torch: Call) -> Runner:
+        """Runs the site by way of Python: with the kernel if it can, or else with torch."""
+        described, indices, omitted = self.description.arguments, self._indices, self._omitted
+        lists = [at for at, argument in enumerate(described) if isinstance(argument, list)]  # which may hold tensors
+        scalars = [
+            None if at in (*indices, *omitted, *lists) else _decoded(x, (), sizes) for at, x in enumerate(described)
+        ]
+        call = kernel and kernel.call
+        forms = {p.position: self._prepared[p.position, p.layout] for p in preparations_of(call)} if call else {}
 
-    def run(self, kernel: Kernel | None, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
-        """The outputs, by way of Python: from the kernel, or else from torch."""
-        if kernel:
-            kernel.tally.calls.value += 1
-        if not (kernel and (call := kernel.call)) or any(x.data_ptr() & kernel.misalignment for x in tensors):
-            return dispatch.as_declared(self.operator, self._plain_arguments(tensors, sizes))
-        indices = self.indices(call)
-        forms = {each.position: tensors[indices[each.position]] for each in preparations_of(call)}
+        def gather(tensors: Sequence[Tensor], recovered: Sequence[int] = omitted) -> list[Any]:
+            arguments = scalars.copy()
+            for position, index in indices.items():
+                arguments[position] = tensors[index]
+            for position in lists:
+                arguments[position] = _decoded(described[position], tensors, sizes)
+            for position in recovered:
+                arguments[position] = weights.original(tensors[self.description.prepared[0][2]], position)
+            return arguments
 
-        def run_kernel(*plain: Any) -> Sequence[Tensor]:
-            return call(*(forms.get(position, argument) for position, argument in enumerate(plain)))
+        def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            if kernel:
+                kernel.tally.calls.value += 1
+            if not (kernel and call) or any(tensor.data_ptr() & kernel.misalignment for tensor in tensors):
+                return through_torch(*gather(tensors))
 
-        if kernel.verifier:
-            return kernel.verifier(run_kernel, self._plain_arguments(tensors, sizes))
-        described = enumerate(self.description.arguments)
-        return run_kernel(*(None if at in self._omitted else _decoded(each, tensors, sizes) for at, each in described))
+            def run_kernel(*plain: Any) -> Sequence[Tensor]:
+                return call(*(tensors[forms[at]] if at in forms else argument for at, argument in enumerate(plain)))
+
+            if kernel.verifier:
+                return kernel.verifier(run_kernel, tuple(gather(tensors)))
+            return run_kernel(*gather(tensors, ()))
+
+        return run
 
     def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
         """For a graph that is interpreted rather than lowered."""
-        try:
-            kernel = self.choose(tuple(map(Layout.of, tensors)), tuple(sizes), tensors[0].device)
-        except kernels.NotLoadedError:
-            kernel = None
-        return self.run(kernel, tensors, sizes)
+        kernel = self.choose(tuple(map(Layout.of, tensors)), tuple(sizes), tensors[0].device)
+        return self.runner(kernel, sizes, lambda *given: dispatch.as_declared(self.operator, given))(tensors)
 
 
 def new_site(description: Description, policy: Policy, workload: Workload, resolution: Resolution) -> Site:

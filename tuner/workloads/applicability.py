@@ -1,5 +1,6 @@
 """Which templates can take a workload on a device, and whether a stored schedule may be run."""
 
+from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.definitions import Template
 from tuner.space import Candidate
@@ -35,6 +36,17 @@ def why_no_template(workload: Workload, device: Device) -> str:
         return f"no {device.kind} template takes {workload['dtype']} (they take {', '.join(dtypes) or 'nothing'})"
     reasons = (_why_declined(template, workload, device) or "no legal schedule" for template in templates)
     return "no template takes it: " + "; ".join(dict.fromkeys(reasons))
+
+
+def races_inductor(workload: Workload, device: Device) -> bool:
+    """Whether Inductor's kernel is a baseline, and so what a site must match where it has no kernel of ours.
+
+    For frozen weights on a CPU, Inductor calls the same library kernels as the problem's own baselines do.
+    """
+    problem = workload.operator.problem()
+    if backend(device.kind).USES_HOST_CORES:
+        return problem.gains_from_inductor(workload) and not workload.values.get("frozen")
+    return problem.gains_from_inductor(workload) or bool(problem.inductor_options(workload))
 
 
 def template_allowing(
