@@ -25,7 +25,7 @@ _PIECES = re.compile(r"[^ ,:]*[ ,:]?")  # a workload or a schedule breaks betwee
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _HINTS = {
     "stale": "stale: not served, because the kernel has changed. Run `tuner revalidate`.",
-    "aged": "aged: served, but timed by another toolchain. Run `tuner revalidate`.",
+    "aged": "aged: timed by another toolchain, which alone takes no schedule out of service. Run `tuner revalidate`.",
     "provisional": "provisional: its race was disturbed or cut short. Run `tuner tune` on it again.",
     "pinned": "pinned: served whatever a race says. `tuner forget` undoes it.",
     "withdrawn": "withdrawn: its schedule failed a later check, and is not served.",

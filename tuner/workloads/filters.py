@@ -8,6 +8,15 @@ from tuner.workloads import registry
 from tuner.workloads.workload import read_fields, split_text
 
 
+def all_fields(workload: str) -> dict[str, str]:
+    """The fields as written, and those that the text leaves out for being at their defaults."""
+    name, values = split_text(workload)
+    operator = registry.operators().get(name)
+    for field in operator.fields if operator else ():
+        values.setdefault(field.name, fields.write(field.default_given(values)))
+    return values
+
+
 def parse_filter(text: str | None, stored: Iterable[str] = ()) -> Callable[[str], bool]:
     """A test on a workload's text. `stored` workloads name operators that are not installed, such as own kernels."""
     if not text:
@@ -20,11 +29,6 @@ def parse_filter(text: str | None, stored: Iterable[str] = ()) -> Callable[[str]
         raise unknown("operator", name, sorted(others | registry.operators().keys()))
 
     def matches(workload: str) -> bool:
-        if not workload.startswith(f"{name}:"):
-            return False
-        values = split_text(workload)[1]
-        for field in operator.fields if operator else ():
-            values.setdefault(field.name, fields.write(field.default_given(values)))
-        return wanted.items() <= values.items()
+        return workload.startswith(f"{name}:") and wanted.items() <= all_fields(workload).items()
 
     return matches
