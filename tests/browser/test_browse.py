@@ -5,9 +5,10 @@ import socket
 
 import httpx
 import pytest
-from sample_database import CPU, LARGE, LOST, OWN, SMALL, STALE, add, install_sample, sample_race
+from sample_database import CPU, LARGE, LOST, MISSED, OWN, SMALL, STALE, add, install_sample, sample_race
 from support import tuner_command
 
+from tuner.database.rows import Forget
 from tuner.database.store import Database
 
 server = pytest.importorskip("tuner.browser.server")
@@ -42,7 +43,8 @@ def test_the_records_view_agrees_with_show(sample):
 
 
 def test_every_view_and_saved_query_has_rows_and_the_file_is_untouched(sample):
-    add(sample, sample_race(OWN, 160.0, pinned=True))
+    forgotten = sample_race(MISSED, 50.0, withdrawn="wrong")
+    add(sample, sample_race(OWN, 160.0, pinned=True), forgotten, Forget.of(forgotten))
     before, get = sample.read_bytes(), getter(sample)
     listing = get("/tuning.json").json()
     names = [entry["name"] for entry in listing["views"] + listing["queries"]]

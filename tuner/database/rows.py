@@ -281,9 +281,17 @@ class ModelOperator(TypedDict):
     reason: str | None  # why it is not served
 
 
+class LayerSite(TypedDict):
+    workload: str
+    after: list[str]  # torch's names of the operators that Inductor runs between the site before and this one
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelResult(Row):
-    """What one call of `tune_model` measured. The times are None where the model was not timed."""
+    """What one call of `tune_model` measured. The times are None where the model was not timed.
+
+    The inputs, times and counts all describe one call of the model.
+    """
 
     table = "models"
     name: str
@@ -294,6 +302,9 @@ class ModelResult(Row):
     inductor_us: Microseconds | None = None
     tuned_us: Microseconds | None = None
     operators: list[ModelOperator] = field(default_factory=list)
+    graphs: list[str] = field(default_factory=list)  # as verdicts name them; empty where none was compiled
+    layer: list[LayerSite] = field(default_factory=list)  # in the graph's order
+    layer_count: Count = 0  # 1 where no layer repeats, and `layer` is a whole graph
     created_at: str = field(default_factory=now)
 
 

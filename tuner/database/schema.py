@@ -119,6 +119,10 @@ _VERSION_3 = """
 ALTER TABLE verdicts ADD template TEXT NOT NULL DEFAULT '';
 ALTER TABLE verdicts ADD schedule TEXT NOT NULL DEFAULT '{}';
 
+ALTER TABLE models ADD graphs TEXT NOT NULL DEFAULT '[]';
+ALTER TABLE models ADD layer TEXT NOT NULL DEFAULT '[]';
+ALTER TABLE models ADD layer_count INTEGER NOT NULL DEFAULT 0;
+
 DROP INDEX IF EXISTS forgets_by_workload;
 CREATE INDEX forgets_by_workload ON forgets (workload, device, created_at);
 CREATE INDEX forgets_by_race ON forgets (race);
@@ -163,7 +167,10 @@ WHERE latest.id = (
    ORDER BY created_at DESC, id DESC LIMIT 1)
 );
 """
-_ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {"verdicts": {"template": "", "schedule": {}}}
+_ADDED_IN_VERSION_3: dict[str, dict[str, Any]] = {
+    "verdicts": {"template": "", "schedule": {}},
+    "models": {"graphs": [], "layer": [], "layer_count": 0},
+}
 
 MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)  # the one at position n takes a file from version n to n + 1
 VERSION = len(MIGRATIONS)
