@@ -4,6 +4,7 @@ import itertools
 import math
 import socket
 import time
+import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -12,8 +13,10 @@ import transformers
 from graph_support import tensors
 from support import tuner_command
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import tuner
+from tuner.models.layers import fewer_layers
 
 pytestmark = pytest.mark.slow
 TINY = {
@@ -33,6 +36,11 @@ def listed(*arguments):
     done = tuner_command("tune", *arguments, "--dry-run", "--json")
     assert done.status == 0, done.stderr
     return {item["workload"]: item["count"] for item in done.json()}
+
+
+def counts_with_fewer_layers(model):
+    with fewer_layers(model):
+        return {one.workload.text: one.count for one in tuner.extract(model, torch.zeros(1, 16, dtype=torch.long))}
 
 
 def test_examples_stand_for_the_sizes_between_them():
@@ -123,6 +131,64 @@ def test_unverified_generate_traces_two_layers_and_leaves_the_model_whole(db, mo
     assert (ran, len(model.transformer.h), model.config.n_layer) == ([], 7, 7)
 
 
+def test_a_type_that_only_the_text_configuration_states_is_used(tmp_path):
+    text = transformers.LlamaConfig(**TINY, num_hidden_layers=1, dtype="bfloat16")
+    vision = transformers.CLIPVisionConfig(hidden_size=16, num_attention_heads=2, num_hidden_layers=1)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text)
+    config.architectures = ["LlavaForConditionalGeneration"]
+    config.save_pretrained(tmp_path)
+    assert {text.rpartition("=")[2] for text in listed(f"hf:{tmp_path}", "--tokens", "8")} == {"bfloat16"}
+
+
+def test_each_kind_of_layer_is_counted_as_often_as_the_model_has_it():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0, 1, 2]}
+    with torch.device("meta"):
+        model = transformers.Qwen3MoeModel(transformers.Qwen3MoeConfig(**TINY, **sizes, num_hidden_layers=61))
+    counts = counts_with_fewer_layers(model.to(torch.bfloat16).eval())
+    assert [n for text, n in counts.items() if "gated" in text and "n=80" in text] == [3]
+    assert [n for text, n in counts.items() if text.startswith("grouped_matmul")] == [58, 58]
+    assert [n for text, n in counts.items() if text.startswith("attention")] == [61]
+
+
+def test_sliding_and_full_layers_are_counted_apart():
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 4
+    config = transformers.Qwen2Config(**TINY, num_hidden_layers=12, layer_types=kinds, use_sliding_window=True)
+    config.sliding_window = 4
+    with torch.device("meta"):
+        model = transformers.Qwen2Model(config).eval()
+    with fewer_layers(model):
+        assert [layer.stands_for_layers for layer in model.layers[1:]] == [7, 4]
+    assert {type(layer) for layer in model.layers} == {transformers.models.qwen2.modeling_qwen2.Qwen2DecoderLayer}
+    assert sum(n for text, n in counts_with_fewer_layers(model).items() if text.startswith("attention")) == 12
+
+
+@pytest.mark.parametrize("architecture", ["BartForConditionalGeneration", "BartForSequenceClassification"])
+def test_both_stacks_of_bart_are_shortened_and_counted(tmp_path, architecture):
+    sizes = {"encoder_ffn_dim": 80, "decoder_ffn_dim": 96, "encoder_layers": 12, "decoder_layers": 7}
+    transformers.BartConfig(d_model=64, **sizes, architectures=[architecture]).save_pretrained(tmp_path)
+    counts = listed(f"hf:{tmp_path}", "--tokens", "24")
+    assert [n for text, n in counts.items() if "n=80," in text or "n=96," in text] == [12, 7]
+
+
+@pytest.mark.parametrize("kind", ["flex_attention", "cond"])
+def test_a_model_with_a_higher_order_operator_is_listed_and_still_runs(kind):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 16), nn.Linear(16, 24)
+
+        def forward(self, x):
+            x = self.first(x)
+            if kind == "cond":
+                return torch.cond(x.sum() > 0, lambda x: self.second(x), lambda x: -self.second(x), (x,))
+            return self.second(flex_attention(x, x, x))
+
+    model, (x,) = Model().eval(), tensors((1, 2, 16, 8))
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        assert sizes(tuner.extract(model, x), "matmul", "n") == [16, 24]
+        assert model(x).shape == (1, 2, 16, 24)
+
+
 def test_an_exported_program_is_covered_over_its_declared_range(tmp_path):
     rows = torch.export.Dim("rows", min=40, max=2000)
     program = torch.export.export(nn.Linear(8, 12).eval(), (torch.zeros(50, 8),), dynamic_shapes=[{0: rows}])
@@ -158,14 +224,15 @@ def test_a_bad_model_gets_one_line_and_changes_nothing(arguments, cause, tmp_pat
     assert cause in done.stderr
 
 
-def test_an_unreachable_hub_gets_one_line(db, monkeypatch):
+def test_an_unreachable_hub_gets_one_line_at_once(db, monkeypatch):
     with socket.socket() as closed:  # bound, and so ours, but not listening
         closed.bind(("127.0.0.1", 0))
         hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub)
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", hub + "/{repo_id}/{filename}")
-        monkeypatch.setattr("huggingface_hub.utils._http.time", Mock(wraps=time, sleep=Mock()))  # between its retries
+        monkeypatch.setattr("huggingface_hub.utils._http.time", clock := Mock(wraps=time, sleep=Mock()))
         monkeypatch.setenv("NO_PROXY", "*")
         done = tuner_command("tune", "hf:some/model", "--db", db)
     assert (done.status, done.stderr.count("\n"), db.exists()) == (2, 1, False)
     assert hub in done.stderr
+    clock.sleep.assert_not_called()  # as the hub's client does between its retries

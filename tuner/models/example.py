@@ -1,10 +1,9 @@
 """A model with its example inputs, which can be compiled and run many times without leaving a trace."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -12,22 +11,22 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from tuner.backends.discovery import resolve_kind
 from tuner.errors import BadInputError
+from tuner.models.copying import copy_around_tensors, tensors_in
 from tuner.models.generation import Generation, is_generate
 from tuner.models.inputs import Inputs, read_examples
+from tuner.models.parts import Survey, many_compiles
+from tuner.models.recipe import Model, Recipe
 from tuner.models.state import Journal, journal
 from tuner.torch_internals.core import (
     COMPILED_CALL,
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
-    tree_leaves,
 )
 from tuner.torch_internals.dynamo import (
-    dynamo_config,
     pgo,
     register_bytecode_hook,
     reset_code,
@@ -35,35 +34,7 @@ from tuner.torch_internals.dynamo import (
     wrap_inline,
 )
 
-Model = Callable[..., Any]
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
-_MOST_COMPILES = 256  # of one function; each variant of a model counts
-
-
-class _Copying(TorchFunctionMode):
-    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self._convert = convert
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return self._convert(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested containers, with the weights of the modules there and of those whose methods are there."""
-    for leaf in tree_leaves(value):
-        if isinstance(owner := getattr(leaf, "__self__", leaf), nn.Module):
-            yield from (*owner.parameters(), *owner.buffers())
-        elif isinstance(leaf, Tensor):
-            yield leaf
-
-
-def _copy_around_tensors(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    """A deep copy of the Python objects, with `convert` in place of a copy of each tensor."""
-    parameters = [x for x in _tensors(value) if isinstance(x, nn.Parameter)]
-    converted = {id(parameter): convert(parameter) for parameter in parameters}  # the mode does not see these
-    with _Copying(convert):
-        return copy.deepcopy(value, converted)
 
 
 def _fake(tensor: Tensor, device_kind: str) -> Tensor:
@@ -77,9 +48,8 @@ def _private_compiles() -> Iterator[None]:
     """Dynamo would count our compiles against the caller's limit, and take our sizes as a sign of dynamic ones."""
     # All of torch's own modules share this frame, which Dynamo skips for good once one of them cannot be traced.
     compiled: list[CodeType] = [wrap_inline(len).__code__]
-    limits = {"recompile_limit": _MOST_COMPILES, "accumulated_recompile_limit": _MOST_COMPILES**2}
     try:
-        with register_bytecode_hook(lambda code, _: compiled.append(code)), dynamo_config.patch(limits):
+        with register_bytecode_hook(lambda code, _: compiled.append(code)), many_compiles():
             yield
     finally:
         for code in compiled:
@@ -103,7 +73,7 @@ class Example:
     model: Model
     calls: Sequence[Inputs]
     changes: Journal
-    dynamic: bool = False  # whether one graph should serve all sizes, as under torch.compile(dynamic=True)
+    recipe: Recipe = field(default_factory=Recipe)
 
     @property
     def name(self) -> str:
@@ -115,15 +85,13 @@ class Example:
         return f"{shapes}, generating {self.model.steps.taken} tokens" if isinstance(self.model, Generation) else shapes
 
     def compiled(self, backend: Callable[..., Any]) -> Model:
-        if isinstance(self.model, Generation):
-            return self.model.compiled(backend=backend, dynamic=True)
-        return torch.compile(self.model, backend=backend, dynamic=self.dynamic)
+        return self.recipe.compile(self.model, backend, {})
 
     def prepare(self, variant: Model, index: int = 0) -> Callable[[], Any]:
         """A call on the inputs and the state as they first were: a model may write to them, or add to a cache."""
         self.changes.rewind()
         call = self.calls[index]
-        args, kwargs = _copy_around_tensors((call.args, call.kwargs), lambda tensor: tensor)
+        args, kwargs = copy_around_tensors((call.args, call.kwargs), lambda tensor: tensor)
         return partial(variant, *args, **kwargs)
 
     def run_eagerly(self) -> None:
@@ -134,7 +102,7 @@ class Example:
 
 
 def is_on_meta(*values: Any) -> bool:
-    return any(tensor.is_meta for tensor in _tensors(values))
+    return any(tensor.is_meta for tensor in tensors_in(values))
 
 
 @contextmanager
@@ -148,20 +116,22 @@ def running_calls(model: Model, calls: Sequence[Inputs], dynamic: bool, device: 
     model = uncompiled(model)
     on_meta = is_on_meta(model, [(call.args, call.kwargs) for call in calls])
     with ExitStack() as stack:
-        if getattr(model, COMPILED_CALL, None):  # set by model.compile()
-            stack.enter_context(patch.object(model, COMPILED_CALL, None))
+        owner = model.__self__ if is_generate(model) else model  # type: ignore[attr-defined]
+        if getattr(owner, COMPILED_CALL, None):  # set by model.compile()
+            stack.enter_context(patch.object(owner, COMPILED_CALL, None))
         if is_generate(model) or (isinstance(model, nn.Module) and not model.training):
             stack.enter_context(torch.no_grad())
         changes = stack.enter_context(journal())
         if on_meta:
             fake = partial(_fake, device_kind=resolve_kind(device))
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-            model, calls = _copy_around_tensors((model, calls), fake)
-        example = Example(Generation.of(model, on_meta) if is_generate(model) else model, calls, changes, dynamic)
-        with _failures_ignored() if on_meta else nullcontext():
+            model, calls = copy_around_tensors((model, calls), fake)
+        model = Generation(model.__self__, on_meta) if is_generate(model) else model  # type: ignore[attr-defined]
+        example, survey = Example(model, calls, changes), Survey(model)
+        with _failures_ignored() if on_meta else nullcontext(), survey.watching():
             example.run_eagerly()
         stack.enter_context(_private_compiles())
-        yield example
+        yield replace(example, recipe=Recipe.of(survey, calls, dynamic, changes.advances))
 
 
 def running(
@@ -169,4 +139,4 @@ def running(
 ) -> AbstractContextManager[Example]:
     """As `running_calls`, for inputs as a user gives them."""
     calls = read_examples(inputs, kwargs, examples)
-    return running_calls(model, calls, dynamic=len(calls) > 1)
+    return running_calls(model, calls, dynamic=len(calls) > 1 or bool(calls[0].spans))

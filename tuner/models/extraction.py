@@ -9,12 +9,13 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 
 from tuner.backends.device import Device
 from tuner.compiler.compiling import inductor_settings
 from tuner.compiler.symbolic import SymbolicWorkload
 from tuner.errors import BadInputError, TunerWarning
-from tuner.models.example import Model, running
+from tuner.models.example import Example, Model, running
 from tuner.models.tracing import Trace, TracedGraph, traced
 from tuner.runtime.cover import cover
 from tuner.workloads.applicability import usable_templates, why_no_template
@@ -116,10 +117,18 @@ def compile_settings(mode: str | None, options: Mapping[str, Any] | None) -> dic
         raise BadInputError(str(error).partition(", known options")[0][:200]) from None
 
 
+def warn_if_forward_only(example: Example, stacklevel: int) -> None:
+    if getattr(example.model, "training", False) and torch.is_grad_enabled():
+        cause = f"{example.name} is in train mode, and only its forward pass is listed"
+        advice = "call model.eval() for inference; for training, give a function that also calls backward()"
+        warnings.warn(f"{cause}: {advice}", TunerWarning, stacklevel=stacklevel)
+
+
 @contextmanager
 def _tracing(model: Model, inputs: Any, kwargs: Any, examples: Any, options: Any) -> Iterator[Trace]:
     config = compile_settings(None, options)
     with running(model, inputs, kwargs, examples) as example, traced(example, config) as trace:
+        warn_if_forward_only(example, stacklevel=5)
         yield trace
 
 

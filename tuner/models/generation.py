@@ -1,11 +1,10 @@
 """A model's `generate` method, as a model whose steps can be compiled."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from tuner.torch_internals.core import COMPILED_CALL, uncompiled_call
 
 STEPS = 8  # the prefill, and enough tokens after it to time decoding
+_TOKENS = ("input_ids", "decoder_input_ids")
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
 
 
@@ -25,10 +25,12 @@ def is_generate(model: object) -> bool:
     return getattr(model, "__name__", "") == "generate" and isinstance(getattr(model, "__self__", None), nn.Module)
 
 
-def _new_tokens(defaults: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
+def _new_tokens(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
     """How many tokens this call of transformers' `generate` may add."""
+    defaults = module.generation_config
     sources = kwargs, vars(kwargs.get("generation_config") or defaults), vars(defaults)
     prompt = next((value.shape[1] for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), 1)
+    prompt = 1 if module.config.is_encoder_decoder else prompt
     for settings in sources:
         if settings.get("max_new_tokens") or settings.get("max_length"):
             return settings.get("max_new_tokens") or settings["max_length"] - prompt
@@ -40,7 +42,7 @@ def _generate_without_values(model: Any, input_ids: Tensor, attention_mask: Tens
     parameters = inspect.signature(model.forward).parameters
     cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), "")
     cache = None
-    for _ in range(_new_tokens(model.generation_config, (input_ids,), rest)):
+    for _ in range(_new_tokens(model, (input_ids,), rest)):
         named = {"attention_mask": attention_mask, "use_cache": True, "logits_to_keep": 1, cache_name: cache}
         output = model(input_ids=input_ids, **{name: value for name, value in named.items() if name in parameters})
         cache, input_ids = output[1], input_ids.new_zeros(len(input_ids), 1)
@@ -58,39 +60,44 @@ class Steps:
 
 @dataclass(frozen=True)
 class Generation:
-    """Runs the decoding loop in Python and each step through `forward`, as `model.compile()` does.
+    """A model's `generate`, as it is traced and timed. Its steps run compiled wherever the module's call does.
 
     A transformers model is stopped after its first steps. The later ones differ only in the length of the cache.
     """
 
-    module: nn.Module
-    generate: Callable[..., Any]
-    forward: Callable[..., Any]
-    steps: Steps
+    module: Any
+    has_fake_weights: bool
+    steps: Steps = field(default_factory=Steps)
 
-    @classmethod
-    def of(cls, generate: Any, has_fake_weights: bool) -> Self:
-        module = generate.__self__
-        if has_fake_weights and hasattr(module, "generation_config"):
-            generate = partial(_generate_without_values, module)
-        return cls(module, generate, uncompiled_call(module), Steps())
+    def whole(self, *args: Any, **kwargs: Any) -> Any:
+        if self.has_fake_weights and hasattr(self.module, "generation_config"):
+            return _generate_without_values(self.module, *args, **kwargs)
+        return self.module.generate(*args, **kwargs)
 
-    def compiled(self, **options: Any) -> Self:
-        return replace(self, forward=torch.compile(self.forward, **options))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """Returns the logits of the first step and of the first decoding step, whose token is always the same."""
         self.steps.taken = self.steps.left_out = 0
-        if defaults := getattr(self.module, "generation_config", None):
-            new_tokens = _new_tokens(defaults, args, kwargs)
+        if getattr(self.module, "generation_config", None):
+            new_tokens = _new_tokens(self.module, args, kwargs)
             self.steps.left_out = max(0, new_tokens - STEPS)
             # An early end of the text would hide the decoding steps, and on a GPU transformers compiles them itself.
             kwargs = {**kwargs, "min_new_tokens": min(new_tokens, STEPS + 1), "disable_compile": True}
+        forward = getattr(self.module, COMPILED_CALL) or uncompiled_call(self.module)
+        logits: list[Tensor] = []
 
         def step(*inputs: Any, **named: Any) -> Any:
             if self.steps.left_out and self.steps.taken == STEPS:
                 raise _EnoughStepsError
             self.steps.taken += 1
-            return self.forward(*inputs, **named)
+            tokens = {name: ids for name in _TOKENS if (ids := named.get(name)) is not None and ids.shape[-1] == 1}
+            is_compared = not logits or (len(logits) == 1 and bool(tokens))
+            if logits and is_compared:
+                named |= {name: torch.ones_like(ids) for name, ids in tokens.items()}
+            output = forward(*inputs, **named)
+            if is_compared and hasattr(output, "logits"):
+                logits.append(output.logits.clone())
+            return output
 
         with patch.object(self.module, COMPILED_CALL, step), suppress(_EnoughStepsError):
-            self.generate(*args, **kwargs)
+            self.whole(*args, **kwargs)
+        return logits

@@ -1,58 +1,59 @@
 """Shortens a transformers model for tracing. Each layer takes seconds to trace, and most repeat an earlier one."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
+from torch.fx import Node
 
-from tuner.models.tracing import Trace
 from tuner.torch_internals.core import CHILDREN
 
-Item = TypeVar("Item")
-_LEAST_KEPT = 2  # so that what runs once in each layer can be told from what runs once in the model
+_LEAST_KEPT = 2  # the first layer may differ in what it fuses with
+_STANDS_FOR = "stands_for_layers"
 
 
-@dataclass(frozen=True)
-class Shortening:
-    layers: int = 1
-    kept: int = 1
-
-    def _scaled(self, counts: Mapping[Item, int]) -> Counter[Item]:
-        return Counter({item: count // self.kept * self.layers + count % self.kept for item, count in counts.items()})
-
-    def count_all_layers(self, trace: Trace) -> None:
-        """Scales the trace's counts to the whole model. They are estimates where the layers are of several kinds."""
-        for graph in trace.graphs:
-            # The cache of each layer may have a symbol of its own for the same length.
-            alike = {(site.traced, site.varying): site for site in graph.sites}
-            sites = Counter(alike[site.traced, site.varying] for site in graph.sites.elements())
-            graph.sites, graph.unmatched = self._scaled(sites), self._scaled(graph.unmatched)
+def times_repeated(nodes: Iterable[Node]) -> int:
+    """For how many layers of the whole model these nodes stand. The first that names its modules decides."""
+    stack = next(filter(None, (node.meta.get("nn_module_stack") for node in nodes)), {})
+    return max((getattr(kind, _STANDS_FOR, 1) for _, kind in stack.values()), default=1)
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:
     return repr(layer), *((type(weight), weight.shape, weight.dtype) for weight in layer.parameters())
 
 
-@contextmanager
-def fewer_layers(model: nn.Module) -> Iterator[Shortening]:
-    """Hides the layers that come after the first of each kind. A model with no single stack of layers stays whole."""
-    config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else None
-    layers = getattr(config, "num_hidden_layers", 0)
-    stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) == layers]
-    if len(stacks) != 1 or layers <= _LEAST_KEPT:
-        yield Shortening()
-        return
-    layer_types = vars(config).get("layer_types")
-    kinds = [(_kind(layer), layer_types and layer_types[index]) for index, layer in enumerate(stacks[0])]
+def _change(undo: ExitStack, owner: object, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _shorten(undo: ExitStack, stack: nn.ModuleList, layer_types: Sequence[str] | None = None) -> int:
+    """Returns how many layers are kept. The last of each kind stands for the hidden ones, and its class says so."""
+    kinds = [(_kind(layer), layer_types and layer_types[index]) for index, layer in enumerate(stack)]
     kept = max(_LEAST_KEPT, 1 + max(map(kinds.index, kinds)))
-    changes = [(stacks[0], CHILDREN, getattr(stacks[0][:kept], CHILDREN)), (config, "num_hidden_layers", kept)]
-    changes += [(config, "layer_types", layer_types[:kept])] if layer_types else []
+    for kind, layer in dict(zip(kinds[:kept], stack, strict=False)).items():
+        usual, marks = type(layer), {_STANDS_FOR: 1 + kinds[kept:].count(kind)}
+        _change(undo, layer, "__class__", type(usual.__name__, (usual,), {"__module__": usual.__module__, **marks}))
+    _change(undo, stack, CHILDREN, getattr(stack[:kept], CHILDREN))
+    return kept
+
+
+@contextmanager
+def fewer_layers(model: nn.Module) -> Iterator[None]:
+    """Hides the layers that come after the first of each kind. A model with no clear stack of layers stays whole."""
+    whole: Any = getattr(model, "config", None)
+    config = whole.get_text_config() if hasattr(whole, "get_text_config") else None
+    stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) > _LEAST_KEPT]
+    main = [stack for stack in stacks if len(stack) == getattr(config, "num_hidden_layers", 0)]
     with ExitStack() as undo:
-        for owner, name, value in changes:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield Shortening(layers, kept)
+        if getattr(whole, "is_encoder_decoder", False):
+            # transformers gives that attribute to whole layers, and not to their parts.
+            for stack in (stack for stack in stacks if hasattr(stack[0], "gradient_checkpointing")):
+                _shorten(undo, stack)
+        elif len(main) == 1:
+            layer_types = vars(config).get("layer_types")
+            _change(undo, config, "num_hidden_layers", kept := _shorten(undo, main[0], layer_types))
+            if layer_types:
+                _change(undo, config, "layer_types", layer_types[:kept])
+        yield

@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tuner.torch_internals.core import shapes_config, tree_leaves
 from tuner.workloads.workload import Request
 
 _DEFAULT_TOKENS, _DEFAULT_IMAGE_SIZE = (16, 512), 224
+_HUB_TIMEOUT_S = 3
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,29 @@ def _requests(trace: Trace, name: str) -> list[Request]:
     return [replace(request, origin=name) for request in requests]
 
 
+def _why_no_hub(name: str) -> str | None:
+    """Asks once, where the hub's client would retry for half a minute without a word."""
+    import huggingface_hub as hub
+
+    url = hub.hf_hub_url(name, "config.json")
+    try:
+        hub.get_session().head(url, timeout=_HUB_TIMEOUT_S)
+    except Exception as error:  # its type depends on the client's HTTP library
+        return f"cannot reach {url}: {error}"
+    return None
+
+
+def _configuration(name: str) -> Any:
+    """Without the hub, a copy from an earlier download will do."""
+    from transformers import AutoConfig
+
+    cause = None if Path(name).exists() else _why_no_hub(name)
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=bool(cause))
+    except OSError as error:
+        raise OSError(cause or error) from None
+
+
 def _build(config: Any, dtype: torch.dtype) -> nn.Module:
     """The class that the checkpoint was saved from, with no weights."""
     import transformers
@@ -118,13 +143,12 @@ def _call(model: Any, batch: int, options: ModelOptions) -> Inputs:
 
 def hub_model_requests(name: str, options: ModelOptions) -> list[Request]:
     """`name` is a transformers model on the hub, or a folder. Only its configuration is read, and none of its code."""
-    try:
-        import transformers
-    except ImportError:
-        raise BadInputError(f"hf:{name} needs transformers: pip install transformers") from None
+    if not find_spec("transformers"):
+        raise BadInputError(f"hf:{name} needs transformers: pip install transformers")
     with _one_line_errors(f"cannot load hf:{name}"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        dtype = getattr(torch, options.dtype) if options.dtype else config.dtype or torch.float32
+        config = _configuration(name)
+        stated = config.dtype or config.get_text_config().dtype or torch.float32
+        dtype = getattr(torch, options.dtype) if options.dtype else stated
         model = _build(config, dtype)
     least, greatest = options.batch or (1, 1)
     calls = [_call(model, batch, options) for batch in sorted({greatest, 1 if least == 1 else greatest}, reverse=True)]
@@ -134,10 +158,9 @@ def hub_model_requests(name: str, options: ModelOptions) -> list[Request]:
     with (
         phase(f"Tracing hf:{name}"),
         _one_line_errors(f"cannot trace hf:{name}"),
-        fewer_layers(model) as shortening,
+        fewer_layers(model),
         _tracing(run, calls, options) as trace,
     ):
-        shortening.count_all_layers(trace)
         return _requests(trace, f"hf:{name}")
 
 

@@ -50,6 +50,7 @@ class Journal(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.advances = False  # whether each call leaves something in the model's attributes, as a growing cache does
         self._born: set[int] = set()
         self._written: _Copies = {}
         self._buffers: _Copies = {}  # a run that is not watched may write any of them
@@ -114,10 +115,11 @@ class Journal(TorchDispatchMode):
         try:
             self.watch(prepare())
             if containers.changed(after_one_call):
+                self.advances = True
                 self._start = containers.rewound(self._before, after_one_call)
                 self.watch(prepare())
         except Exception:  # it takes these inputs only as its first call, such as those that fill its cache
-            self._start = self._before
+            self._start, self.advances = self._before, True
 
     def rewind(self) -> None:
         _restore(self._written)

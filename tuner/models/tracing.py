@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,12 +14,14 @@ from torch.fx import GraphModule
 
 from tuner.compiler.compiling import compile_through
 from tuner.compiler.covering import worth_tuning
+from tuner.compiler.sites import Subgraph
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
 from tuner.errors import BadInputError
 from tuner.models.example import NEEDS_VALUES, Example, Model
 from tuner.models.generation import Generation
 from tuner.models.heavy import TO_BE_TRACED, HeavyOperator, heavy_node, heavy_operator, is_heavy
 from tuner.models.inputs import Span
+from tuner.models.layers import times_repeated
 from tuner.torch_internals.core import TorchDispatchMode
 from tuner.torch_internals.dynamo import (
     PARAMETER_SOURCES,
@@ -74,6 +76,13 @@ class _OutsideGraphs(TorchDispatchMode):
         return result
 
 
+def _counted(subgraphs: Iterable[Subgraph]) -> Counter[SymbolicWorkload]:
+    counts: Counter[SymbolicWorkload] = Counter()
+    for subgraph in subgraphs:
+        counts[SymbolicWorkload.of(subgraph)] += times_repeated([subgraph.anchor, *subgraph.nodes])
+    return counts
+
+
 def _copy_of(module: GraphModule) -> GraphModule:
     """Compiling edits a graph. The copy shares the weights, and keeps what Dynamo notes for AOTAutograd."""
     copied = GraphModule(module, copy.deepcopy(module.graph))
@@ -89,15 +98,19 @@ def _copy_of(module: GraphModule) -> GraphModule:
 class _CapturedGraph:
     """A graph from Dynamo, with the context in which a backend can compile it after Dynamo has finished."""
 
-    def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        self._module, self._inputs = _copy_of(module), list(inputs)
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._module, self._inputs, self._options = _copy_of(module), list(inputs), dict(options)
         self._tracing, self._compiling = TracingContext.get(), CompileContext.get()
         self.compiled: dict[Backend, Callable[..., Any]] = {}
 
     def compile(self, backend: Backend) -> None:
         shape_env = self._tracing.fake_mode and self._tracing.fake_mode.shape_env
         with tracing(self._tracing), compile_context(self._compiling), patch.object(shape_env, "frozen", False):
-            self.compiled[backend] = backend(_copy_of(self._module), list(self._inputs))
+            self.compile_as_given(backend, _copy_of(self._module), list(self._inputs))
+
+    def compile_as_given(self, backend: Backend, module: GraphModule, inputs: Sequence[Any]) -> None:
+        with inductor_config.patch(self._options):
+            self.compiled[backend] = backend(module, inputs)
 
 
 class Trace:
@@ -118,9 +131,10 @@ class Trace:
     def outside_graphs(self) -> Counter[HeavyOperator]:
         return self._outside.operators
 
-    def _capture(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph = _CapturedGraph(module, inputs)
-        graph.compiled[self._backend] = self._backend(module, inputs)
+    def _capture(self, module: GraphModule, inputs: Sequence[Any], options: Any = None) -> Callable[..., Any]:
+        """`options` are Inductor's for this graph alone: a decoding step has CUDA graphs, and its prefill has none."""
+        graph = _CapturedGraph(module, inputs, options or {})
+        graph.compile_as_given(self._backend, module, inputs)
 
         def run(*arguments: Any) -> Any:
             if self._backend not in graph.compiled:
@@ -142,9 +156,10 @@ class Trace:
                 self.generated_operators.add(subgraph.workload.operator.name)
         matched = {node for subgraph in subgraphs for node in subgraph.nodes}
         nodes = (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
-        heavy = (heavy_node(node) for node in nodes if node not in matched)
-        graph = TracedGraph(Counter(map(SymbolicWorkload.of, subgraphs)), Counter(filter(None, heavy)), self._spans)
-        graph.rivals.update(map(SymbolicWorkload.of, rivals))
+        graph = TracedGraph(_counted(subgraphs), Counter(), self._spans, rivals=_counted(rivals))
+        for node in nodes:
+            if node not in matched and (heavy := heavy_node(node)):
+                graph.unmatched[heavy] += times_repeated([node])
         symbols, model = size_arguments(module), self.example.model
         module.recompile()
 

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tuner.backends import backend
@@ -18,10 +19,19 @@ from tuner.errors import BadInputError, TunerWarning
 from tuner.job.api import tune
 from tuner.job.settings import Settings, read_settings
 from tuner.models import verification
-from tuner.models.example import Model, is_on_meta, running
-from tuner.models.extraction import CoveredOperator, compile_settings, coverage_of, describe_coverage, requests_of
+from tuner.models.example import Example, Model, is_on_meta, running
+from tuner.models.extraction import (
+    CoveredOperator,
+    compile_settings,
+    coverage_of,
+    describe_coverage,
+    requests_of,
+    warn_if_forward_only,
+)
 from tuner.models.generation import is_generate
-from tuner.models.layers import Shortening, fewer_layers
+from tuner.models.inputs import read_examples
+from tuner.models.layers import fewer_layers
+from tuner.models.recipe import CUDA_GRAPHS
 from tuner.models.tracing import Trace, traced
 from tuner.runtime.policy import Outcome, Policy
 from tuner.runtime.settings import served_database
@@ -29,6 +39,7 @@ from tuner.support.paths import PathLike
 from tuner.support.units import format_us
 from tuner.terminal.output import say
 from tuner.terminal.phases import phase
+from tuner.torch_internals.inductor import inductor_config
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Request, parse_workload
 
@@ -44,6 +55,15 @@ class TunedModel:
     tuned_us: float
     records: list[Record]
     vetoes: dict[str, str]  # the reason, by workload
+    _compile: Callable[[], Model] = field(repr=False, compare=False)
+
+    def compile(self) -> Model:
+        """A function that takes what the tuned one takes, and runs it as it was tuned. Its first call compiles.
+
+        It has the same options, database, ranges of sizes, cache, and gradient and autocast modes. The model itself
+        stays as it is, and shares its weights.
+        """
+        return self._compile()
 
     @property
     def speedup(self) -> float:
@@ -82,6 +102,26 @@ def _tunable(trace: Trace) -> list[Request]:
     device = _main_device(trace)
     requests = requests_of(trace, device, with_rivals=True)
     return [request for request in requests if usable_templates(request.workload, device)]
+
+
+def _asks_for_cuda_graphs(config: Mapping[str, Any], mode: str | None) -> bool | None:
+    """None where the caller has left that open."""
+    return config.get(CUDA_GRAPHS, True if inductor_config.triton.cudagraphs else None if mode is None else False)
+
+
+def _shortened(model: Any, keywords: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """A call that asks for more than tokens, such as Whisper's timestamps, may look at any layer."""
+    wants_more = any(name.startswith(("return_", "output_")) for name in keywords)
+    return fewer_layers(model.__self__) if is_generate(model) and not wants_more else nullcontext()
+
+
+def _on_the_callers_cache(opened: AbstractContextManager[Example], config: Mapping[str, Any]) -> list[Request]:
+    """The workloads of `generate` where it cannot have our static cache, as after `model.compile()`."""
+    with opened as example:
+        if not (decoders := [part for part, extents in example.recipe.extents.items() if extents]):
+            return []
+        with traced(replace(example, recipe=replace(example.recipe, parts=decoders)), config) as trace:
+            return _tunable(trace)
 
 
 def _tune(requests: Sequence[Request], device: Device, settings: Settings) -> list[Record]:
@@ -142,7 +182,9 @@ def tune_model(
 ) -> TunedModel:
     """Tunes the model's workloads, then times the model and vetoes the records that slow it. Prints to stderr.
 
-    The inputs, `examples` and `options` are as for `extract`, and `mode` is the one that torch.compile will be given.
+    The inputs, `examples` and `options` are as for `extract`, and `mode` is as for torch.compile. The result's
+    `compile()` gives the tuned model.
+
     `time` bounds the tuning, and is two minutes unless `trials` is given. Tracing comes on top, and so do compiling and
     timing the model, which `verify=False` skips.
     """
@@ -152,25 +194,35 @@ def tune_model(
     Database.read(settings.db, missing_ok=True).close()  # refuses a file that is not ours before the slow steps
     if is_on_meta(model, example_inputs, kwargs, examples):
         raise BadInputError("a model on the meta device cannot be timed: use tuner.tune(tuner.extract(model, inputs))")
+    cuda_graphs = _asks_for_cuda_graphs(config, options["mode"])
+    config.pop(CUDA_GRAPHS, None)  # the recipe sets it for each graph
+    options = {**({"freezing": True} if inductor_config.freezing else {}), **options, "db": settings.db.absolute()}
+    keywords = read_examples(example_inputs, kwargs, examples)[0].kwargs
+    run = partial(running, model, example_inputs, kwargs, examples)
     with ExitStack() as stack:
         with phase("Tracing the model"):
-            shortening = Shortening()
-            if is_generate(model) and not verify:
-                shortening = stack.enter_context(fewer_layers(model.__self__))  # type: ignore[attr-defined]
-            example = stack.enter_context(running(model, example_inputs, kwargs, examples))
+            with _shortened(model, keywords):
+                others = _on_the_callers_cache(run(), config) if is_generate(model) else []
+            if not verify:
+                stack.enter_context(_shortened(model, keywords))
+            example = stack.enter_context(run())
+            example = replace(example, recipe=example.recipe.fastest(cuda_graphs))
             trace = stack.enter_context(traced(example, config))
-            shortening.count_all_layers(trace)
             rows, requests = coverage_of(trace), _tunable(trace)
+        listed = {request.workload for request in requests}
+        requests += [replace(other, count=1) for other in others if other.workload not in listed]
+        serve = partial(example.recipe.served, example.model, options)
+        warn_if_forward_only(example, stacklevel=3)
         say(describe_coverage(rows))
         if not requests:
             warnings.warn(f"no template takes any operator of this model: {_advice(rows)}", TunerWarning, stacklevel=2)
-            return TunedModel(math.nan, math.nan, math.nan, [], {})
+            return TunedModel(math.nan, math.nan, math.nan, [], {}, serve)
         records = _tune(requests, _main_device(trace), settings)
         planner = Planner(settings.db, options.get("borrow", True))
         found = verification.verify(trace, planner) if verify else verification.Verification({}, [])
-        _store(trace, planner, options, rows, found)
+        _store(trace, planner, options | ({CUDA_GRAPHS: True} if example.recipe.cuda_graphs else {}), rows, found)
     eager_us, inductor_us, tuned_us = (found.times_us.get(name, math.nan) for name in ("eager", "inductor", "tuned"))
     vetoes = {verdict.workload: verdict.reason for verdict in found.verdicts if verdict.vetoed}
-    result = TunedModel(eager_us, inductor_us, tuned_us, records, vetoes)
+    result = TunedModel(eager_us, inductor_us, tuned_us, records, vetoes, serve)
     say(str(result))
     return result
