@@ -25,8 +25,8 @@ tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype, use_kernels=False).to(device)
 inputs = {**tokenizer(PROMPT, return_tensors="pt").to(device), "max_new_tokens": NEW_TOKENS, "do_sample": False}
 
-tuner.tune_model(model.generate, inputs, time=arguments.time, db=arguments.db)  # prints a table of speed-ups
-model.compile(backend="tuner", dynamic=True, options={"db": arguments.db})
+tuned = tuner.tune_model(model.generate, inputs, time=arguments.time, db=arguments.db)  # prints a table of speed-ups
+generate = tuned.compile()
 
-print(tokenizer.decode(model.generate(**inputs)[0]))
+print(tokenizer.decode(generate(**inputs)[0]))
 print(*tuner.stats()[:10], sep="\n")

@@ -1,8 +1,10 @@
 """`tuned.compile()`. Made-up wins stand for the tuning, and most graphs are interpreted rather than compiled."""
 
+import runpy
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -314,3 +316,16 @@ def test_generate_on_a_gpu_replays_each_decoding_step(db, family, verify):
         thread.submit(check, prompt(3, 9, "cuda"), 70).result()
     check(inputs, 12)
     assert graph_launches(lambda: scores_of(fast, inputs, 12)) == 11
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_example_of_a_loop_that_replays_one_step(db, device):
+    model = language_model("llama").to(device, torch.bfloat16 if device == "cuda" else torch.float32)
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/decoding_loop.py")
+    decode = example["tuned_decoder"](model, 64, db=db, verify=False)
+    for tokens in (prompt(1, length, device)["input_ids"] for length in (9, 5)):
+        new = decode(tokens, 8)
+        logits = model(torch.cat([tokens, new], 1)).logits[:, -9:-1].float()
+        assert (logits.amax(-1) - logits.gather(-1, new[..., None])[..., 0]).max() <= 0.05 * logits.std()
+    assert outcomes() == {"hit"}
+    assert device == "cpu" or graph_launches(lambda: decode(tokens, 8)) == 7

@@ -134,7 +134,7 @@ def _call(model: Any, batch: int, options: ModelOptions) -> Inputs:
     tokens = torch.zeros(batch, length, dtype=torch.long, device="meta")
     kwargs: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
     if config.is_encoder_decoder:
-        kwargs["decoder_input_ids"] = tokens[:, :1].clone()
+        kwargs["decoder_input_ids"] = (tokens[:, :1] if model.can_generate() else tokens).clone()
     elif model.can_generate():
         kwargs = {"max_new_tokens": max(2, greatest - length)} | (kwargs if batch > 1 else {})
         least = max(least, min(2, greatest))  # the decoding steps have the matmuls of one token
@@ -149,7 +149,9 @@ def hub_model_requests(name: str, options: ModelOptions) -> list[Request]:
         config = _configuration(name)
         stated = config.dtype or config.get_text_config().dtype or torch.float32
         dtype = getattr(torch, options.dtype) if options.dtype else stated
-        model = _build(config, dtype)
+        model: Any = _build(config, dtype)
+    if config.is_encoder_decoder and not model.can_generate():
+        model = model.base_model  # a classifier's small head looks for the end of the text, and so needs values
     least, greatest = options.batch or (1, 1)
     calls = [_call(model, batch, options) for batch in sorted({greatest, 1 if least == 1 else greatest}, reverse=True)]
     if getattr(config, "quantization_config", None):

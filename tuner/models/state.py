@@ -98,9 +98,13 @@ class Journal(TorchDispatchMode):
             self._gradients += [(weight, weight.grad) for weight in module.parameters(recurse=False) if weight.is_leaf]
 
     def watch(self, run: Callable[[], object]) -> None:
-        """Notes what the run changes. The hook finds the modules that a plain function calls."""
+        """Notes what the run changes. The hook finds the modules that a plain function calls.
+
+        torch.cond and flex_attention compile themselves. Dynamo would refuse to under this mode, and ever afterwards.
+        """
         self._born.clear()
-        with nn.modules.module.register_module_forward_pre_hook(self._note_modules), self:
+        hook = nn.modules.module.register_module_forward_pre_hook(self._note_modules)
+        with hook, torch.compiler.set_stance("force_eager"), self:
             run()
 
     def learn(self, prepare: Callable[[], Callable[[], object]], model: object) -> None:
