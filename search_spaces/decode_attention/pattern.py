@@ -15,7 +15,7 @@ from tuner.compiler.matching import Computed, Match, Output, Term, value_of
 
 class _Append(NamedTuple):
     cache: Node
-    index: Node
+    position: Node
     entry: Node
     write: Node
 
@@ -35,7 +35,7 @@ def _append(attended: Node) -> _Append | None:
     return None
 
 
-def _counter(index: Node) -> tuple[Node, Node] | None:
+def _counter(index: Node) -> tuple[Term, Node] | None:
     """The input that the index equals and that the graph advances by one, with the write that does so."""
     match parts(index):
         case (aten.add.Tensor, first, Node() as counter, 1) if parts(first)[:4] == (prims.iota.default, 1, 0, 1):
@@ -84,7 +84,7 @@ def matches(node: Node) -> Iterator[Match]:
     if not call or call.causal or not (visible := boolean_form(node, call.mask)):
         return
     keys, values = _append(call.k), _append(call.v)
-    if not (keys and values and keys.index is values.index):
+    if not (keys and values and keys.position is values.position):
         return
     q, k = rotation_before(call.q), rotation_before(keys.entry)
     if not (q and k and q[1:] == k[1:]):
@@ -101,8 +101,8 @@ def matches(node: Node) -> Iterator[Match]:
         (keys.write, values.write),
     )
     for inputs in _inputs(q.source, k.source):
-        if found := _counter(keys.index):
+        if found := _counter(keys.position):
             counter, write = found
             yield Match(Operands(position=counter, length=counter, **inputs, **common), replacements, (*writes, write))
-        position = _from_the_start(keys.index, keys.cache)
+        position = _from_the_start(keys.position, keys.cache)
         yield Match(Operands(position=position, length=None, **inputs, **common), replacements, writes)

@@ -96,8 +96,8 @@ class DecodeAttention(Problem):
         mask = (torch.arange(w["keys"], device=device) <= position).repeat(batch, 1)
         angles = random_tensor(w, generator, batch, w["rotary"]).mul_(3)
         q_gain, k_gain = (random_gain(w["norm"], 1, dim, q.dtype, generator) for _ in range(2))
-        rotation, norm = (angles.cos(), angles.sin(), w["interleaved"]), (w["norm"], q_gain, k_gain, 1e-6)
-        return Operands(q, k, v, keys, values, position, length, mask, *rotation, *norm, dim**-0.5)
+        tensors = q, k, v, keys, values, position, length, mask, angles.cos(), angles.sin()
+        return Operands(*tensors, w["interleaved"], w["norm"], q_gain, k_gain, eps=1e-6, scale=dim**-0.5)
 
     def allocate(self, *arguments: Any) -> Sequence[Tensor]:
         return [arguments[0].new_empty(arguments[0].shape)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -104,7 +105,7 @@ def _gated(gate: Linear, up: Linear) -> Iterator[Linear]:
     activation = activation_after(gate.node)
     step = activation and next_step(activation[1], aten.mul.Tensor)
     if activation and step and step[1] is up.node and has_shape(up.node, value_of(gate.node).shape):
-        second = {"b2": up.operands.b, "b2_scale": up.operands.b_scale}
+        second: dict[str, Any] = {"b2": up.operands.b, "b2_scale": up.operands.b_scale}
         second["fast_accum"] = gate.operands.fast_accum and up.operands.fast_accum
         yield gate.taking(step[0], a=_shared_a(gate, up), activation=activation[0], **second)
 
@@ -212,15 +213,13 @@ def _with_stored_scales(match: Match) -> Iterator[Match]:
 
 def _same_rows_from(node: Node) -> Node:
     """The first tensor that has the node's rows. A slice may take all there is, as of the last of one token."""
-    source = node.all_input_nodes[0] if node.target in (aten.reshape.default, aten.slice.Tensor) else None
-    if source is None or value_of(source).ndim == 0:
-        return node
-    kept = (
-        value_of(node).shape
-        if node.target is aten.slice.Tensor
-        else (*value_of(source).shape[:-1], value_of(node).shape[-1])
-    )
-    return _same_rows_from(source) if has_shape(source, kept) else node
+    shape = value_of(node).shape
+    match parts(node):
+        case (aten.reshape.default, source, _) if has_shape(source, (*value_of(source).shape[:-1], *shape[-1:])):
+            return _same_rows_from(source)
+        case (aten.slice.Tensor, source, *_) if has_shape(source, shape):
+            return _same_rows_from(source)
+    return node
 
 
 def _without_norm(node: Node, readings: Sequence[Linear]) -> Iterator[Match]:

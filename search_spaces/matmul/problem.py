@@ -16,6 +16,7 @@ from search_spaces.matmul.operands import WEIGHTS, Operands
 from search_spaces.norms import normalised, random_gain
 from tuner.definitions import Arguments, Call
 from tuner.problem import Problem, alike, dtype_name, random_tensor, random_values, torch_dtype, type_name
+from tuner.torch_internals.core import int_mm, scaled_mm
 from tuner.workloads.workload import Workload
 
 _TF32_ERROR = 2**-8  # four units in the last of its ten bits
@@ -75,7 +76,7 @@ def _column_major(matrix: Tensor) -> Tensor:
     return matrix.t().contiguous().t()
 
 
-def _scaled_mm(x: Operands, a_scale: Tensor, b_scale: Tensor) -> Tensor | None:
+def _in_cublas(x: Operands, a_scale: Tensor, b_scale: Tensor) -> Tensor | None:
     """As a graph calls it, with its scaling and its accumulation. None where cuBLASLt would refuse."""
     (m, k), n, scaling = x.a.shape, x.b.shape[1], _scaling(x)
     if not (x.a.is_cuda and k % 16 == n % 16 == 0 and x.a.stride(1) == x.b.stride(0) == 1):
@@ -89,7 +90,7 @@ def _scaled_mm(x: Operands, a_scale: Tensor, b_scale: Tensor) -> Tensor | None:
     else:
         return None
     bias = None if scaling == "block" else x.bias
-    product = torch._scaled_mm(x.a, x.b, *scales, bias, out_dtype=x.dtype, use_fast_accum=x.fast_accum)
+    product = scaled_mm(x.a, x.b, *scales, bias, out_dtype=x.dtype, use_fast_accum=x.fast_accum)
     return finished(product, x.bias if bias is None else None, None, "none")
 
 
@@ -108,7 +109,7 @@ def _scaled_sums(x: Operands, a_scale: Tensor, b_scale: Tensor) -> Tensor:
         return (x.a.to(wide) * a_scale.repeat_interleave(SCALE_BLOCK, 1)) @ (x.b.to(wide) * of_b)
     if x.a.dtype == torch.int8:
         native = not x.a.is_cuda or (m > 16 and k % 8 == n % 8 == 0)
-        sums = torch._int_mm(x.a, x.b) if native and wide == torch.float32 else x.a.double() @ x.b.double()
+        sums = int_mm(x.a, x.b) if native and wide == torch.float32 else x.a.double() @ x.b.double()
     else:
         sums = x.a.to(wide) @ x.b.to(wide)
     return sums.to(wide) * a_scale.unsqueeze(1) * b_scale
@@ -123,7 +124,7 @@ def _product(x: Operands) -> Tensor:
         return torch.addmm(x.bias, a, b) if b.ndim == 2 else torch.baddbmm(x.bias, a, b)
     if x.a_scale is None:
         product = int4.multiply(a, b, scale) if x.is_int4 else torch.mm(a, b.to(a.dtype)) * scale.to(a.dtype)
-    elif a.dtype != torch.int8 and (biased := _scaled_mm(x, x.a_scale, scale)) is not None:
+    elif a.dtype != torch.int8 and (biased := _in_cublas(x, x.a_scale, scale)) is not None:
         return biased
     else:
         product = _scaled_sums(x, x.a_scale, scale).to(x.dtype)
@@ -237,6 +238,7 @@ class Matmul(Problem):
         return WEIGHTS
 
     def settled(self) -> Sequence[int]:
+        """The weights, with their scales and biases, and the norm's gain."""
         return [at for at, name in enumerate(Operands._fields) if name.startswith("b") or name == "gain"]
 
     def least_error(self, dtype: torch.dtype) -> float:

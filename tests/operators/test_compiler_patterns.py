@@ -263,7 +263,7 @@ def test_a_residual_sum_fuses_and_still_reaches_its_other_users(dtype):
         other = x + x.cos()
         return (
             early,
-            llama_norm(total, weight) + F.layer_norm(total, [8]),
+            llama_norm(total, weight) * F.layer_norm(total, [8]),
             F.layer_norm(x + weight, [8]),
             F.layer_norm(torch.add(x, y, alpha=2), [8]),
             F.rms_norm(other, [8], other[0, 0] * weight),

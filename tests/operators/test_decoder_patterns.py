@@ -107,6 +107,12 @@ def test_gemmas_extra_norms_are_two_more_calls():
         assert (operators(chosen), left) == ([*layer, *layer, "matmul"], [])
 
 
+def test_the_head_takes_the_last_norm_where_generate_keeps_one_token():
+    model = decoder("Llama", torch.float32, num_hidden_layers=1)
+    chosen, _ = decoded(model, step_inputs(model) | {"logits_to_keep": 1})
+    assert name_of(chosen[-1]) == "matmul:m=1,n=96,k=64,norm=rms"
+
+
 def test_a_growing_cache_keeps_the_norms_in_the_matmuls():
     model = decoder("Llama", torch.float32, num_hidden_layers=1)
     chosen, _ = decoded(model, step_inputs(model, capacity=None), dynamic=True)

@@ -65,7 +65,7 @@ def bind(
         sin_stride=x.sin.stride(0),
         queries_floats=odd_lines(ceil_div(x.q.numel() * x.q.itemsize, FLOAT_BYTES)),
     )
-    i = Operands(*inputs_of(arguments))
+    i = inputs_of(x)
     inputs = i.q, i.k, i.v, i.keys, i.values, i.position, i.length, i.mask, i.cos, i.sin, i.q_gain, i.k_gain
     scratch = plan.queries_floats * FLOAT_BYTES + scratch_bytes(modules[0], plan.attention)
     return cpu_program(modules[0], plan, inputs, [output], scratch, may_fail=True)
