@@ -1,11 +1,11 @@
 """What a worker does with a request, run in this process."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from doubling import Doubling, doubling
+from doubling import Doubling, Implementation, doubling
 
 from tuner.backends import cache, hardware
 from tuner.backends.cpu.timer import CpuTimer
@@ -128,3 +128,32 @@ def test_a_baseline_that_fails_costs_a_race_only_that_rival(runner, monkeypatch,
     request = RaceRequest(workload.text, [entry(runner, workload, "fast")], 0, True, inductor_build=built)
     figures = runner.perform(request, workload).figures
     assert (figures.baseline, figures.notes[0].startswith("Inductor could not compile")) == ("eager", True)
+
+
+@pytest.mark.parametrize(("wrong_size", "where"), [(None, None), (64, "with early"), (65, "at doubling:size=65")])
+def test_where_launches_overlap_a_finalist_is_checked_with_early_loads_and_timed_after_itself(
+    runner, monkeypatch, wrong_size, where
+):
+    marked = []
+
+    @contextmanager
+    def settled(tensors):
+        marked.extend(tensors)
+        yield
+        marked.clear()
+
+    def call(x):
+        return [x * (3 if any(x is each for each in marked) and len(x) == wrong_size else 2)]
+
+    monkeypatch.setattr("tuner.measuring.buffers.settled", settled)
+    monkeypatch.setattr("tuner.backends.cpu.USES_HOST_CORES", False)
+    monkeypatch.setattr(Doubling, "settled", lambda _: [0], raising=False)
+    monkeypatch.setattr(Implementation, "bind", lambda *_: call)
+    workload = doubling("fast", baseline_s=0)
+    finalist = replace(entry(runner, workload, "fast"), ragged=RaggedCheck(0, []))
+    race = runner.perform(RaceRequest(workload.text, [finalist], 0, False), workload)
+    if where:
+        assert race.rejected[finalist.candidate].log.startswith(where)
+        runner._resident.clear()
+    else:
+        assert race.figures.chained_us[finalist.candidate] > 0

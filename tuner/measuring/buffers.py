@@ -2,15 +2,17 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tuner.backends import Timer
 from tuner.checking.check import Check, copy_arguments
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments, Call, preparations_of
 from tuner.measuring.preparing import KEPT_LAYOUTS, PreparedSets, preparing
 from tuner.measuring.requests import ReferenceTimes
 from tuner.measuring.statistics import Series, sample_until_stable
@@ -85,11 +87,24 @@ class WorkloadBuffers:
             raise RuntimeError(f"the baseline is not right: {fault}")
         return best_us
 
+    def _settled(self, sets: Sequence[Arguments]) -> AbstractContextManager[Any]:
+        positions = self.problem.settled()
+        self._timer.synchronize()  # the copying or packing of the arguments may still be in flight
+        return settled(x for each in sets for at, x in enumerate(each) if at in positions and isinstance(x, Tensor))
+
+    def loading_early(self, call: Call) -> Call:
+        """The call as a compiled graph makes it, in which a kernel may take another path through its weights."""
+
+        def settled_call(*arguments: Any) -> Sequence[Tensor]:
+            with self._settled([arguments]):
+                return call(*arguments)
+
+        settled_call.preparations = preparations_of(call)  # type: ignore[attr-defined]
+        return settled_call
+
     def time(self, call: Call, leader_us: float | None) -> Series:
         """Each call follows itself, and may load early what it could in a model."""
-        sets, positions = self.sets_for(call), self.problem.settled()
-        self._timer.synchronize()  # the copying or packing of the arguments may still be in flight
-        with settled(x for each in sets for at, x in enumerate(each) if at in positions and isinstance(x, Tensor)):
+        with self._settled(sets := self.sets_for(call)):
             series = Series(self._timer.sampler(call, sets), self._timer.stalled_s)
         return sample_until_stable(series, self._timer.trial_budget_s, leader_us)
 

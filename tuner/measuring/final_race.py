@@ -36,6 +36,7 @@ class FinalRace:
         self._ragged_checks: dict[Workload, Check] = {}
         self._notes = list(buffers.notes)
         self._without_inductor = False
+        self._overlaps_launches = not backend(timer.device.kind).USES_HOST_CORES
         self.rejected: dict[Candidate, Fault] = {}
 
     def check(self) -> None:
@@ -48,6 +49,8 @@ class FinalRace:
         while harder := self._runner.watched(None, SETUP_TIMEOUT_S, lambda: next(checks, None)):
             self._for_each(partial(self._verify, *harder), verified=False)
         self._for_each(self._verify_ragged, verified=False)
+        for_a_model = partial(self._verify_early_loads, "", self._buffers.check)
+        self._for_each(lambda entry: for_a_model(entry.candidate, self._calls[entry.candidate]), verified=False)
 
     def _for_each(self, step: Callable[[Entry], None], verified: bool | None = None) -> None:
         for entry in self._request.entries:
@@ -74,7 +77,13 @@ class FinalRace:
         if nearby not in self._ragged_checks:
             self._ragged_checks[nearby] = runner.watched(None, SETUP_TIMEOUT_S, partial(buffers.check_at, nearby))
         check = self._ragged_checks[nearby]
-        runner.verify(candidate, runner.bind(nearby, candidate, entry.ragged.binaries, check), check, f"at {nearby}")
+        call = runner.bind(nearby, candidate, entry.ragged.binaries, check)
+        runner.verify(candidate, call, check, f"at {nearby}")
+        self._verify_early_loads(f"at {nearby}, ", check, candidate, call)
+
+    def _verify_early_loads(self, where: str, check: Check, candidate: Candidate, call: Call) -> None:
+        if self._overlaps_launches and self._buffers.problem.settled():
+            self._runner.verify(candidate, self._buffers.loading_early(call), check, f"{where}with early loads")
 
     def baselines(self) -> dict[str, Call]:
         buffers = self._buffers
@@ -157,8 +166,8 @@ class FinalRace:
 
     def _chained_us(self, timeout_s: float) -> dict[Candidate, float]:
         """Each finalist after itself, as a trial times it. On a CPU that is the time that the race took."""
-        buffers, timer, runner = self._buffers, self._timer, self._runner
-        if backend(timer.device.kind).USES_HOST_CORES:
+        buffers, runner = self._buffers, self._runner
+        if not self._overlaps_launches:
             return {}
         return {
             candidate: runner.watched(candidate, timeout_s, partial(buffers.time, call, None)).median_us
