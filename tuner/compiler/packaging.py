@@ -21,8 +21,8 @@ from tuner.runtime.chain import evaluated
 from tuner.runtime.dispatch import workload_of
 from tuner.runtime.layouts import Layout
 from tuner.runtime.neighbours import size_names
-from tuner.runtime.policy import Policy, Resolution
-from tuner.runtime.site import is_frozen, resolve
+from tuner.runtime.policy import Policy, Resolution, is_frozen
+from tuner.runtime.site import resolve
 from tuner.torch_internals.core import detect_fake_mode, tree_flatten, tree_unflatten
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload

@@ -29,9 +29,8 @@ from tuner.definitions import Arguments, Call
 from tuner.program import Program
 from tuner.runtime import chain, kernels
 from tuner.runtime.catalog import catalog
-from tuner.runtime.policy import Choices, Policy, Resolution
-from tuner.runtime.site import NO_RECORD, is_frozen, resolve
-from tuner.space import Candidate
+from tuner.runtime.policy import NO_RECORD, Choices, Policy, Resolution, choices_of, is_frozen
+from tuner.runtime.site import resolve
 from tuner.support.paths import PathLike
 from tuner.torch_internals.inductor import V, inductor_config
 
@@ -186,13 +185,7 @@ def _cost(decision: Decision) -> Cost | None:
 
 
 def _stored_choices(policy: Policy, graph: str) -> Choices:
-    verdicts = catalog(policy.database).read(lambda database: database.rows(Verdict, graph=graph))
-    newest = {verdict.race: verdict for verdict in verdicts}
-    return {
-        race: None if verdict.vetoed else Candidate(verdict.template, verdict.schedule)
-        for race, verdict in newest.items()
-        if verdict.vetoed or verdict.template
-    }
+    return choices_of(catalog(policy.database).read(lambda database: database.rows(Verdict, graph=graph)))
 
 
 @dataclass(frozen=True)

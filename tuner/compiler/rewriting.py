@@ -23,7 +23,8 @@ from tuner.definitions import preparations_of
 from tuner.problem import dtype_name
 from tuner.runtime import weights
 from tuner.runtime.library import SITE, WRITING_SITE
-from tuner.runtime.site import Description, is_frozen, new_site, reads_unprepared
+from tuner.runtime.policy import is_frozen
+from tuner.runtime.site import Description, new_site, reads_unprepared
 from tuner.torch_internals.core import detect_fake_mode, fp32_precision, module_of
 from tuner.torch_internals.inductor import (
     enter_freezing,

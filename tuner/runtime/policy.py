@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache, partial
@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlencode
 
 from tuner.backends import backend
 from tuner.backends.device import Device
-from tuner.database.rows import Race
+from tuner.database.rows import Race, Verdict
 from tuner.definitions import Template
 from tuner.errors import BadInputError, TunerError
 from tuner.runtime import finalists, settings
@@ -39,6 +39,9 @@ class Outcome(StrEnum):
     STALE = "stale"
     DISABLED = "disabled"
     MISS = "miss"
+
+
+NO_RECORD = (Outcome.MISS, Outcome.STALE)
 
 
 @dataclass(frozen=True)
@@ -217,6 +220,29 @@ class Policy:
                 return lent
         loser = next((race for race, speedup in zip(races, speedups, strict=True) if speedup <= 0), None)
         return loser and Resolution(workload, device, Outcome.TORCH_WON, loser)
+
+
+def is_frozen(workload: Workload) -> bool:
+    return bool(workload.values.get("frozen"))
+
+
+def for_site(decide: Callable[[Workload, Device], Resolution], workload: Workload, device: Device) -> Resolution:
+    """As a policy decides, except that a frozen workload with no record may use the unfrozen one's."""
+    resolution = decide(workload, device)
+    if resolution.outcome in NO_RECORD and is_frozen(workload):
+        unfrozen = decide(workload.replace(frozen=False), device)
+        return unfrozen if unfrozen.template else resolution
+    return resolution
+
+
+def choices_of(verdicts: Iterable[Verdict]) -> Choices:
+    """The verdicts come oldest first, and the newest on each race holds."""
+    newest = {verdict.race: verdict for verdict in verdicts}
+    return {
+        race: None if verdict.vetoed else Candidate(verdict.template, verdict.schedule)
+        for race, verdict in newest.items()
+        if verdict.vetoed or verdict.template
+    }
 
 
 def thread_count(device: Device, others: Iterable[Device | None]) -> int | None:

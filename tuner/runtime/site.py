@@ -25,14 +25,13 @@ from tuner.runtime.catalog import catalog, choices, lock, remember
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.finalists import runnable
 from tuner.runtime.layouts import Layout
-from tuner.runtime.policy import Outcome, Policy, Resolution
+from tuner.runtime.policy import Policy, Resolution, for_site
 from tuner.runtime.settings import fingerprint
 from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload
 
-NO_RECORD = (Outcome.MISS, Outcome.STALE)
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from a site's tensors to its outputs
 Swaps = frozenset[tuple[str, Candidate]]
 generation = ctypes.c_int64()  # sites choose again when it changes, and C reads it on every call
@@ -41,17 +40,8 @@ _refused: dict[Swaps, set[str]] = defaultdict(set)
 _sites: dict[str, "Site"] = {}
 
 
-def is_frozen(workload: Workload) -> bool:
-    return bool(workload.values.get("frozen"))
-
-
 def resolve(policy: Policy, workload: Workload, device: Device) -> Resolution:
-    """As the policy resolves it, except that a frozen workload with no record may use the unfrozen one's."""
-    resolution = policy.resolve(workload, device)
-    if resolution.outcome in NO_RECORD and is_frozen(workload):
-        unfrozen = policy.resolve(workload.replace(frozen=False), device)
-        return unfrozen if unfrozen.template else resolution
-    return resolution
+    return for_site(policy.resolve, workload, device)
 
 
 def _switch_swaps(to: Swaps) -> None:
