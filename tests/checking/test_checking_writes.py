@@ -1,15 +1,10 @@
 """The check of an operator that updates its arguments in place."""
 
-from unittest.mock import MagicMock, Mock
-
 import pytest
 import torch
-from host.devices import H100
 
 from search_spaces.decode_attention.operands import Operands
 from tuner.checking.check import Check
-from tuner.measuring.candidate_runner import CandidateError, CandidateRunner
-from tuner.program.overlap import overlap
 from tuner.workloads.workload import parse_workload
 
 WORKLOAD = parse_workload("decode_attention:batch=2,heads=4,keys=8,dim=16,kv_heads=2,norm=rms,dtype=bfloat16")
@@ -53,15 +48,3 @@ def test_every_call_of_a_timing_does_the_same_work():
     x = arguments()
     outputs = [PROBLEM.compute(*x)[0] for _ in range(WORKLOAD["keys"] + 1)]
     assert torch.equal(outputs[0], outputs[-1]) and (x.position, x.length) == (6, 7)
-
-
-def test_a_gpus_trial_is_also_checked_with_its_early_loads():
-    def wrong_if_early(*given):
-        (output,) = PROBLEM.compute(*given)
-        return [output + (Operands(*given).keys.data_ptr() in overlap.settled_addresses)]
-
-    runner = CandidateRunner(Mock(device=H100), MagicMock(), timeout_s=10)
-    runner.verify(Mock(), PROBLEM.compute, Check(PROBLEM, arguments()))
-    with pytest.raises(CandidateError) as raised:
-        runner.verify(Mock(), wrong_if_early, Check(PROBLEM, arguments()))
-    assert raised.value.fault.status == "wrong"

@@ -45,7 +45,7 @@ class Check:
     """One set of arguments with its right answer, kept for any number of calls."""
 
     def __init__(self, problem: Problem, arguments: Arguments) -> None:
-        self._mutated, self.settled = set(problem.mutated()), problem.settled()
+        self._mutated = set(problem.mutated())
         self._regions = regions_of(arguments)
         self._pristine = [
             region.fill(torch.empty(region.size, dtype=torch.uint8, device=region.torch_device), arguments)

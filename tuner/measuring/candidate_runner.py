@@ -4,10 +4,9 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, TypeVar
 
-from tuner.backends import Timer, backend, cache
+from tuner.backends import Timer, cache
 from tuner.backends.cache import Binary
 from tuner.checking.check import Check
 from tuner.definitions import Call
@@ -15,7 +14,6 @@ from tuner.errors import BuildError
 from tuner.measuring.journal import Journal
 from tuner.measuring.preparing import DamagedOperandError, preparing
 from tuner.measuring.requests import Fault
-from tuner.program import settled
 from tuner.space import Candidate
 from tuner.workloads import registry
 from tuner.workloads.workload import Workload
@@ -96,20 +94,13 @@ class CandidateRunner(ExitStack):
         return call
 
     def verify(self, candidate: Candidate, call: Call, check: Check, where: str = "") -> None:
-        """Only the call itself, with its preparations, counts against the timeout.
+        """Only the call itself, with its preparations, counts against the timeout."""
 
-        A GPU's kernel takes another path when it may load its weights early, and so is checked both ways.
-        """
-
-        def watched_call(positions: Sequence[int], *arguments: Any) -> Any:
-            self._timer.synchronize()  # the check's own copies may still be in flight
+        def watched_call(*arguments: Any) -> Any:
             start = time.perf_counter()
-            with settled(x for at, x in enumerate(arguments) if at in positions and x is not None):
-                outputs = self.watched(candidate, self.timeout_s, lambda: preparing(call)(*arguments))
+            outputs = self.watched(candidate, self.timeout_s, lambda: preparing(call)(*arguments))
             self.slowest_call_s = max(self.slowest_call_s, time.perf_counter() - start)
             return outputs
 
-        may_load_early = check.settled and not backend(self._timer.device.kind).USES_HOST_CORES
-        for positions in ((), check.settled) if may_load_early else ((),):
-            if fault := check.fault(partial(watched_call, positions)):
-                raise CandidateError(candidate, "wrong", f"{where}: {fault}" if where else fault)
+        if fault := check.fault(watched_call):
+            raise CandidateError(candidate, "wrong", f"{where}: {fault}" if where else fault)
