@@ -105,29 +105,29 @@ struct Staging {
     return width(panel) == PANEL ? offset ^ row % 8 << 4 : offset;
   }
 
-  // Calls visit(offset, first, count) for each 16 columns of a panel, with the lane's row for ldmatrix or stmatrix.
+  // Calls visit(address, first, count) for each 16 columns of a panel, with the lane's row for ldmatrix or stmatrix.
   // They hold `count` of the accumulator's pairs, from the `first`. A last 8 columns hold two, and are named twice.
   template <class Visit>
-  static INLINE void for_each_square(int panel, Visit visit) {
+  static INLINE void for_each_square(u32 buffer, int panel, Visit visit) {
     const int lane = lane_index();
 #pragma unroll
     for (int column = 0; column < PANEL; column += 16) {
       if (column >= width(panel)) break;
       const bool whole = column + 16 <= width(panel);
-      const u32 start = offset_of(panel, lane % 16, lane / 16 * 8 * whole);
-      const u32 offset = width(panel) == PANEL ? start ^ 2 * column : start + 2 * column;
-      visit(offset, (panel * PANEL + column) / 4, whole ? 4 : 2);
+      const u32 start = buffer + offset_of(panel, lane % 16, lane / 16 * 8 * whole);
+      const u32 address = width(panel) == PANEL ? start ^ 2 * column : start + 2 * column;
+      visit(address, (panel * PANEL + column) / 4, whole ? 4 : 2);
     }
   }
 
   // `pair(i)` packs the accumulator's values 2i and 2i + 1.
   template <class Pair>
   static INLINE void fill(u32 buffer, int panel, Pair pair) {
-    for_each_square(panel, [&](u32 offset, int first, int count) {
+    for_each_square(buffer, panel, [&](u32 address, int first, int count) {
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = i < count ? pair(first + i) : pairs[i % 2];
-      store_matrices(buffer + offset, pairs);
+      store_matrices(address, pairs);
     });
   }
 

@@ -99,9 +99,9 @@ struct ResidualFetch {
     for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
       for (int panel = 0; panel < WarpStaging::PANELS; ++panel)
-        WarpStaging::for_each_square(panel, [&](u32 offset, int first, int count) {
+        WarpStaging::for_each_square(buffer(slab, panel), panel, [&](u32 address, int first, int count) {
           u32 pairs[4];
-          load_matrices<false, WARP_COLUMNS % PANEL != 0>(pairs, buffer(slab, panel) + offset);
+          load_matrices<false, WARP_COLUMNS % PANEL != 0>(pairs, address);
 #pragma unroll
           for (int i = 0; i < 4; ++i)
             if (i < count) add_pair(acc[slab] + 2 * (first + i), pairs[i]);

@@ -69,7 +69,7 @@ CASES = {
     ),
     "residual, one row": case("matmul:m=1,n=104,k=200,residual=true,dtype=float16", 16, 48, 64, "one", "none", 1, 3, 8),
     "residual, side by side, split": case(
-        "matmul:m=200,n=136,k=328,bias=true,residual=true", 192, 96, 64, "side_by_side", "none", 2, 2, 8, cores=8
+        "matmul:m=200,n=136,k=328,bias=true,residual=true", 192, 64, 64, "side_by_side", "none", 2, 2, 8, cores=8
     ),
     "side by side, cluster of four": case(
         "matmul:m=400,n=440,k=136,bias=true", 192, 192, 64, "side_by_side", "both", 1, 2, 8
@@ -266,6 +266,7 @@ def test_strides_that_tma_cannot_take_are_left_to_torch():
         ("matmul:m=64,n=64,k=64,layout=nn," + FLOAT8, H100, "layout=nt"),
         ("matmul:m=64,n=64,k=64,weights=int8", H100, "one type"),
         ("matmul:m=64,n=64,k=64,n2=20", H100, "runs of 8"),
+        ("matmul:m=64,n=64,k=131072," + INT8, H100, "overflow"),
         ("matmul:m=2000000000,n=8,k=8", H100, "too large"),
         (CONV + "channels=3,filters=8,window=3", H100, "multiple of 8"),
         (CONV + "channels=16,filters=8,window=3,groups=2", H100, "groups"),

@@ -14,8 +14,8 @@ from tuner.space import Schedule
 
 _SCALINGS = ("none", "tensor", "row", "block")  # in the order of hopper_scales.cuh
 SHIFT_ROWS = 8  # that a shifted tile has beyond its own: two, rounded up to the swizzle's pattern
-_SHIFTED_REGISTERS = 48
-_EARLY_BYTES = 32 << 10
+SHIFTED_REGISTERS = 48  # which hold a line of its windows
+_EARLY_BYTES = 32 << 10  # of B, in a large tile
 _ACCUMULATORS_WITHOUT_TRADE = 64  # with a producer's warp, a thread has 168 registers; 128 beside three warpgroups
 
 
@@ -55,7 +55,7 @@ class Plan:
     @property
     def accumulators(self) -> int:
         """Accumulator registers of a thread. Promotion takes one more slab, and a shifted A counts among them."""
-        return (self.slabs + self.shape.promoted) * self.wgmma_n // 2 + self.shape.shifted * _SHIFTED_REGISTERS
+        return (self.slabs + self.shape.promoted) * self.wgmma_n // 2 + self.shape.shifted * SHIFTED_REGISTERS
 
     @property
     def threads(self) -> int:

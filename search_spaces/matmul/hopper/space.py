@@ -10,7 +10,7 @@ from search_spaces.hopper import PANEL, PANEL_BYTES
 from search_spaces.matmul import SCALE_BLOCK
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.hopper.estimate import Tiling
-from search_spaces.matmul.hopper.plan import Plan
+from search_spaces.matmul.hopper.plan import SHIFTED_REGISTERS, Plan
 from search_spaces.portable import LARGEST_SIZE, nearest_first
 from tuner.backends.device import Device
 from tuner.space import Heuristic, Space, Value
@@ -21,11 +21,8 @@ _FEW_ROW_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
 _HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256, 32), (*range(32, 160, 8), *range(160, 257, 16), 320, 384), (1, 2, 4)
 _SHIFTED_HEIGHTS = (128, 192)
 _CONSUMERS = ("cooperative", "one", "side_by_side", "ping_pong")
-_PROMISING = {
-    32: 1.25,
-    16: 1.12,
-    8: 1.04,
-}  # by the step that divides a width: how far behind the best estimate it may be
+# How far behind the best estimate a tile may be, by the step that divides its width.
+_PROMISING = {32: 1.25, 16: 1.12, 8: 1.04}
 
 
 def too_large(shape: MatmulShape) -> bool:
@@ -90,13 +87,16 @@ def _requirements(shape: MatmulShape, device: Device) -> Constraints:
 
     def most_accumulators(s: Any) -> int:
         """A thread has 232 registers, or 160 beside two other warpgroups. Some epilogues need more of them."""
-        whole, split = (128, 64) if plan(s).warpgroups == 3 else (192, 128)
-        split += 48 * shape.shifted  # a shifted A is done with by then
-        return whole - 32 * (shape.scaling == "row" and shape.residual) if s.split_k == 1 else split
+        three, row_scales = plan(s).warpgroups == 3, shape.scaling == "row"
+        if s.split_k == 1:
+            return (128 if three else 192) - 32 * (row_scales and shape.residual)
+        # A split holds its addends throughout. A shifted A is done with before the sum.
+        return (64 if three else 128) - 32 * (row_scales + shape.residual) + SHIFTED_REGISTERS * shape.shifted
 
     step = 16 if shape.inputs == "int8" else 8
     return {
         "cooperating warpgroups have 64 rows each": lambda s: s.consumers != "cooperative" or s.tile_m >= 128,
+        "a tile of under 64 rows has one warpgroup": lambda s: s.tile_m >= 64 or s.consumers == "one",
         "a gated tile is not divided along n or k": lambda s: (
             not shape.gated or (s.consumers != "side_by_side" and s.split_k == 1)
         ),
@@ -148,8 +148,8 @@ def _heuristics(shape: MatmulShape, device: Device) -> Constraints:
         "joined weights are copied in wide pieces": lambda s: (
             not shape.joins or plan(s).piece_n >= math.gcd(32, *shape.joins)
         ),
-        "a tile of half a wgmma's rows has one warpgroup, and one wave": lambda s: (
-            s.tile_m >= 64 or shape.m <= _FEW_ROWS or (s.consumers == "one" and plan(s).blocks <= cores)
+        "a tile of under 64 rows serves to fill one wave": lambda s: (
+            s.tile_m >= 64 or shape.m <= _FEW_ROWS or plan(s).blocks <= cores
         ),
         "ping-pong has two tiles for some block": lambda s: s.consumers != "ping_pong" or plan(s).blocks > cores,
         "warpgroups side by side have a wide tile": lambda s: s.consumers != "side_by_side" or s.tile_n >= 192,
@@ -165,9 +165,8 @@ def _heuristics(shape: MatmulShape, device: Device) -> Constraints:
 def _best_tiling(shape: MatmulShape, device: Device, constraints: Constraints) -> Tiling:
     """The one with the lowest estimate, of those that some schedule has."""
     plain = {"tile_k": PANEL_BYTES // shape.input_bytes, "multicast": "none", "stages": 3, "band": 8}
-    heights, kinds = _HEIGHTS, _CONSUMERS
-    if shape.shifted:
-        heights, kinds, plain = _SHIFTED_HEIGHTS, _CONSUMERS[:1], plain | {"tile_k": 3 * PANEL, "stages": 2}
+    plain |= {"tile_k": 3 * PANEL, "stages": 2} if shape.shifted else {}
+    heights, kinds = (_SHIFTED_HEIGHTS, _CONSUMERS[:1]) if shape.shifted else (_HEIGHTS, _CONSUMERS)
     tilings = sorted(starmap(Tiling, product(heights, _WIDTHS, _SPLITS)), key=lambda t: t.cycles(shape, device.cores))
     return next(
         tiling

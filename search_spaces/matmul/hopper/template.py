@@ -90,6 +90,7 @@ def declines(workload: Workload, device: Device) -> str | None:
         "joined weights must be whole runs of 8 columns, or of 64 in layout nn": any(
             join % (8 if shape.b_k_contiguous else PANEL) for join in shape.joins
         ),
+        "so many int8 products could overflow their 32-bit accumulator": shape.inputs == "int8" and shape.k >= 2**17,
         "the matrices are too large": too_large(shape),
     }
     return not_hopper(device) or next((reason for reason, applies in reasons.items() if applies), None)
