@@ -92,6 +92,8 @@ def test_scaled_float8_matmuls_keep_their_scaling_and_accumulation(version, reci
 def test_torchaos_float8_keeps_its_scaling_and_accumulation(by_row, fields, monkeypatch):
     import torchao.quantization as ao
 
+    if by_row and torch.__version__ < "2.13":
+        pytest.skip("eager torch has no row scales on a CPU yet")
     monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda granularity: None)
     layer, options = nn.Linear(256, 256).bfloat16(), {"granularity": ao.PerRow()} if by_row else {}
     ao.quantize_(layer, ao.Float8DynamicActivationFloat8WeightConfig(**options, set_inductor_config=False))
