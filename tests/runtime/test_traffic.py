@@ -89,7 +89,7 @@ def test_eager_calls_are_counted_by_what_ran(db):
 def test_a_dynamic_graph_counts_every_size_at_sites_with_and_without_records(db):
     plant(db, matmul(32), matmul(64))
     tuned, untuned = (torch.nn.Parameter(weight, False) for weight in tensors((40, 24), (40, 100)))
-    fast = torch.compile(lambda x: (x @ tuned, x @ untuned), backend="tuner", dynamic=True, options={"db": db})
+    fast = torch.compile(lambda x: (x @ tuned, (2 * x) @ untuned), backend="tuner", dynamic=True, options={"db": db})
     for m in (32, 50, 50, 70):
         fast(*tensors((m, 40)))
     assert ran() == {
