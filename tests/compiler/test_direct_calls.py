@@ -223,3 +223,32 @@ print(counters["inductor"]["fxgraph_cache_hit"], *(row.outcome for row in tuner.
         done = subprocess.run([sys.executable, "-c", script], env=os.environ | changes, capture_output=True, text=True)
         assert done.stdout.strip() == expected, done.stderr
     assert "no C compiler" in done.stderr
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_planning": True}])
+def test_a_chains_outputs_may_be_unused_returned_twice_joined_or_written(db, plant_panels, options):
+    def function(x, residual):
+        first = linear(x)
+        normed = F.rms_norm(first + residual, (24,), BIAS)  # the sum is an output that nothing reads
+        second = F.linear(normed, square)
+        return first, first, torch.cat([second, normed]), F.linear(second, square).index_fill(0, rows, 0)
+
+    (square,), rows = tensors((24, 24)), torch.tensor([1, 3])
+    plant_panels(linear_of(16), "matmul:m=16,n=24,k=24")
+    plant(db, "rms_norm:rows=16,cols=24,residual=true")
+    _, code = compiled_with_code(function, *tensors((16, 32), (16, 24)), db=db, **options)
+    assert code.count("# tuner: ") == 4
+
+
+def test_chains_run_forwards_and_backwards(db):
+    def loss(x, first, second):
+        return (x @ first @ second).square().sum()
+
+    inputs = [each.requires_grad_() for each in tensors((16, 16), (16, 16), (16, 16))]
+    plant(db, *(f"matmul:m=16,n=16,k=16,layout={layout}" for layout in ("nn", "nt", "tn")))
+    torch.compiler.reset()
+    fast = torch.compile(loss, backend="tuner", options={"db": db})
+    with calls_counted() as calls:
+        got = torch.autograd.grad(fast(*inputs), inputs)
+    torch.testing.assert_close(got, torch.autograd.grad(loss(*inputs), inputs), rtol=1e-3, atol=1e-2)
+    assert (calls.total(), {outcome for _, outcome in calls}) == (6, {"hit"})

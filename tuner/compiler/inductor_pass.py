@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from tuner.backends.cpu.hardware import cpu_device
 from tuner.compiler import explain, freezing
 from tuner.compiler.matching import value_of
-from tuner.compiler.planning import Plan, Planner
+from tuner.compiler.planning import Decision, Plan, Planner
 from tuner.compiler.rewriting import swap_in
 from tuner.compiler.tables import store_tables
 from tuner.errors import TunerError, TunerWarning
@@ -22,6 +22,7 @@ from tuner.runtime import settings
 from tuner.runtime.catalog import catalog
 from tuner.runtime.library import CHECK_INPUTS
 from tuner.runtime.policy import Policy
+from tuner.runtime.site import NO_RECORD
 from tuner.support.paths import PathLike
 from tuner.torch_internals.core import module_of
 from tuner.torch_internals.inductor import CustomGraphPass, V, inductor_config
@@ -59,10 +60,29 @@ def apply_plan(graph: Graph, plan: Plan) -> None:
         store_tables(graph)
 
 
+def _drop_readers_of_metadata(graph: Graph) -> None:
+    """An exported graph asks inner nodes for their sizes and types, which keeps a match from taking those nodes."""
+    first_of: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:  # Inductor drops it too, but later
+            graph.erase_node(node)
+        elif isinstance(size := value_of(node), torch.SymInt):
+            first = first_of.setdefault(size.node.expr, node)
+            if first is not node and node.target is torch.ops.aten.sym_size.int:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def _why_left_out(decision: Decision) -> str:
+    has_no_record = decision.resolution.outcome in NO_RECORD and decision.resolution.wants_record
+    return decision.why_not or ("it has no current record" if has_no_record and not decision.served else "")
+
+
 def _finish_package(graph: Graph, plan: Plan) -> None:
     """Says what the package leaves out, and has it check its inputs."""
-    for workload, why_not in dict.fromkeys((x.subgraph.workload, x.why_not) for x in plan.decisions if x.why_not):
-        warnings.warn(f"the package leaves {workload} to Inductor: {why_not}", TunerWarning, stacklevel=1)
+    for workload, reason in {each.subgraph.workload: _why_left_out(each) for each in plan.decisions}.items():
+        if reason:
+            warnings.warn(f"the package leaves {workload} to Inductor: {reason}", TunerWarning, stacklevel=1)
     inputs = [node for node in graph.find_nodes(op="placeholder") if isinstance(value_of(node), torch.Tensor)]
     if inputs:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -90,6 +110,7 @@ class InductorPass(CustomGraphPass):
             settings.fall_back("joint pass", TunerError(cause))
 
     def _rewrite(self, graph: Graph) -> None:
+        _drop_readers_of_metadata(graph)
         plan = self._planner.plan(graph)
         explain.report(plan)
         apply_plan(graph, plan)

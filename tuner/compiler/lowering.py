@@ -200,8 +200,9 @@ def _in_buffer(tensor: Any, fake: Tensor, decision: Decision) -> Any:
 
 def _inputs(planned: Planned, tensors: Sequence[Any]) -> list[Any]:
     """An argument that layers share, such as a mask, is copied at most once. One that the site writes never is."""
-    copies, node, inputs = vars(V.graph).setdefault("tuner_inputs", {}), V.graph.current_node, []
-    for index, (source, tensor, fake) in enumerate(zip(node.args[1], tensors, planned.tensors, strict=True)):
+    copies, inputs = vars(V.graph).setdefault("tuner_inputs", {}), []
+    sources: Any = V.graph.current_node.args[1]
+    for index, (source, tensor, fake) in enumerate(zip(sources, tensors, planned.tensors, strict=True)):
         key = source, str(fake.stride()), planned.decision.alignment_bytes
         if index in planned.site.written:
             copies[key] = ir.ExternKernel.realize_input(tensor)

@@ -36,6 +36,7 @@ Point = tuple[int, ...]
 class Programs:
     symbols: Sequence[sympy.Symbol] = ()
     at: Mapping[Point, Program] = field(default_factory=dict)  # by the values of the symbols
+    misalignment: int = 0  # the bits that must be clear in every address
     why_not: str = ""  # why the package cannot carry the site
 
 
@@ -44,6 +45,10 @@ def range_of(symbol: sympy.Symbol, shape_env: Any) -> range | None:
     bounds = shape_env.var_to_range[symbol]
     least = 1 if bounds.lower <= 2 else int(bounds.lower)
     return range(least, int(bounds.upper) + 1) if isinstance(bounds.upper, sympy.Integer) else None
+
+
+def alignment_bytes(served: Sequence[Resolution]) -> int:
+    return max(found.template.alignment_bytes for found in served if found.template)
 
 
 def _forms(call: Call) -> set[tuple[int, str]]:
@@ -97,7 +102,9 @@ class Packager:
                 chosen[values] = self._choose(tree_unflatten(given, structure))
             by_point[point] = chosen[values]
         at = {point: program for point, (_, program) in by_point.items() if program}
-        return self._known.setdefault(source, Programs(symbols, at, _why_not(by_point)))
+        return self._known.setdefault(
+            source, Programs(symbols, at, alignment_bytes(self._served) - 1, _why_not(by_point))
+        )
 
 
 def _why_not(chosen: Mapping[Point, tuple[Resolution | None, Program | None]]) -> str:

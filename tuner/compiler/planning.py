@@ -13,7 +13,7 @@ from tuner.backends import backend
 from tuner.backends.discovery import device_at
 from tuner.compiler.covering import Cost, Covering
 from tuner.compiler.freezing import real_tensors, recipes_of, with_values
-from tuner.compiler.packaging import Packager
+from tuner.compiler.packaging import Packager, alignment_bytes
 from tuner.compiler.sites import (
     Subgraph,
     at_example,
@@ -48,7 +48,7 @@ class Decision:
 
     @property
     def alignment_bytes(self) -> int:
-        return max(found.template.alignment_bytes for found in self.served if found.template)
+        return alignment_bytes(self.served)
 
     def calls_for(self, arguments: Arguments) -> list[Call]:
         """The calls of those served records that take arguments with these strides, at the example's sizes."""

@@ -83,7 +83,7 @@ def _include_package(wrapper: Any) -> None:
 
 
 def _define_programs(wrapper: Any, programs: Sequence[Program]) -> str:
-    images, entries, lists = bytearray(), [], dict[Hashable, str]()
+    images, entries, lists = bytearray(), [], dict[Any, str]()
     for program in programs:
         if (modules := tuple(step.module for step in program.steps)) not in lists:
             defined = (f"static TunerBinary NAME = {{{_literal(data)}, {len(data)}}};" for data in program.binaries)
@@ -100,13 +100,13 @@ def _define_table(
     wrapper: Any, name: str, call: ChainCall, ranges: Sequence[range], chosen: Sequence[Programs]
 ) -> None:
     """For each point of the ranges in turn, the table has the offset of its stage, or -1."""
-    links_at, tensors = chain.evaluated(function_source(call.links, call.symbols)), len(call.inputs + call.outputs)
+    links_at, tensors = chain.evaluated(function_source(call.links, call.symbols)), len([*call.inputs, *call.outputs])
     programs, stages, words, offsets = dict[Program, int](), dict[bytes, int](), bytearray(), []
     for point in product(*ranges):
         values = dict(zip(call.symbols, point, strict=True))
-        calls = [each.at.get(tuple(values[symbol] for symbol in each.symbols)) for each in chosen]
-        natives = [found for link, each in zip(links_at(*point), calls, strict=True) if (found := native(link, each))]
-        if len(natives) < len(calls):
+        calls = (each.at.get(tuple(values[symbol] for symbol in each.symbols)) for each in chosen)
+        natives = list(filter(None, map(native, links_at(*point), calls, (each.misalignment for each in chosen))))
+        if len(natives) < len(chosen):
             offsets.append(-1)
             continue
         indices = [programs.setdefault(each.program, len(programs)) for each in natives]
@@ -142,7 +142,8 @@ def write_input_checks(wrapper: Any) -> None:
     """By default AOTInductor checks nothing, and reads any input as if it were laid out like the example."""
     _include_package(wrapper)
     lines = []
-    for position, (name, value) in enumerate(V.graph.graph_inputs.items()):
+    inputs: dict[str, Any] = V.graph.graph_inputs
+    for position, (name, value) in enumerate(inputs.items()):
         tensor = V.graph.graph_inputs_original.get(name)
         for axis, size in enumerate(tensor.get_size() if isinstance(tensor, ir.IRNode) else [value]):
             for symbol in getattr(size, "free_symbols", ()):

@@ -169,7 +169,7 @@ class Chain:
         """For the C++ wrapper, whose tensors cannot be replaced, but can be given other memory."""
         tensors = tensors_from_capsules(capsules)
         for index, result in zip(self._outputs, self._run(key, tensors), strict=True):
-            tensors[index].set_(result)
+            tensors[index].set_(result.untyped_storage(), result.storage_offset(), result.shape, result.stride())
 
 
 def _call_in_python(table: object, is_first: bool, size_count: int, otherwise: Callable[..., Any], *values: Any) -> Any:

@@ -18,7 +18,8 @@ from tuner.torch_internals.dynamo import sources
 from tuner.torch_internals.inductor import compile_graph
 
 LinkAt = Callable[..., Link]  # a site's link, at any values of its chain's dynamic sizes
-_OPTIONS = {"triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False, "post_grad_custom_pre_pass": None}
+_OPTIONS: dict[str, Any] = {"triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False}
+_OPTIONS |= dict.fromkeys(("post_grad_custom_pre_pass", "joint_custom_post_pass"))  # where InductorPass may be set
 _MOST_COMPILES = 4  # for one site, after which it runs eager torch at the sizes that none of them takes
 
 

@@ -1,6 +1,6 @@
 """Turns a resolution into a call. Loaded kernels are shared, and stay for the life of the process."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -77,7 +77,7 @@ def load(resolution: Resolution, torch_device: torch.device) -> Sequence[Any] | 
     return or_torch(resolution.workload, modules)
 
 
-def geometry(value: Any) -> Hashable:
+def geometry(value: Any) -> tuple[Any, ...]:
     """All that a template sees of some arguments."""
     if isinstance(value, list | tuple):
         return tuple(map(geometry, value))

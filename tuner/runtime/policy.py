@@ -219,7 +219,7 @@ class Policy:
             if lent := lent or self._lent(workload, device, (self._as_served(race, device) for race in farther)):
                 return lent
         loser = next((race for race, speedup in zip(races, speedups, strict=True) if speedup <= 0), None)
-        return loser and Resolution(workload, device, Outcome.TORCH_WON, loser)
+        return Resolution(workload, device, Outcome.TORCH_WON, loser) if loser else None
 
 
 def is_frozen(workload: Workload) -> bool:

@@ -46,7 +46,7 @@ class NativeLink(NamedTuple):
     counter: int  # the address of a tally's count, or 0
 
 
-def native(link: Link, call: object, misalignment: int = 0, counter: int = 0) -> NativeLink | None:
+def native(link: Link, call: object, misalignment: int, counter: int = 0) -> NativeLink | None:
     """None unless C can make the call."""
     if not isinstance(call, Program) or any(view.offset_bytes & misalignment for view in link.inputs):
         return None
