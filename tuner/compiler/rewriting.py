@@ -25,7 +25,7 @@ from tuner.runtime import weights
 from tuner.runtime.library import SITE, WRITING_SITE
 from tuner.runtime.policy import is_frozen
 from tuner.runtime.site import Description, new_site, reads_unprepared
-from tuner.torch_internals.core import detect_fake_mode, fp32_precision, module_of
+from tuner.torch_internals.core import detect_fake_mode, fp32_precision, module_of, view_of
 from tuner.torch_internals.inductor import (
     enter_freezing,
     inductor_config,
@@ -80,8 +80,7 @@ class _Constants:
 
         Two sites' equal views get one name. The graph's digest shows which weights the nodes left to Inductor read.
         """
-        view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        name = self._names.setdefault(view, f"_tuner_constant{len(self._names)}_{self._digest}")
+        name = self._names.setdefault(view_of(tensor), f"_tuner_constant{len(self._names)}_{self._digest}")
         with enter_freezing():
             maybe_set_is_frozen_param(tensor)  # keeps its values out of Inductor's cache
         module_of(self._graph).register_buffer(name, tensor)
