@@ -96,7 +96,8 @@ def sample_model(**changes):
         for workload, share, outcome, reason in rows
     ]
     times = {"eager_us": 3000.0, "inductor_us": 2000.0, "tuned_us": 1600.0}
-    return ModelResult(**{"name": "Net", "device": CPU.key, "operators": operators} | times | changes)
+    columns = {"name": "Net", "device": CPU.key, "options": {"borrow": False}, "operators": operators, "graphs": ["g1"]}
+    return ModelResult(**columns | times | changes)
 
 
 def add(db, *rows):

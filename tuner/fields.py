@@ -17,6 +17,7 @@ _DTYPE_ALIASES = {
     **dict.fromkeys(("fp8", "e4m3", "float8_e4m3fn"), "float8"),
 }
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+SYNONYMS = _DTYPE_ALIASES | {word: str(flag).lower() for word, flag in _FLAGS.items()}  # each with how it is written
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,14 @@ def test_every_number_can_be_filtered_by(sample, view):
         assert len(rows_of(get, view, **{column: str(values[0])})) == values.count(values[0]), column
 
 
+def test_filters_compare_exact_numbers_and_doubtful_gains_are_marked(sample):
+    add(sample, sample_race(LARGE, 199.99, interrupted=True))
+    get = getter(sample)
+    assert [row["workload"] for row in rows_of(get, "records", speedup__gt=1, speedup__lt=1.001)] == [LARGE]
+    marks = {row["workload"]: row["mark"] for row in rows_of(get, "left_to_gain") if row["device"] == CPU.key}
+    assert marks == {LARGE: "provisional", SMALL: "", LOST: ""}
+
+
 def test_a_query_compares_its_parameter_as_a_number(sample):
     arguments = {"sql": "select workload from records where speedup < :most", "most": "1.1", "_shape": "array"}
     assert getter(sample)("/tuning.json", params=arguments).json() == [{"workload": LOST}]
@@ -89,6 +97,11 @@ def test_a_mistyped_query_gets_a_page_and_leaves_the_terminal_quiet(sample, capf
         "/tuning.csv?sql=select+sped+from+records": "no such column",
         "/tuning/records.json?_where=sped>1": "no such column",
         "/tuning/records?_size=x": "positive integer",
+        "/tuning/records?_sort=nope": "Cannot sort",
+        "/tuning/records?_next=x": "invalid literal",
+        "/tuning/to_revalidate?workload=scale:nn=1": "nn",
+        "/tuning/to_revalidate.csv?workload=scael": "scale",
+        "/tuning?sql=select+1+from+records+where+passes_filter(workload,'scale:n=x')": "whole number",
     }.items():
         answer = get(path)
         assert (answer.status_code, cause in answer.text) == (400, True), path

@@ -15,7 +15,6 @@ from sample_database import (
     OWN,
     SMALL,
     add,
-    install_sample,
     sample_model,
     sample_race,
     shared_columns,
@@ -28,11 +27,6 @@ from tuner.report.contents import report_contents
 from tuner.report.importance import importance
 from tuner.space import Space
 from tuner.workloads.workload import parse_workload
-
-
-@pytest.fixture
-def sample(db, monkeypatch):
-    return install_sample(db, monkeypatch)
 
 
 def contents_of(db):

@@ -1,20 +1,17 @@
-"""The report and the browser in headless Chromium. Every test also fails on a console error or an outside request."""
+"""The report's pages of workloads, and the browser, in Chromium."""
 
 import csv
+import html
 import re
-import shutil
-import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
 import torch
+from chromium_support import MARKS, PHONE, address_of, card, cells, expect, figure, go, listed, open_report
 from sample_database import (
     CPU,
     FAILED,
@@ -29,99 +26,15 @@ from sample_database import (
     add,
     install_sample,
     sample_failures,
-    sample_model,
     sample_race,
     sample_trials,
 )
 from support import plant, tuner_command
 
 import tuner
-from tuner.database.rows import Forget
+from tuner.database.rows import Forget, now
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")]
-
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-PATIENCE_MS = 120_000  # for a busy machine
-PHONE = {"viewport": {"width": 380, "height": 800}, "has_touch": True, "is_mobile": True}
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with playwright.sync_playwright() as driver:
-        flags = [*QUIET, "--disable-sync", "--no-first-run"]
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-
-
-@pytest.fixture
-def page(chromium, request):
-    page, faults = chromium.new_page(**getattr(request, "param", {})), []
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda sent: sent.url.startswith(("file:", "http://127.0.0.1:")) or faults.append(sent.url))
-    yield page
-    page.close()
-    assert faults == []
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    pytest.importorskip("datasette")
-    db = tmp_path_factory.mktemp("browsed") / "tuning.db"
-    command = [sys.executable, "-m", "tuner", "browse", "--port", "0", "--db", db]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield SimpleNamespace(db=db, url=process.stdout.readline().strip())
-        finally:
-            process.send_signal(signal.SIGINT)
-    assert process.returncode == 0
-
-
-@pytest.fixture
-def browsed(server):
-    """One `tuner browse` serves every test, since its file may be replaced while it runs."""
-    for file in server.db.parent.iterdir():
-        file.unlink()
-    return server
-
-
-@pytest.fixture
-def sample(db, monkeypatch):
-    return install_sample(db, monkeypatch)
-
-
-def open_report(page, db, address=""):
-    path = db.with_suffix(".html")
-    assert tuner_command("report", "-o", path, "--db", db).status == 0
-    page.goto("about:blank")
-    page.goto(path.as_uri() + address)
-
-
-def address_of(workload, device=CPU):
-    return f"#/workload/{quote(workload, safe='')}/{quote(device.key, safe='')}"
-
-
-def go(page, address):
-    page.evaluate("address => location.hash = address", address)
-
-
-def card(page, title):
-    return page.locator("section.card", has=page.get_by_role("heading", name=title))
-
-
-def figure(page, name):
-    return page.locator(".figure", has=page.get_by_text(name, exact=True))
-
-
-def listed(page):
-    return page.locator("#workloads tbody a .mono")
-
-
-def cells(page, column):
-    return page.locator(f"table.rows-and-columns td.col-{column}")
+pytestmark = MARKS
 
 
 def test_the_overview_draws_filters_and_sorts(page, sample):
@@ -153,7 +66,7 @@ def test_a_workload_marks_its_winner_and_keeps_its_axes_and_order(page, sample):
     open_report(page, sample)
     card(page, "Time saved").locator(".point").first.click(force=True)
     expect(page.locator("h1")).to_have_text(SMALL)
-    expect(card(page, "Best so far").locator(".scatterlayer .point")).to_have_count(11 + 1)  # and the winner's star
+    expect(card(page, "Best so far").locator(".scatterlayer .point")).to_have_count(11 + 2)  # the star, and the race
     expect(card(page, "Parameter importance").locator(".ytick").first).to_have_text("tile")
     expect(page.locator("#trials tbody tr").first).to_contain_text("101.0 µs")
     expect(page.locator("#trials tr.marked")).to_have_text(re.compile(r"202.0 µs.*winner"))
@@ -181,7 +94,7 @@ def test_back_and_a_reload_show_the_same_view(page, sample):
     page.get_by_label("Operator").select_option("scale")
     page.get_by_label("Filter").fill("1024")
     page.get_by_role("button", name="Baseline").click()
-    listed(page).scroll_into_view_if_needed()
+    page.evaluate("scrollTo(0, 120)")
     place = page.evaluate("scrollY")
     assert place > 0
     listed(page).click()
@@ -206,7 +119,7 @@ def test_runs_and_the_comparison(page, sample):
     expect(card(page, "Runs").locator(".badge")).to_have_text(["running or killed", "finished"])
     expect(card(page, "Where the time went").locator(".point")).to_have_count(6)
     page.get_by_role("link", name="Compare").click()
-    expect(card(page, "B against A")).to_contain_text(f"A is {GPU.key}. B is {CPU.key}.B is 0.45× as fast")
+    expect(card(page, "B against A")).to_contain_text(f"A is {GPU.key}. B is {CPU.key}.A is 2.24× as fast as B")
     expect(card(page, "Side by side").locator("tr", has_text=STALE).locator(".badge")).to_have_text(["stale"])
     page.get_by_label("A", exact=True).select_option(CPU.key)
     page.get_by_label("B", exact=True).select_option(GPU.key)
@@ -270,17 +183,6 @@ def test_a_link_that_was_cut_short_gets_a_notice(page, sample):
         expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_a_models_page_gives_its_times_operators_and_next_step(page, sample):
-    add(sample, sample_model())
-    open_report(page, sample, "#/models")
-    page.get_by_role("link", name="Net").click()
-    expect(page.locator(".figure strong")).to_have_text(["1.60 ms", "2.00 ms", "1.25×", "10%"])
-    expect(card(page, "Time of one call").locator(".point")).to_have_count(3)
-    expect(card(page, "Operators").locator(".badge")).to_have_text(["miss", "left to torch", "vetoed", "hit"])
-    expect(card(page, "Operators")).to_contain_text("no template takes it")
-    expect(card(page, "What to tune next").locator("pre")).to_have_text(f"tuner tune {MISSED} --device cpu --threads 2")
-
-
 @pytest.mark.parametrize("page", [PHONE], indirect=True)
 def test_many_workloads_on_a_phone(page, db):
     long = "conv2d:batch=16,channels=256,height=56,width=56,filters=256,window=3,padding=1,bias=true,activation=relu"
@@ -326,7 +228,7 @@ def test_the_browser_filters_links_and_downloads(page, browsed, monkeypatch):
     expect(cells(page, "speedup")).to_have_text(["2.0", "20.0", "10.0", "4.0"])
     expect(cells(page, "device").first).to_be_in_viewport()
     cells(page, "trials").first.get_by_role("link").click()
-    expect(cells(page, "workload")).to_have_text([SMALL] * 14)
+    expect(cells(page, "workload")).to_have_text([SMALL] * 11)
 
     page.goto(f"{browsed.url}tuning/latest_trials")
     expect(cells(page, "workload").first).to_have_text(FAILED)
@@ -384,3 +286,83 @@ def test_a_real_job_is_followed_to_its_record_and_its_withdrawal(page, browsed, 
     page.reload()
     expect(page.locator(".lead")).to_contain_text("was withdrawn")
     expect(figure(page, "Speed-up").locator("strong")).to_have_text("1.00×")
+
+
+def test_the_race_stands_apart_from_trials_that_were_timed_in_a_chain(page, sample):
+    trials = [replace(trial, id=f"gpu{trial.id}", device=GPU.key) for trial in sample_trials(LOST)]
+    add(sample, *trials, sample_race(LOST, 210.0, device=GPU, notes=["clock 1980 to 1980 MHz"]))
+    open_report(page, sample, address_of(LOST, GPU))
+    traces = "chart => chart.data.slice(-2).map(trace => [trace.x, trace.y])"
+    (ours_x, ours_y), (line_x, line_y) = card(page, "Best so far").locator(".chart").evaluate(traces)
+    assert (ours_y, line_y) == ([210], [200, 200])
+    assert len(trials) < line_x[0] < ours_x[0] < line_x[1]
+    expect(card(page, "Best so far")).to_contain_text("timed in a chain")
+    expect(page.locator("h1 + p .badge")).to_have_text(["baseline"])  # a steady clock is nothing to note
+    go(page, address_of(LARGE))
+    expect(page.locator("h1")).to_have_text(LARGE)
+    assert card(page, "Best so far").locator(".chart").evaluate(traces)[1][0][0] < 1
+
+
+def test_an_aged_record_is_said_to_be_served_only_if_it_is(page, sample):
+    withdrawn = {"winner": "torch", "winner_schedule": {}, "withdrawn": "wrong"}
+    add(sample, sample_race(SMALL, 50.0, toolchain="old", **withdrawn), sample_race(LARGE, 50.0, toolchain="old"))
+    open_report(page, sample, address_of(LARGE))
+    expect(page.locator("main")).to_contain_text("It is served all the same")
+    go(page, address_of(SMALL))
+    expect(page.locator("main")).to_contain_text(re.compile("was withdrawn.*is aged.*tuner tune"))
+    expect(page.locator("main")).not_to_contain_text(re.compile("[Ii]t is served"))
+
+
+def test_the_filter_finds_what_show_finds_on_the_first_screen(page, db):
+    sizes = "m=8,n=16,k=32"
+    plant(db, f"matmul:{sizes}", f"matmul:{sizes},bias=true", f"grouped_matmul:groups=2,{sizes}")
+    plant(db, f"matmul:{sizes},dtype=bfloat16", won=False, own_us=330.0, speedup_low=0.6, speedup_high=0.62)
+    open_report(page, db)
+    expect(listed(page).first).to_be_in_viewport()
+    assert float(card(page, "Speed-up by workload").locator(".xtick").first.text_content()[:-1]) <= 0.6
+    for text in ("matmul:bias=false", "matmul:bias=no,dtype=bf16", "matmul:k=32", "matmul:bias=1"):
+        shown = {record["workload"] for record in tuner_command("show", text, "--json", "--db", db).json()}
+        page.get_by_label("Filter").fill(text)
+        assert set(listed(page).all_text_contents()) == shown, text
+    page.get_by_label("Filter").fill("bias=false")
+    expect(listed(page)).to_have_count(2)
+
+
+def test_compare_opens_on_a_pair_with_workloads_in_common(page, sample):
+    newest = replace(CPU, name="Another CPU")
+    add(sample, sample_race(LARGE, 5150.0, baseline_us=5150.0), sample_race(MISSED, 50.0, device=newest))
+    add(sample, sample_race(LARGE, 50.0, device=GPU, created_at="2030-01-01T00:00:00"))
+    add(sample, sample_race(FAILED, 50.0, device=newest, created_at="2031-01-01T00:00:00"))
+    open_report(page, sample, "#/compare")
+    expect(card(page, "B against A")).to_contain_text(f"A is {CPU.key}. B is {GPU.key}.B is 103.00× as fast as A")
+    page.get_by_label("A", exact=True).select_option(GPU.key)
+    page.get_by_label("B", exact=True).select_option(CPU.key)
+    expect(card(page, "B against A")).to_contain_text("A is 103.00× as fast as B")
+    expect(card(page, "Side by side").locator("tr", has_text=LARGE)).to_contain_text("1/103×")
+
+
+def test_the_browser_counts_pages_and_refuses_as_a_reader_expects(page, browsed):
+    tuned, merged, *others = (f"matmul:m={m},n=8,k=768,dtype=float32" for m in range(1, 123))
+    trials = sample_trials(tuned)
+    earlier = [replace(each, id=f"old{each.id}", source_hash="old", created_at="2020-01-01") for each in trials]
+    repeated = replace(trials[0], id="again", created_at=now())
+    add(browsed.db, *earlier, *trials, repeated, sample_race(tuned, 10.0), sample_race(merged, 20.0, interrupted=True))
+    add(browsed.db, *(sample_race(each, 100.0) for each in others), replace(trials[0], id="late", created_at=now()))
+    page.goto(browsed.url)
+    expect(page.get_by_role("link", name=tuned)).to_be_in_viewport()
+    page.get_by_role("link", name="Records", exact=True).click()
+    expect(cells(page, "workload").first).to_be_in_viewport()
+    expect(cells(page, "trials").nth(1)).to_have_text("11 (not stored here)")
+    cells(page, "trials").first.get_by_role("link", name="11").click()
+    expect(cells(page, "workload")).to_have_count(11)
+
+    page.goto(f"{browsed.url}tuning/records")
+    page.get_by_role("link", name="Next page").click()
+    page.locator("#facet-operator").get_by_role("link", name="matmul").click()
+    expect(cells(page, "workload")).to_have_count(100)
+    expect(cells(page, "workload").first).to_have_text(tuned)
+
+    for query in ("left_to_gain", "baseline_kept"):  # the second has no rows to filter
+        answer = page.request.get(f"{browsed.url}tuning/{query}?workload=matmul:kk=768")
+        error = tuner_command("show", "matmul:kk=768", "--db", browsed.db).stderr.partition(": ")[2].strip()
+        assert (answer.status, error in html.unescape(answer.text())) == (400, True)

@@ -14,8 +14,9 @@ from tuner.database.store import Database
 from tuner.errors import BadInputError
 from tuner.report.explanation import explain, find_searches, local_devices
 from tuner.report.findings import limits_of, limits_sentence, resource_words, schedule_title, winner_us
-from tuner.report.models import advice, model_contents
+from tuner.report.models import model_contents
 from tuner.report.searches import Search, read_searches
+from tuner.report.serving import Serving
 from tuner.report.standalone import winning_source
 from tuner.support.paths import with_database
 from tuner.support.units import flops_unit, format_us
@@ -100,8 +101,10 @@ def _print_model(facts: Mapping[str, Any]) -> None:
     if facts["tuned_us"]:
         times = {"eager": facts["eager_us"], "Inductor": facts["inductor_us"], "tuner": facts["tuned_us"]}
         terminal.print(_text(", ".join(f"{name} {format_us(us)}" for name, us in times.items() if us) + "."))
+    else:
+        terminal.print(_text("It was not timed: call tuner.tune_model on it again, without verify=False."))
     served = sum(row["share"] for row in facts["operators"] if row["is_served"])
-    terminal.print(_text(f"{served:.0%} of its FLOPs ran on tuned schedules when it was tuned."))
+    terminal.print(_text(f"{served:.0%} of its FLOPs run on tuned schedules today."))
     if left := [row for row in facts["operators"] if not row["is_served"]][:_CAUSES_SHOWN]:
         rows = [[f"{x['share']:.1%}", x["workload"] or x["operator"], x["reason"] or x["outcome"]] for x in left]
         terminal.print(_section("Left to torch", Listing(("share", "operator", "why"), rows, numeric=["share"])))
@@ -122,16 +125,10 @@ def _explained_models(database: Database, name: str, device: str | None) -> list
     if not (chosen := [model for model in newest.values() if device_filter(devices, device)(model.device)]):
         raise BadInputError(f"nothing is known of {name} on {device}, only on {next(iter(newest))[0]}")
     searches = {(search.workload, search.device): search for search in read_searches(database)}
-    return [
-        model_contents(model, searches, devices.get(model.device))
-        | {
-            "advice": [
-                step._asdict() | {"command": with_database(step.command, database.path)}
-                for step in advice(model, searches, devices.get(model.device))
-            ]
-        }
-        for model in chosen
-    ]
+    explained = [model_contents(Serving(database, model, searches)) for model in chosen]
+    for step in (step for facts in explained for step in facts["advice"]):
+        step["command"] = with_database(step["command"], database.path)
+    return explained
 
 
 def _searches(database: Database, text: str) -> list[Search]:

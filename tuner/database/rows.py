@@ -24,6 +24,7 @@ from tuner.space import Candidate
 STATUSES = ("ok", "wrong", "build_error", "run_error", "crashed", "timeout")
 TIMING_METHOD = 2  # raised when times stop being comparable with earlier ones, or baselines get stronger
 PHASES = ("start-up", "build", "check", "time", "sampler", "idle")
+LEFT_TO_TORCH = "left to torch"  # the outcome of a model's operator that no record could serve
 LEAST_WIN = 1.01  # a smaller speed-up does not displace the baseline
 _REMARKS = {  # how a race's flags read to people
     "disturbed": "the device was disturbed in every attempt",
@@ -277,7 +278,7 @@ class ModelOperator(TypedDict):
     workload: str | None  # None if no workload expresses it
     count: Count
     share: Amount  # of the model's FLOPs, from 0 to 1
-    outcome: str  # as in explain_compile, or "left to torch"
+    outcome: str  # as in explain_compile, or LEFT_TO_TORCH
     reason: str | None  # why it is not served
 
 

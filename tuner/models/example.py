@@ -82,7 +82,10 @@ class Example:
 
     def __str__(self) -> str:
         shapes = "; ".join(map(str, self.calls))
-        return f"{shapes}, generating {self.model.steps.taken} tokens" if isinstance(self.model, Generation) else shapes
+        if not isinstance(self.model, Generation):
+            return shapes
+        taken, left_out = self.model.steps.taken, self.model.steps.left_out
+        return f"{shapes}, generating {taken} tokens" + f" (the first of {taken + left_out})" * bool(left_out)
 
     def compiled(self, backend: Callable[..., Any]) -> Model:
         return self.recipe.compile(self.model, backend, {})

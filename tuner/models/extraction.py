@@ -75,12 +75,13 @@ def requests_of(trace: Trace, only: Device | None = None, with_rivals: bool = Fa
     return [Request(workload, count, origin=trace.example.name) for workload, count in found.items()]
 
 
-def coverage_of(trace: Trace) -> list[CoveredOperator]:
+def coverage_of(trace: Trace, graphs: Sequence[TracedGraph] | None = None) -> list[CoveredOperator]:
+    """`graphs` stand in for those of the trace."""
     counts: Counter[_Row] = Counter()
     flops: defaultdict[_Row, float] = defaultdict(float)
     row: _Row
     left = trace.outside_graphs.copy()
-    for graph in trace.graphs:
+    for graph in graphs or trace.graphs:
         left.update({heavy: count * len(graph.runs) for heavy, count in graph.unmatched.items()})
         for site, count in graph.sites.items():
             workload = site.traced

@@ -16,12 +16,14 @@ from tuner.compiler.compiling import compile_through
 from tuner.compiler.covering import worth_tuning
 from tuner.compiler.sites import Subgraph
 from tuner.compiler.symbolic import SymbolicWorkload, Values, size_arguments
+from tuner.database.rows import LayerSite
 from tuner.errors import BadInputError
 from tuner.models.example import NEEDS_VALUES, Example, Model
 from tuner.models.generation import Generation
 from tuner.models.heavy import TO_BE_TRACED, HeavyOperator, heavy_node, heavy_operator, is_heavy
 from tuner.models.inputs import Span
 from tuner.models.layers import times_repeated
+from tuner.models.outline import outline
 from tuner.torch_internals.core import TorchDispatchMode
 from tuner.torch_internals.dynamo import (
     PARAMETER_SOURCES,
@@ -47,6 +49,8 @@ class TracedGraph:
     spans: Mapping[int, Span]  # of the inputs that it was traced with
     runs: list[Values] = field(default_factory=list)  # its dynamic sizes, each time that it ran
     rivals: Counter[SymbolicWorkload] = field(default_factory=Counter)  # the sites of other covers that could win
+    outline: list[LayerSite] = field(default_factory=list)
+    runs_left_out: int = 0  # how many of `runs` stand for the steps that `generate` was spared
 
 
 class _Run(NamedTuple):
@@ -76,7 +80,7 @@ class _OutsideGraphs(TorchDispatchMode):
         return result
 
 
-def _counted(subgraphs: Iterable[Subgraph]) -> Counter[SymbolicWorkload]:
+def counted(subgraphs: Iterable[Subgraph]) -> Counter[SymbolicWorkload]:
     counts: Counter[SymbolicWorkload] = Counter()
     for subgraph in subgraphs:
         counts[SymbolicWorkload.of(subgraph)] += times_repeated([subgraph.anchor, *subgraph.nodes])
@@ -156,7 +160,9 @@ class Trace:
                 self.generated_operators.add(subgraph.workload.operator.name)
         matched = {node for subgraph in subgraphs for node in subgraph.nodes}
         nodes = (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
-        graph = TracedGraph(_counted(subgraphs), Counter(), self._spans, rivals=_counted(rivals))
+        graph = TracedGraph(
+            counted(subgraphs), Counter(), self._spans, rivals=counted(rivals), outline=outline(subgraphs)
+        )
         for node in nodes:
             if node not in matched and (heavy := heavy_node(node)):
                 graph.unmatched[heavy] += times_repeated([node])
@@ -192,7 +198,10 @@ class Trace:
                 raise BadInputError(
                     f"the model reads a tensor's values ({error.func}), so it needs real weights"
                 ) from None
-            for run in [*self._runs, *self._later_steps()]:
+            later = list(self._later_steps())
+            for run in later:
+                run.graph.runs_left_out += 1
+            for run in [*self._runs, *later]:
                 if not run.graph.runs:
                     self.graphs.append(run.graph)
                 run.graph.runs.append(run.values)

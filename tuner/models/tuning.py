@@ -13,7 +13,6 @@ from tuner.backends.device import Device
 from tuner.backends.discovery import device_at
 from tuner.compiler.planning import Planner
 from tuner.database.records import Record
-from tuner.database.rows import ModelOperator, ModelResult, Verdict
 from tuner.database.store import Database
 from tuner.errors import BadInputError, TunerWarning
 from tuner.job.api import tune
@@ -32,8 +31,8 @@ from tuner.models.generation import is_generate
 from tuner.models.inputs import read_examples
 from tuner.models.layers import fewer_layers
 from tuner.models.recipe import CUDA_GRAPHS
+from tuner.models.summary import model_row
 from tuner.models.tracing import Trace, traced
-from tuner.runtime.policy import Outcome, Policy
 from tuner.runtime.settings import served_database
 from tuner.support.paths import PathLike
 from tuner.support.units import format_us
@@ -41,7 +40,7 @@ from tuner.terminal.output import say
 from tuner.terminal.phases import phase
 from tuner.torch_internals.inductor import inductor_config
 from tuner.workloads.applicability import usable_templates
-from tuner.workloads.workload import Request, parse_workload
+from tuner.workloads.workload import Request
 
 _DEFAULT_TIME_S = 120
 
@@ -131,41 +130,6 @@ def _tune(requests: Sequence[Request], device: Device, settings: Settings) -> li
     return tune(requests, **budget, device=device.kind, threads=threads, db=settings.db, progress=True)
 
 
-def _stored_operator(row: CoveredOperator, device: Device, policy: Policy, vetoes: Sequence[Verdict]) -> ModelOperator:
-    outcome, reason = "left to torch", row.reason
-    if row.workload and not reason:
-        found = policy.resolve(parse_workload(row.workload), device)
-        outcome = found.outcome.value
-        if found.outcome == Outcome.VETOED:
-            reason = next(veto.reason for veto in vetoes if found.race and veto.race == found.race.id)
-    return ModelOperator(
-        operator=row.operator, workload=row.workload, count=row.count, share=row.share, outcome=outcome, reason=reason
-    )
-
-
-def _store(
-    trace: Trace,
-    planner: Planner,
-    options: dict[str, Any],
-    rows: Sequence[CoveredOperator],
-    found: verification.Verification,
-) -> None:
-    device, vetoes = _main_device(trace), [verdict for verdict in found.verdicts if verdict.vetoed]
-    policy = Policy.open(planner.db, [veto.race for veto in vetoes], planner.borrow)
-    result = ModelResult(
-        name=trace.example.name,
-        device=device.key,
-        inputs=str(trace.example),
-        options={name: value for name, value in options.items() if isinstance(value, str | int) and name != "db"},
-        eager_us=found.times_us.get("eager"),
-        inductor_us=found.times_us.get("inductor"),
-        tuned_us=found.times_us.get("tuned"),
-        operators=[_stored_operator(row, device, policy, vetoes) for row in rows],
-    )
-    with Database.write(policy.database) as database:
-        database.add([*found.verdicts, result])
-
-
 def tune_model(
     model: Model,
     example_inputs: Any = (),
@@ -220,7 +184,10 @@ def tune_model(
         records = _tune(requests, _main_device(trace), settings)
         planner = Planner(settings.db, options.get("borrow", True))
         found = verification.verify(trace, planner) if verify else verification.Verification({}, [])
-        _store(trace, planner, options | ({CUDA_GRAPHS: True} if example.recipe.cuda_graphs else {}), rows, found)
+        used = options | ({CUDA_GRAPHS: True} if example.recipe.cuda_graphs else {})
+        row = model_row(trace, _main_device(trace), planner, used, found)
+        with Database.write(settings.db) as database:
+            database.add([*found.verdicts, row])
     eager_us, inductor_us, tuned_us = (found.times_us.get(name, math.nan) for name in ("eager", "inductor", "tuned"))
     vetoes = {verdict.workload: verdict.reason for verdict in found.verdicts if verdict.vetoed}
     result = TunedModel(eager_us, inductor_us, tuned_us, records, vetoes, serve)

@@ -10,8 +10,10 @@ from unittest.mock import patch
 from tuner.backends import Sampler
 from tuner.compiler.compiling import Compiler
 from tuner.compiler.planning import Plan, Planner
+from tuner.database.rows import LayerSite
 from tuner.models.example import Model
 from tuner.models.moves import served_races
+from tuner.models.outline import outline
 from tuner.models.timing import ModelTimer
 from tuner.models.tracing import Trace
 from tuner.runtime.policy import Choices
@@ -20,10 +22,21 @@ from tuner.terminal.phases import phase
 from tuner.torch_internals.cudagraphs import wrapping_cudagraphify
 from tuner.torch_internals.inductor import compile_fx
 
+OutlinedPlan = tuple[Plan, list[LayerSite]]
+
 
 class _Compiled(NamedTuple):
     model: Model
-    plans: list[Plan]
+    outlined_plans: list[OutlinedPlan]
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for plan, _ in self.outlined_plans]
+
+
+def _note(plans: list[OutlinedPlan], plan: Plan) -> None:
+    """The outline is read now, since the plan is about to change the graph."""
+    plans.append((plan, outline([decision.subgraph for decision in plan.decisions])))
 
 
 class Variants:
@@ -45,8 +58,8 @@ class Variants:
         at_first = {race.id for race in served_races(self.first_plans)} if choices else ()
         sites = frozenset((race, not choice) for race, choice in choices.items() if not choice or race not in at_first)
         if sites not in self._compiled:
-            plans: list[Plan] = []
-            compiler = Compiler(replace(self._planner, choices=choices), self._trace.config, plans.append)
+            plans: list[OutlinedPlan] = []
+            compiler = Compiler(replace(self._planner, choices=choices), self._trace.config, partial(_note, plans))
             compiled = self._compiled[sites] = _Compiled(self._trace.variant(compiler), plans)
             title = f"Compiling with {len(sites)} of the records changed" if sites else "Compiling with the records"
             with phase(title), wrapping_cudagraphify(self._recorded_for_each_swap):
@@ -55,6 +68,9 @@ class Variants:
 
     def plans(self, choices: Choices) -> list[Plan]:
         return self._compile(choices).plans
+
+    def outlined_plans(self, choices: Choices) -> list[OutlinedPlan]:
+        return self._compile(choices).outlined_plans
 
     @cached_property
     def inductor(self) -> Model:

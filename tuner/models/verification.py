@@ -15,7 +15,7 @@ from tuner.models import moves, outputs
 from tuner.models.graph_search import GraphSearch
 from tuner.models.timing import ModelTimer
 from tuner.models.tracing import Trace
-from tuner.models.variants import Variants
+from tuner.models.variants import OutlinedPlan, Variants
 from tuner.runtime import traffic
 from tuner.runtime.finalists import runnable
 from tuner.runtime.policy import Choices
@@ -30,6 +30,7 @@ _CLOSE = 1.3  # no neighbour has been seen to make up for a finalist that is slo
 class Verification:
     times_us: Mapping[str, float]  # of eager, inductor and tuned
     verdicts: list[Verdict]  # also of records that are used as they are, so that earlier verdicts are lifted
+    plans: Sequence[OutlinedPlan] = ()  # of the graphs that were timed
 
 
 def _verdicts(plans: Iterable[Plan], search: GraphSearch) -> list[Verdict]:
@@ -125,7 +126,9 @@ class _Verifier:
             samplers = {"inductor": self._inductor, "eager": partial(self._timer.sample_us, eager)}
             tuned = self._sampler(self._search.choices) or self._inductor
             times = self._timer.medians_us(samplers if tuned is self._inductor else {**samplers, "tuned": tuned})
-        return Verification({"tuned": times["inductor"], **times}, _verdicts(self._variants.first_plans, self._search))
+        verdicts = _verdicts(self._variants.first_plans, self._search)
+        plans = self._variants.outlined_plans({} if tuned is self._inductor else self._search.choices)
+        return Verification({"tuned": times["inductor"], **times}, verdicts, plans)
 
 
 def verify(trace: Trace, planner: Planner) -> Verification:

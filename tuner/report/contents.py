@@ -6,13 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.database.records import record_of
 from tuner.database.rows import PHASES, STATUSES, ModelResult, Race, Run, RunEnding, now
 from tuner.database.store import Database
+from tuner.fields import SYNONYMS
 from tuner.report.findings import (
     beat_baseline,
     finding_of,
+    is_installed,
     limits_of,
     limits_sentence,
     resource_words,
@@ -21,15 +24,17 @@ from tuner.report.findings import (
 from tuner.report.importance import FEWEST_TRIALS, importance
 from tuner.report.models import model_contents
 from tuner.report.searches import Search, read_searches
+from tuner.report.serving import Serving
 from tuner.terminal.names import short_name, size_names
-from tuner.terminal.tables import marks_of
+from tuner.terminal.tables import marks_of, schedule_words
+from tuner.workloads.filters import all_fields
 
 _ALL_LOGS_CHARACTERS = 2_000_000
 _ONE_LOG_CHARACTERS = 8_000
 _CAUSES_KEPT = 12
 _RACE_COLUMNS = (
     *("template", "schedule", "own_us", "baseline", "baseline_us", "speedup_low", "speedup_high"),
-    *("finalists", "notes", "count", "label", "trials", "toolchain"),
+    *("finalists", "count", "label", "trials", "toolchain"),
     *("flops", "bytes_moved", "peak_flops_per_s", "peak_bytes_per_s"),
 )
 
@@ -60,6 +65,7 @@ def _record(race: Race, races: Sequence[Race]) -> dict[str, Any]:
         "speedup": record.speedup,
         "state": record.state,
         "marks": marks,
+        "notes": [note for note in race.notes if not note.startswith("clock ")],  # one that moved disturbs the race
         "pinned": "pinned" in marks,
         "provisional": "provisional" in marks,
         "withdrawn": race.withdrawn,
@@ -96,15 +102,18 @@ class _Packer:
         return {name: round(share, 3) for name, share in shares.items()}
 
     def search(self, search: Search) -> dict[str, Any]:
+        device = self._devices.get(search.device)
         return {
             "workload": search.workload,
             "device": search.device,
+            "fields": schedule_words(all_fields(search.workload)) if is_installed(search.workload) else "",
+            "has_chained_trials": bool(device and not backend(device.kind).USES_HOST_CORES),
             **short_name(search.workload)._asdict(),
-            **vars(finding_of(search, self._devices.get(search.device))),
+            **vars(finding_of(search, device)),
             "record": search.race and _record(search.race, search.races),
             "races": list(map(self._race, search.races)),
             "missed_calls": search.missed_calls,
-            "vetoes": len(search.vetoes),
+            "vetoes": sum(verdict.vetoed for verdict in search.verdicts),
             "trials": self._trials(search),
             "importance": {template: self._importance(timed) for template, timed in search.timed().items()},
             "causes": [
@@ -147,20 +156,21 @@ def _runs(database: Database, searches: Iterable[Search], numbers: _Numbering) -
 def report_contents(database: Database) -> dict[str, Any]:
     database.sql.execute("BEGIN")  # one state of the file, although a job may be writing
     searches = read_searches(database)
-    devices, models = database.devices(), database.rows(ModelResult)
-    packer = _Packer(devices)
+    by_key = {(search.workload, search.device): search for search in searches}
+    models = [model_contents(Serving(database, model, by_key)) for model in database.rows(ModelResult)]
+    packer = _Packer(database.devices())
     runs = _runs(database, searches, packer.runs)
     database.sql.execute("ROLLBACK")
-    by_key = {(search.workload, search.device): search for search in searches}
     return {
         "database": database.path.name,
         "written": now()[:19],
         "statuses": STATUSES,
         "phases": PHASES,
         "fewest_trials": FEWEST_TRIALS,
+        "synonyms": SYNONYMS,
         "size_names": size_names(search.workload for search in searches),
         "runs": runs,
-        "models": [model_contents(model, by_key, devices.get(model.device)) for model in models],
+        "models": models,
         "searches": [packer.search(search) for search in searches],
         **packer.shared_tables(),
     }

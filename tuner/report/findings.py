@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from tuner.backends import backend
 from tuner.backends.device import Device
 from tuner.database.records import state_of
-from tuner.database.rows import Race
+from tuner.database.rows import Race, Verdict
 from tuner.report.searches import Search
+from tuner.runtime.finalists import in_graph
 from tuner.support.units import format_us
+from tuner.terminal.tables import schedule_words
 from tuner.workloads import registry
 
 
@@ -99,7 +101,7 @@ def _why_kept(race: Race) -> str:
     return "is not trusted, since its race was disturbed" if race.disturbed else "does not win beyond the noise"
 
 
-def _race_headline(race: Race) -> str:
+def race_headline(race: Race) -> str:
     own, baseline = format_us(race.own_us), format_us(race.baseline_us)
     ratio = race.baseline_us / race.own_us
     evidence = f"{ratio:.2f}× as fast (99% interval {race.speedup_low:.2f}× to {race.speedup_high:.2f}×)"
@@ -118,6 +120,13 @@ def _race_headline(race: Race) -> str:
     )
 
 
+def _verdict_remark(verdict: Verdict) -> str:
+    if verdict.vetoed:
+        return f"Not used in compiled graph {verdict.graph[:12]}: {verdict.reason}"
+    kernel = f"{verdict.template} ({schedule_words(verdict.schedule)})"
+    return f"Compiled graph {verdict.graph[:12]} runs {kernel}: {verdict.reason}"
+
+
 def _race_remarks(search: Search, race: Race) -> list[str]:
     remarks = [f"Note: {note}." for note in race.remarks]
     if race.provisional and not race.withdrawn:
@@ -127,7 +136,19 @@ def _race_remarks(search: Search, race: Race) -> list[str]:
     if race.served and not race.wins_eagerly:
         costs = f"{format_us(race.host_us)} a call, against {format_us(race.baseline_host_us)}"
         remarks.append(f"Eager calls keep the baseline, because the host's cost ({costs}) cancels the gain.")
-    return remarks + [f"Not used in compiled graph {veto.graph[:12]}: {veto.reason}" for veto in search.vetoes]
+    return remarks + list(map(_verdict_remark, search.verdicts))
+
+
+def _graph_remarks(race: Race, device: Device | None) -> list[str]:
+    """On a GPU, a graph goes by the finalists' times in a chain, and so may not run the race's winner."""
+    if device is None or not is_installed(race.workload):
+        return []
+    chained = in_graph(race, None, backend(device.kind).FOREIGN_KERNEL_US)
+    if not chained.served or (race.served and chained.candidate == race.candidate):
+        return []
+    kernel = f"{chained.template} ({schedule_words(chained.schedule)})"
+    why = "which is the fastest there" if race.served else "and torch's kernel would break the chain"
+    return [f"Compiled graphs run {kernel} instead: it takes {format_us(chained.own_us)} in a chain, {why}."]
 
 
 def _without_record(search: Search) -> tuple[str, str]:
@@ -151,13 +172,15 @@ def finding_of(search: Search, device: Device | None) -> Finding:
         remarks = missed if retune else ["It is no installed operator: tune an own kernel with its `tune` method."]
         return Finding(*_without_record(search), remarks, retune)
 
-    outcome, headline, remarks = race_outcome(race), _race_headline(race), _race_remarks(search, race)
-    state = state_of(race)
-    if state == "current":
-        return Finding(outcome, headline, remarks, retune if race.withdrawn or race.provisional else "")
-    renew = shlex.join(["tuner", "revalidate", search.workload])
+    outcome, headline, remarks = race_outcome(race), race_headline(race), _race_remarks(search, race)
+    state, renew = state_of(race), shlex.join(["tuner", "revalidate", search.workload])
+    if state == "stale":
+        stale = f"The record is stale and is not served: {race.template} has changed or gone since it was measured."
+        return Finding("stale", stale, [f"At that time: {headline}", *missed, *remarks], renew)
+    remarks += _graph_remarks(race, device)
     if state == "aged":
-        aged = f"The record is aged: it is served, but the toolchain ({race.toolchain}) or timing method has changed."
-        return Finding(outcome, headline, [aged, *remarks], renew)
-    stale = f"The record is stale and is not served: {race.template} has changed or gone since it was measured."
-    return Finding("stale", stale, [f"At that time: {headline}", *missed, *remarks], renew)
+        aged = f"The record is aged: the toolchain ({race.toolchain}) or timing method has changed since."
+        remarks.insert(0, f"{aged} It is served all the same." if race.served else aged)
+    if race.withdrawn or race.provisional:
+        return Finding(outcome, headline, remarks, retune)
+    return Finding(outcome, headline, remarks, renew if state == "aged" else "")

@@ -11,7 +11,7 @@ from tuner.report.contents import report_contents
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = (
     *("data", "address", "elements", "table", "charts"),
-    *("overview", "overview_charts", "workload", "search_charts", "models", "runs", "compare", "main"),
+    *("overview", "overview_charts", "workload", "search_charts", "models", "layer", "runs", "compare", "main"),
 )
 
 

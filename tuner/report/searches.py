@@ -45,7 +45,7 @@ class Search:
     races: list[Race] = field(default_factory=list)  # oldest first
     forget: Forget | None = None  # what undid the record, if there has been none since
     attempts: list[Attempt] = field(default_factory=list)  # in the order measured
-    vetoes: list[Verdict] = field(default_factory=list)  # of the record
+    verdicts: list[Verdict] = field(default_factory=list)  # of graphs that veto the record, or run another finalist
     missed_calls: int = 0
     failure: str = ""  # why the last run that failed at the workload did so
 
@@ -85,9 +85,9 @@ def _telling_line(log: str) -> str:
     return telling[:200]
 
 
-def _standing_vetoes(verdicts: Iterable[Verdict]) -> list[Verdict]:
+def _standing_verdicts(verdicts: Iterable[Verdict]) -> list[Verdict]:
     newest = {(verdict.graph, verdict.race): verdict for verdict in verdicts}
-    return [verdict for verdict in newest.values() if verdict.vetoed]
+    return [verdict for verdict in newest.values() if verdict.vetoed or verdict.template]
 
 
 def read_searches(database: Database, workload: str | None = None) -> list[Search]:
@@ -111,10 +111,10 @@ def read_searches(database: Database, workload: str | None = None) -> list[Searc
         search_of(race.workload, race.device).race = rated
     for forget in database.forgotten(workload):
         search_of(forget.workload, forget.device).forget = forget
-    for veto in _standing_vetoes(database.rows(Verdict, workload=workload)):
-        search = searches.get((veto.workload, veto.device))
-        if search and search.race and search.race.id == veto.race:
-            search.vetoes.append(veto)
+    for verdict in _standing_verdicts(database.rows(Verdict, workload=workload)):
+        search = searches.get((verdict.workload, verdict.device))
+        if search and search.race and search.race.id == verdict.race:
+            search.verdicts.append(verdict)
     for miss in open_misses(database):
         if workload in (None, miss.workload):
             search_of(miss.workload, miss.device).missed_calls = miss.count

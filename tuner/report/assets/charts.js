@@ -76,8 +76,9 @@ function chart(describe) {
   return element("div", legend, holder, readout);
 }
 
-// A logarithmic axis with round ticks over these values, written by `format`. A `short` axis has fewer ticks.
-function logAxis(title, values, format, short = false) {
+// A logarithmic axis with round ticks over these values, written by `format`. A `short` axis has fewer ticks, and
+// one `fromTick` reaches down to the tick below the least value.
+function logAxis(title, values, format, { short = false, fromTick = false } = {}) {
   const [low, high] = [Math.min, Math.max].map((pick) => Math.log10(values.reduce((a, b) => pick(a, b))));
   const span = high - low;
   const steps =
@@ -91,7 +92,8 @@ function logAxis(title, values, format, short = false) {
   const tickvals = [];
   for (let power = Math.floor(low) - 1; power <= high + 1; power++) tickvals.push(...steps.map((s) => s * 10 ** power));
   const margin = Math.max(0.06 * span, 0.08);
-  return titled(title, { type: "log", range: [low - margin, high + margin], tickvals, ticktext: tickvals.map(format) });
+  const start = fromTick ? tickvals.map(Math.log10).findLast((tick) => tick <= low) - margin / 2 : low - margin;
+  return titled(title, { type: "log", range: [start, high + margin], tickvals, ticktext: tickvals.map(format) });
 }
 
 function timeUnit(us) {
@@ -232,7 +234,10 @@ function ratioChart(unsorted, groups, title) {
         ...layout,
         margin: { l: 8, r: 56, t: 8, b: 44 },
         annotations: [...(layout.annotations ?? []), ...items.map(valueLabel)],
-        xaxis: logAxis(title, extent, (ratio) => `${formatRate(ratio)}×`, width < 2 * PHONE_PIXELS),
+        xaxis: logAxis(title, extent, (ratio) => `${formatRate(ratio)}×`, {
+          short: width < 2 * PHONE_PIXELS,
+          fromTick: true,
+        }),
       };
     }),
     sizesKey(searches),

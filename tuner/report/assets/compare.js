@@ -29,7 +29,8 @@ function ratiosCard(rows, first, second) {
     group: isStale(row) ? "a stale record" : row.ratio >= 1 ? "B is faster" : "A is faster",
     hover: hoverLines(row.search.workload, timeLine("A", row.a), timeLine("B", row.b)),
   }));
-  const mean = formatRatio(geometricMean(shared.map((row) => row.ratio)));
+  const mean = geometricMean(shared.map((row) => row.ratio));
+  const verdict = mean >= 1 ? `B is ${formatRatio(mean)} as fast as A` : `A is ${formatRatio(1 / mean)} as fast as B`;
   const stale = shared.filter(isStale).length;
   const groups = {
     "B is faster": { shade: "won" },
@@ -39,7 +40,7 @@ function ratiosCard(rows, first, second) {
   return card(
     "B against A",
     `A is ${first.name}. B is ${second.name}.`,
-    element("p", `B is ${mean} as fast as A: the geometric mean over ${plural(shared.length, "shared workload")}.`),
+    element("p", `${verdict}: the geometric mean over ${plural(shared.length, "shared workload")}.`),
     stale > 0 && element("p", `For ${formatCount(stale)} of them, a time is of a kernel that has since changed.`),
     ratioChart(items, groups, "A's time / B's time"),
   );
@@ -74,17 +75,28 @@ function sideBySideCard(rows) {
   );
 }
 
+// Two devices, or else two runs, that have a workload in common. B is the newest that has such a partner.
+function firstPair(sides) {
+  const devices = deviceKeys().filter((key) => sides.has(key));
+  const overlap = (a, b) => [...sides.get(a).races.keys()].some((workload) => sides.get(b).races.has(workload));
+  for (const newestFirst of [devices, [...sides.keys()].slice(devices.length)]) {
+    for (const [place, b] of newestFirst.entries()) {
+      const a = newestFirst.slice(place + 1).find((key) => overlap(key, b));
+      if (a) return [a, b];
+    }
+  }
+  return ["", ""];
+}
+
 function comparePage() {
   const sides = comparableSides();
   const keys = [...sides.keys()];
-  const devices = deviceKeys().filter((key) => sides.has(key));
-  const newestFirst = devices.length > 1 ? devices : keys.slice(devices.length);
   if (!stateOf("a") !== !stateOf("b")) throw new UnknownAddress("It names only one of the two sides to compare.");
-  const [a, b] = [choiceOf("a", keys, newestFirst[1] ?? ""), choiceOf("b", keys, newestFirst[0])];
+  const [a, b] = stateOf("a") ? [choiceOf("a", keys), choiceOf("b", keys)] : firstPair(sides);
   if (!a) {
     return card(
       "Nothing to compare yet",
-      "This page sets two devices, or two runs, side by side.",
+      "This page sets two devices, or two runs, side by side. No two of them have a workload in common.",
       element("p", "Race the records again and store the results:"),
       commandLine("tuner bench --update"),
       element("p", "Or add another machine's records:"),

@@ -10,7 +10,7 @@ const collator = new Intl.Collator("en", { numeric: true });
 const compare = (a, b) => (typeof a === "number" && typeof b === "number" ? a - b : collator.compare(a, b));
 
 const formatCount = (count) => count.toLocaleString("en");
-const formatRatio = (ratio) => `${ratio.toFixed(2)}×`;
+const formatRatio = (ratio) => (ratio > 0 && ratio < 0.1 ? `1/${formatRate(1 / ratio)}×` : `${ratio.toFixed(2)}×`);
 const formatShare = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 const formatDate = (iso) => iso.slice(0, 16).replace("T", " ");
 const formatSeconds = (seconds) => (seconds < 120 ? `${seconds.toFixed(1)} s` : `${(seconds / 60).toFixed(1)} min`);

@@ -4,6 +4,8 @@
 const TONES = {
   good: ["won", "winner", "ok", "finished", "hit", "borrowed", "record"],
   warn: [
+    "forgotten",
+    "out of date",
     "missed",
     "miss",
     "aged",

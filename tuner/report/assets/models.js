@@ -9,31 +9,41 @@ const MODEL_TIMES = [
 const modelSpeedup = (model) => (model.tuned_us && model.inductor_us ? model.inductor_us / model.tuned_us : null);
 const servedShare = (model) => sum(model.operators.map((row) => (row.is_served ? row.share : 0)));
 
+const siteLink = (site, device) => workloadLink(searchOf(site.workload, device) ?? { ...site, device: null });
+const outcomeBadges = (site) => badges([site.outcome, ...(site.provisional ? ["provisional"] : [])]);
+
 function modelsPage() {
   if (contents.models.length === 0) {
     return card(
       "No model has been tuned yet",
       "Each model that is tuned as a whole is listed here, with its times and its operators.",
-      commandLine("tuner tune hf:NAME\ntuner tune model.pt2"),
-      element("p", "From Python, call ", element("code", "tuner.tune_model(model, inputs)"), "."),
+      commandLine("tuner.tune_model(model, inputs)"),
     );
   }
   const named = (model) => [link(modelAddress(model), model.name), element("div.faint", model.inputs)];
   const columns = [
     { name: "Model", value: (model) => model.name, cell: named },
     { name: "Device", value: (model) => model.device, kind: "optional" },
-    { name: "Date (UTC)", value: (model) => model.date, cell: (model) => formatDate(model.date) },
+    { name: "Date (UTC)", value: (model) => model.date, cell: (model) => formatDate(model.date), kind: "optional" },
     { name: "Inductor", value: (model) => model.inductor_us, format: formatTime, kind: "optional" },
     { name: "Tuned", value: (model) => model.tuned_us, format: formatTime, kind: "optional" },
     { name: "Speed-up", value: modelSpeedup, format: formatRatio },
   ];
-  const list = table("models", columns, contents.models, { order: "-Date (UTC)" });
-  return card("Models", "A row for each time that a model was tuned. The speed-up is over Inductor.", list);
+  const list = table("models", columns, contents.models.toReversed(), { folds: true });
+  return card("Models", "A row for each time that a model was tuned, newest first. The speed-up is over Inductor.", list);
 }
 
 function modelTimesCard(model) {
   const measured = MODEL_TIMES.filter(([key]) => model[key]);
-  if (measured.length === 0) return card("Time of one call", "", nothing("The model was tuned, but not timed."));
+  if (measured.length === 0) {
+    return card(
+      "Time of one call",
+      "",
+      element("p", "There are no times, because verify=False skips compiling and timing the model."),
+      element("p", "To get them, tune it again without that. The trials and records that are stored are kept."),
+      commandLine("tuner.tune_model(model, inputs, verify=True)"),
+    );
+  }
   const times = measured.map(([key]) => model[key]);
   const [unit, size] = timeUnit(Math.max(...times));
   const bars = {
@@ -47,7 +57,7 @@ function modelTimesCard(model) {
   const names = measured.map(([, name]) => name);
   return card(
     "Time of one call",
-    "The whole model. Shorter is better.",
+    "The whole model, when it was tuned. Shorter is better.",
     chart((width) => ({
       traces: [bars],
       ...rowsLayout(names, width),
@@ -62,29 +72,23 @@ function nextStepCard({ next_step: step, device }) {
   return card(
     title,
     "Of the model's workloads, this one has the most time at stake.",
-    element("p", workloadLink(searchOf(step.workload, device) ?? { ...step, device: null })),
+    element("p", siteLink(step, device)),
     element("p", step.reason),
     commandLine(step.command),
   );
 }
 
 function operatorsCard(model) {
-  const searchFor = (row) => searchOf(row.workload, model.device);
   const described = (row) => [
-    row.workload ? workloadLink(searchFor(row) ?? { ...row, device: null }) : element("span.mono", row.operator),
+    row.workload ? siteLink(row, model.device) : element("span.mono", row.operator),
     row.reason ? element("div.faint", row.reason) : null,
   ];
   const shareBar = (row) => Object.assign(element("meter"), { value: row.share, ariaHidden: true });
   const columns = [
     { name: "Operator", value: (row) => row.workload ?? row.operator, cell: described },
-    { name: "Outcome", value: (row) => row.outcome, cell: (row) => badge(row.outcome) },
+    { name: "Outcome", value: (row) => row.outcome, cell: outcomeBadges, kind: "optional" },
     { name: "Calls", value: (row) => row.count, format: formatCount, kind: "optional" },
-    {
-      name: "Speed-up",
-      value: (row) => (row.is_served ? searchFor(row)?.record?.speedup : null),
-      format: formatRatio,
-      kind: "optional",
-    },
+    { name: "Speed-up", value: (row) => row.speedup, format: formatRatio, kind: "optional" },
     {
       name: "Share",
       value: (row) => row.share,
@@ -94,10 +98,31 @@ function operatorsCard(model) {
   ];
   return card(
     "Operators",
-    "Shares are of the model's FLOPs. A hit runs its own record's schedule, and a borrowed one that of a nearby size. " +
-      "Torch runs the rest.",
-    table("operators", columns, model.operators, { order: "-Share" }),
+    "What each gets from today's records. A hit runs its own record's schedule, a borrowed one that of a nearby " +
+      "size, and torch the rest. Calls and shares of the FLOPs are for one call of the model.",
+    table("operators", columns, model.operators, { order: "-Share", folds: true }),
   );
+}
+
+// What a reader must know before trusting the times.
+function modelWarnings(model) {
+  const provisional = model.operators.filter((row) => row.provisional).length;
+  const changed = model.operators.filter((row) => row.is_served !== row.was_served).length;
+  const warning = (word, text) => element("p.card.warning", badge(word), " ", text);
+  const ofAll = (count) => `${formatCount(count)} of its ${plural(model.operators.length, "operator")}`;
+  return [
+    provisional > 0 &&
+      warning(
+        "provisional",
+        `For ${ofAll(provisional)}, the race was disturbed or cut short. Tune the model again when the machine is quiet.`,
+      ),
+    changed > 0 &&
+      model.tuned_us &&
+      warning(
+        "out of date",
+        `What runs ${ofAll(changed)} has changed since these times were measured. Tune the model again for new ones.`,
+      ),
+  ];
 }
 
 function modelPage(id) {
@@ -113,6 +138,7 @@ function modelPage(id) {
       element("p.faint", [model.device, model.inputs, `${formatDate(model.date)} UTC`].filter(Boolean).join(" · ")),
       Object.keys(options).length > 0 && chips(options),
     ),
+    modelWarnings(model),
     element(
       "div.figures",
       modelSpeedup(model) && [
@@ -120,8 +146,9 @@ function modelPage(id) {
         figure("Inductor", formatTime(model.inductor_us), "torch.compile alone"),
         figure("Speed-up", formatRatio(modelSpeedup(model)), "over Inductor"),
       ],
-      figure("Served", formatShare(servedShare(model)), "of the FLOPs run on tuned schedules"),
+      figure("Served", formatShare(servedShare(model)), "of the FLOPs run on tuned schedules today"),
     ),
+    model.layer.length > 0 && layerCard(model),
     element("div.pair", modelTimesCard(model), nextStepCard(model)),
     operatorsCard(model),
   ];

@@ -9,7 +9,7 @@ const ATTENTION = {
     "Their races were disturbed or cut short. The next job on them races again.",
     "",
   ],
-  aged: ["Aged records", "They are served, but another toolchain timed them.", "tuner revalidate"],
+  aged: ["Aged records", "Another toolchain timed them. That alone takes none out of service.", "tuner revalidate"],
   missed: ["Misses", "Compiled graphs asked for these, and found no usable record.", "tuner tune --misses"],
   failed: ["Failed workloads", "Open one for its logs.", ""],
   unfinished: ["Unfinished searches", "Repeating the command resumes them.", ""],
@@ -26,17 +26,20 @@ function marksOf(search) {
 }
 
 // Each word must occur, in the workload or in the short name that charts print, where x stands for ×. A word that
-// fills in a field, or gives several sizes, must match whole values: k=64 does not find k=640, nor 8x64 128x640.
+// names a field, an operator before a colon, or several sizes, must match whole: k=64 does not find k=640, nor 8x64
+// 128x640. As in `tuner show`, a field may be at its default, and bf16 finds bfloat16.
 function matchesText(search, wanted) {
   const normal = (text) => text.toLowerCase().replaceAll("×", "x");
   const text = normal([search.workload, search.name, search.record?.label, search.record?.winner].join(" "));
-  const parts = text.split(/[\s,:]+/);
+  const parts = `${text} ${search.fields}`.split(/[\s,]+|(?<=:)/);
   const occurs = (word) => {
     if (/^\d+(x\d+)+$/.test(word)) return parts.some((part) => `x${part}x`.includes(`x${word}x`));
-    return /=./.test(word) ? parts.includes(word) : text.includes(word);
+    const [field, value] = word.split("=");
+    if (value) return parts.includes(word) || parts.includes(`${field}=${contents.synonyms[value]}`);
+    return word.endsWith(":") ? parts.includes(word) : text.includes(word);
   };
   return normal(wanted)
-    .split(/[\s,:]+/)
+    .split(/[\s,]+|(?<=:)/)
     .every(occurs);
 }
 
@@ -125,7 +128,7 @@ function workloadsCard(searches) {
     { name: "Of limit", value: ofRecord(limitShare), format: formatShare, kind: "optional" },
     { name: "Trials", value: trialCount, format: formatCount, kind: "optional" },
   ];
-  const list = table("workloads", columns, searches, { order: "-Saved" });
+  const list = table("workloads", columns, searches, { order: "-Saved", shown: 10 });
   return Object.assign(card("Workloads", "Click a heading to sort, and a workload for its search.", list), {
     id: "workloads",
   });
@@ -139,10 +142,10 @@ function overviewBody(choices) {
   const recorded = searches.filter((search) => search.record);
   return [
     headlineFigures(searches, served),
+    workloadsCard(searches),
     recorded.length > 0 && element("div.pair", speedupCard(recorded), served.length > 0 && timeCard(served)),
     served.length > 0 && rooflineCard(served),
     attentionCards(searches),
-    workloadsCard(searches),
   ];
 }
 

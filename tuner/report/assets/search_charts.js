@@ -8,7 +8,32 @@ const trialHover = (trial) =>
     scheduleWords(trial.schedule),
   );
 
-function progressCard(timed, record) {
+// The race stands in a column of its own, after the trials, since it is timed in another way. The baseline's line
+// crosses the trials only where they can be compared with it.
+function raceTraces({ record, has_chained_trials }, raced, [first, last], x) {
+  const wins = (us) => us < record.baseline_us;
+  const isComparable = !has_chained_trials && raced.every((trial) => wins(trial.time_us) === wins(record.own_us));
+  const reach = (x - last) / 2;
+  const baseline = {
+    mode: "lines",
+    name: `baseline (${record.baseline})`,
+    x: [isComparable ? first - 0.5 : x - reach, x + reach],
+    y: [record.baseline_us, record.baseline_us],
+    line: { color: colour("ink"), width: 1.5, dash: isComparable ? "dash" : "dot" },
+  };
+  const ours = {
+    mode: "markers",
+    name: "the same schedule in the race",
+    marker: { symbol: "circle-open", size: 10, color: colour("ink"), line: { width: 2 } },
+    x: [x],
+    y: [record.own_us],
+    hovertext: [hoverLines(`ours: ${formatTime(record.own_us)}`, `baseline: ${formatTime(record.baseline_us)}`)],
+  };
+  return [ours, baseline];
+}
+
+function progressCard(search, timed) {
+  const { record } = search;
   let best = Infinity;
   const bestSoFar = timed.map((trial) => (best = Math.min(best, trial.time_us)));
   const numbers = timed.map((trial) => trial.number);
@@ -32,17 +57,23 @@ function progressCard(timed, record) {
     y: raced.map((trial) => trial.time_us),
     hovertext: raced.map(trialHover),
   });
-  const baseline = record ? [record.baseline_us] : [];
-  const baselineLine = (us) => ({
-    mode: "lines",
-    name: `baseline (${record.baseline})`,
-    x: [numbers[0] - 0.5, numbers.at(-1) + 0.5],
-    y: [us, us],
-    line: { color: colour("ink"), width: 1.5, dash: "dash" },
+  const [first, last] = [numbers[0], numbers.at(-1)];
+  const raceX = last + Math.max(1, (last - first) / 8);
+  const raceTimes = record ? [record.own_us, record.baseline_us] : [];
+  const raceColumn = () => ({
+    shapes: [
+      {
+        ...{ type: "rect", x0: (last + raceX) / 2, x1: (3 * raceX - last) / 2, yref: "paper", y0: 0, y1: 1 },
+        ...{ layer: "below", fillcolor: colour("wash"), line: { width: 0 } },
+      },
+    ],
+    annotations: [{ text: "race", x: raceX, yref: "paper", y: 1, yanchor: "top", showarrow: false }],
   });
   return card(
     "Best so far",
-    "Each dot is a trial. The record's time comes from the race afterwards, not from these.",
+    search.has_chained_trials
+      ? "Each dot is a trial, timed in a chain of its own calls. The race times each kernel alone, which takes longer."
+      : "Each dot is a trial. The record's time comes from the race afterwards, not from these.",
     chart(() => ({
       traces: [
         ...distinct(timed.map((trial) => trial.template)).map(points),
@@ -53,11 +84,12 @@ function progressCard(timed, record) {
           y: bestSoFar,
           line: { shape: "hv", color: colour("won"), width: 2.5 },
         },
-        ...baseline.map(baselineLine),
         star(),
+        ...(record ? raceTraces(search, raced, [first, last], raceX) : []),
       ],
-      xaxis: titled("trial", { showgrid: false, dtick: numbers.at(-1) - numbers[0] < 10 ? 1 : undefined }),
-      yaxis: logAxis("time", [...timed.map((trial) => trial.time_us), ...baseline], timeTick),
+      ...(record && raceColumn()),
+      xaxis: titled("trial", { showgrid: false, dtick: last - first < 10 ? 1 : undefined }),
+      yaxis: logAxis("time", [...timed.map((trial) => trial.time_us), ...raceTimes], timeTick),
     })),
   );
 }

@@ -23,8 +23,9 @@ function inOrder(rows, columns, order) {
 
 // `key` names the table in the address. A column has a `name` and a `value` to sort by. It may have `format` (for a
 // number), `cell`, and `kind` (a class; a phone hides "optional" columns, except the one that the table is sorted by).
+// A table that `folds` repeats those columns under the first, where only a phone shows them.
 // Rows that `isMarked` are highlighted, and are listed however far down they come.
-function table(key, columns, rows, { order = "", shown = 25, isMarked = () => false } = {}) {
+function table(key, columns, rows, { order = "", shown = 25, folds = false, isMarked = () => false } = {}) {
   const holder = element("div");
   const [orderKey, lengthKey] = [`${key}.sort`, `${key}.rows`];
   const orders = columns.flatMap(({ name }) => [name, `-${name}`]);
@@ -42,10 +43,19 @@ function table(key, columns, rows, { order = "", shown = 25, isMarked = () => fa
     return node;
   }
 
-  function cell(column, row, kind) {
+  function content(column, row) {
     const value = column.value(row);
-    return element(`td.${kind}`, isAbsent(value) ? null : (column.cell?.(row) ?? (column.format ?? String)(value)));
+    return isAbsent(value) ? null : (column.cell?.(row) ?? (column.format ?? String)(value));
   }
+
+  function folded(row, kinds) {
+    const isHidden = (column, place) => kinds[place].endsWith("optional") && !isAbsent(column.value(row));
+    const entry = (column) => element("span", element("span.faint", `${column.name} `), content(column, row));
+    return element("div.phone", element("div.folded", columns.filter(isHidden).map(entry)));
+  }
+
+  const cell = (row, kinds) => (column, place) =>
+    element(`td.${kinds[place]}`, content(column, row), folds && place === 0 && folded(row, kinds));
 
   function draw() {
     const length = Math.max(Number(stateOf(lengthKey)) || 0, shown);
@@ -54,11 +64,7 @@ function table(key, columns, rows, { order = "", shown = 25, isMarked = () => fa
       [format && "number", kind, name === sortedBy && "sorted"].filter(Boolean).join("."),
     );
     const listed = inOrder(rows, columns, currentOrder()).filter((row, place) => place < length || isMarked(row));
-    const line = (row) =>
-      element(
-        isMarked(row) ? "tr.marked" : "tr",
-        columns.map((column, place) => cell(column, row, kinds[place])),
-      );
+    const line = (row) => element(isMarked(row) ? "tr.marked" : "tr", columns.map(cell(row, kinds)));
     const headings = columns.map((column, place) => heading(column, place, kinds[place]));
     const grid = element("table", element("thead", element("tr", headings)), element("tbody", listed.map(line)));
     const lengthen = () => {

@@ -38,12 +38,14 @@ function recordFigures(record) {
 }
 
 function scheduleCard(record) {
+  const isChained = record.finalists.some((entry) => entry.chained_us);
   const finalists = table(
     "finalists",
     [
       { name: "Finalist", value: (entry) => entry.template },
       { name: "Schedule", value: (entry) => scheduleWords(entry.schedule), kind: "mono" },
-      { name: "Time", value: (entry) => entry.time_us, format: formatTime },
+      { name: isChained ? "Alone" : "Time", value: (entry) => entry.time_us, format: formatTime },
+      ...(isChained ? [{ name: "In a chain", value: (entry) => entry.chained_us, format: formatTime }] : []),
     ],
     record.finalists,
   );
@@ -53,7 +55,7 @@ function scheduleCard(record) {
     chips(record.schedule),
     element("p", record.resources),
     element("p", record.limits?.sentence),
-    record.finalists.length > 1 && [
+    (record.finalists.length > 1 || isChained) && [
       finalists,
       element("p.faint", "The finalists raced each other, and then the first raced the baseline."),
     ],
@@ -152,7 +154,7 @@ function searchPage(search) {
       commandLine(search.command),
     ),
     record && recordFigures(record),
-    element("div.pair", timed.length > 0 && progressCard(timed, record), record && scheduleCard(record)),
+    element("div.pair", timed.length > 0 && progressCard(search, timed), record && scheduleCard(record)),
     timed.length > 0 && parametersSection(search, timed),
     search.causes.length > 0 && failuresCard(search.causes),
     trials.length > 0 ? trialsCard(search, trials) : record?.trials > 0 && absentTrialsCard(record),
