@@ -40,7 +40,7 @@ _NEAREST = 4  # the record itself, and the other corners of its cell in a grid
 
 
 @dataclass
-class _Plan:
+class _Entry:
     race: Race
     status: str = "built"  # or skipped, or failed
     reason: str = ""
@@ -66,19 +66,19 @@ def _lent_along(workload: Workload, race: Race, records: Catalog) -> set[str]:
     return {name for other, name in pairs if other[name] != workload[name]}
 
 
-def _plan(race: Race, devices: Sequence[Device], records: Catalog) -> _Plan:
+def _entry_for(race: Race, devices: Sequence[Device], records: Catalog) -> _Entry:
     if race.workload.partition(":")[0] not in registry.operators():
-        return _Plan(race, "skipped", "its operator is not installed; build an own kernel with its build() method")
+        return _Entry(race, "skipped", "its operator is not installed; build an own kernel with its build() method")
     if not race.served:
-        return _Plan(race, "skipped")
+        return _Entry(race, "skipped")
     if state_of(race) == "stale":
-        return _Plan(race, "failed", "the record is stale; run `tuner revalidate`")
+        return _Entry(race, "failed", "the record is stale; run `tuner revalidate`")
     if not devices:
-        return _Plan(race, "failed", "the database does not describe its device")
+        return _Entry(race, "failed", "the database does not describe its device")
     workload = parse_workload(race.workload)
     allowed = [(template, each) for each in devices if (template := template_allowing(workload, race.candidate, each))]
     if not allowed:
-        return _Plan(race, "failed", "its schedule is not in the template's space")
+        return _Entry(race, "failed", "its schedule is not in the template's space")
     varying = _lent_along(workload, race, records)
     groups = [
         template.implementation().sources(sized, race.schedule, device)
@@ -89,7 +89,7 @@ def _plan(race: Race, devices: Sequence[Device], records: Catalog) -> _Plan:
     from tuner.runtime import chain
 
     groups.append([executor.source(), chain.extension_source()])
-    return _Plan(race, sources=[source for group in groups for source in group])
+    return _Entry(race, sources=[source for group in groups for source in group])
 
 
 def _build_into(folder: Path, source: Source) -> str:
@@ -102,9 +102,9 @@ def _build_into(folder: Path, source: Source) -> str:
     return ""
 
 
-def _build_all(plans: Sequence[_Plan], folder: Path) -> int:
+def _build_all(entries: Sequence[_Entry], folder: Path) -> int:
     """Returns the number of binaries."""
-    sources = list(dict.fromkeys(source for plan in plans for source in plan.sources))
+    sources = list(dict.fromkeys(source for entry in entries for source in entry.sources))
     for kind in {source.device_kind for source in sources}:
         backend(kind).compiler_version()  # a missing compiler is reported before anything is built
     try:
@@ -113,9 +113,9 @@ def _build_all(plans: Sequence[_Plan], folder: Path) -> int:
         raise BadInputError(f"cannot make the folder {folder}: {error.strerror}") from None
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         errors = dict(zip(sources, threads.map(lambda source: _build_into(folder, source), sources), strict=True))
-    for plan in plans:
-        if complaint := next(filter(None, map(errors.get, plan.sources)), None):
-            plan.status, plan.reason = "failed", complaint
+    for entry in entries:
+        if complaint := next(filter(None, map(errors.get, entry.sources)), None):
+            entry.status, entry.reason = "failed", complaint
     return list(errors.values()).count("")
 
 
@@ -134,23 +134,23 @@ def command(filter_text: str | None, output: Path | None, device: str | None, as
         workload_matches = parse_filter(filter_text, database.workloads() if filter_text else ())
         device_matches = device_filter(database.devices(), device)
         devices = _descriptions(database)
-        plans = [
-            _plan(race, [each for each in devices if each.key == race.device], records)
+        entries = [
+            _entry_for(race, [each for each in devices if each.key == race.device], records)
             for race in database.newest_races()
             if workload_matches(race.workload) and device_matches(race.device)
         ]
-        if not plans:
+        if not entries:
             raise BadInputError(f"no record in {database.path} matches, so there is nothing to build")
     folder = output or cache_folder()
     was_damaged = damaged(folder)
-    binaries = _build_all(plans, folder)
+    binaries = _build_all(entries, folder)
     if rebuilt := set(was_damaged) - set(damaged(folder)):
         say(f"Damaged binaries that were built again: {len(rebuilt):,}.")
-    for plan in plans:
-        if plan.reason:
-            say(f"{plan.status}: {plan.race.workload} on {plan.race.device}: {plan.reason}")
-    statuses = [plan.status for plan in plans]
-    say(f"Binaries in {folder}: {binaries:,}, for {statuses.count('built'):,} of {len(plans):,} records.")
+    for entry in entries:
+        if entry.reason:
+            say(f"{entry.status}: {entry.race.workload} on {entry.race.device}: {entry.reason}")
+    statuses = [entry.status for entry in entries]
+    say(f"Binaries in {folder}: {binaries:,}, for {statuses.count('built'):,} of {len(entries):,} records.")
     if as_json:
-        print_json(plan.item() for plan in plans)
+        print_json(entry.item() for entry in entries)
     return int("failed" in statuses)

@@ -21,8 +21,7 @@ from tuner.errors import TunerError, TunerWarning
 from tuner.runtime import settings
 from tuner.runtime.catalog import catalog
 from tuner.runtime.library import CHECK_INPUTS
-from tuner.runtime.policy import Policy
-from tuner.runtime.site import NO_RECORD
+from tuner.runtime.policy import NO_RECORD, Policy
 from tuner.support.paths import PathLike
 from tuner.torch_internals.core import module_of
 from tuner.torch_internals.inductor import CustomGraphPass, V, inductor_config

@@ -7,7 +7,7 @@ the chain meets a size, and where some site has no program. The programs around 
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -25,7 +25,7 @@ from tuner.runtime.catalog import lock
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.layouts import Layout
 from tuner.runtime.policy import Outcome
-from tuner.runtime.settings import fingerprint
+from tuner.runtime.settings import fingerprint, warn_once
 from tuner.runtime.site import Runner, generation, site
 from tuner.runtime.stages import Link, NativeLink, View, last_uses, native, stage_words
 from tuner.source import Source
@@ -109,8 +109,12 @@ class Chain:
         if is_worth_it and not kernels.capturing(self._device):
             from tuner.runtime.fused import fused_call  # importing Inductor is slow, and few processes need it here
 
-            with lock, suppress(Exception):  # eager torch is right too, and needs no compiler
-                call = fused_call(link, lambda *sizes: self._links(*sizes)[index], sizes, self._device)
+            try:
+                with lock:
+                    call = fused_call(link, lambda *sizes: self._links(*sizes)[index], sizes, self._device)
+            except Exception as error:  # eager torch is right too, and needs no compiler
+                cause = f"Inductor could not compile {link.site.operator.name} for the sizes that have no record"
+                warn_once(("fused", link.site.operator), f"{cause}, so they run eager torch: {error}")
         return link.site.runner(kernel, link.sizes, call or link.site.operator.problem().compute)
 
     def _split(self, sizes: Sequence[int]) -> list[_Stage]:
