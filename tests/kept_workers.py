@@ -13,6 +13,7 @@ import triton.language as tl
 
 import tuner.triton
 from tuner.workers import standby
+from tuner.workers.local_ray import private_ray
 
 
 @tuner.triton.autotune([triton.Config({"BLOCK": block}) for block in (64, 128)], key=["n"])
@@ -45,6 +46,15 @@ seen["after a change"] = tune_key(103)
 while psutil.Process().children():
     time.sleep(0.1)
 standby.IDLE_S = 600
-seen["at exit"] = tune_key(104)
+seen["before a fork"] = tune_key(104)
+if not (child := os.fork()):
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+seen["before its own Ray"] = tune_key(105)
+with private_ray():
+    assert workers() == [] and ray.get(ray.put(1)) == 1
+seen["before a shutdown"] = tune_key(106)
+ray.shutdown()
+seen["at exit"] = tune_key(107)
 seen["left"] = [child.pid for child in psutil.Process().children(recursive=True)]
 print(json.dumps(seen))

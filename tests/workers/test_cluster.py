@@ -78,7 +78,7 @@ def test_workers_are_kept_for_the_next_key_until_they_are_idle_or_stale_or_the_p
     seen = run_script("kept_workers.py", db)
     left = seen.pop("left")
     first, later, *others = (tuple(key["workers"]) for key in seen.values())
-    assert (first == later != (), len({first, *others})) == (True, 4)
+    assert (first == later != (), len({first, *others})) == (True, 7)
     with Database.read(db) as database:
-        assert len(database.newest_races()) == 5
+        assert len(database.newest_races()) == 8
     assert psutil.wait_procs([psutil.Process(pid) for pid in left if psutil.pid_exists(pid)], timeout=60)[1] == []

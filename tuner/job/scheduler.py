@@ -14,7 +14,7 @@ from tuner.job.task import Task
 from tuner.workers.locks import Claims
 
 _MOST_OPEN = 256  # each open task holds a search in memory
-_SHORTEST_RACE_S = 0.1
+_SHORTEST_RACE_S, _RACE_FOR_A_TRIAL_S = 0.1, 0.05
 _CALLS_IN_A_RACE = 60  # checks, warm-ups and the fewest rounds, over all contenders
 _CHECKS_IN_A_RACE = 3  # two harder checks, and perhaps the buffers again
 _FULL_FIRST_BATCH_S = 3  # what a workload's first four trials and its race may take
@@ -120,6 +120,8 @@ class Scheduler:
         usual_s = backend(task.device.kind).RACE_S
         if self.is_interrupted or self.is_preliminary(task):
             return _SHORTEST_RACE_S
+        if task.default_baseline:  # an own kernel's caller is waiting, and a few configs take little to tell apart
+            usual_s = min(usual_s, _RACE_FOR_A_TRIAL_S * len(task.times_us))
         share_s = 0.2 * (self._clock.limit_s or math.inf) * self.workers / len(self.tasks)
         if self._is_closing:  # if earlier races overran, the later ones make up for it
             share_s = min(share_s, self._clock.left_s * self.workers / max(1, len(self.open)) / 2)

@@ -28,7 +28,7 @@ from tuner.terminal.output import say
 from tuner.workers import cluster, local_ray
 from tuner.workers.builders import Builders
 from tuner.workers.locks import Claims
-from tuner.workers.standby import PrivateWorkers
+from tuner.workers.standby import PrivateWorkers, is_ray_in_use
 from tuner.workers.worker import OpenRunner
 
 _POLL_S = 0.1
@@ -111,7 +111,7 @@ class Session(ExitStack):
             Database.read(self.settings.db, missing_ok=True).close()
             if self.settings.address:
                 opened.enter_context(cluster.joined(self.settings.address))
-            self._is_private = not ray.is_initialized()
+            self._is_private = not is_ray_in_use()
             opened.enter_context(self._signals)
             opened.push(self._leave_private_ray)
             self._start_for_gpus()

@@ -33,7 +33,6 @@ _CHECKED_RELEASE = "2.61"
 _BUILDERS, _BUILDERS_FOR_A_GPU = 16, 8  # the most that a job can keep busy
 _DESCRIPTORS, _DESCRIPTORS_FOR_A_BUILDER = 128, 8
 _POLL_S = 0.05
-_NAMESPACE = "schedule-tuner"
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 # Settings that are meant for a cluster, and would lead to its Redis, storage, proxy or collectors, or run its hooks.
 _OUTWARD = re.compile(r"OTEL_|RAY_\w*(?i:redis|addr|host|url|endpoint|storage|spilling|proxy|hook|override)")
@@ -98,45 +97,32 @@ def _forget_token() -> None:
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
-@contextmanager
-def _private_settings(token: str) -> Iterator[None]:
-    """An instance has a token of its own, so that nothing need be written under HOME."""
-    with loopback_only(), _environment(_PRIVATE | {"RAY_AUTH_TOKEN": token}):
-        _forget_token()
-        yield
-
-
-def _start(folder: str, token: str, cpus: int, gpus: int) -> None:
+def _start(folder: str, cpus: int, gpus: int) -> None:
     start_process = ray._private.services.start_ray_process
 
     def start_without_agents(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
         return start_process([*command, *(_WITHOUT_AGENTS if kind == "raylet" else ())], kind, *arguments, **options)
 
     with (
-        _private_settings(token),
+        loopback_only(),
+        # The instance has a token of its own, so that nothing need be written under HOME.
+        _environment(_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
         # Nothing scales here, no log is forwarded and no metric is read. Those processes would only delay the start,
         # and compete with the timing.
         mock.patch("ray._private.node.Node.start_monitor"),
         mock.patch("ray._private.node.Node.start_log_monitor"),
         mock.patch("ray._private.services.start_ray_process", start_without_agents),
     ):
+        _forget_token()
         init_quietly(
             "local",
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
             num_cpus=cpus,
             num_gpus=gpus,
-            namespace=_NAMESPACE,
             _temp_dir=folder,
             _skip_env_hook=True,
         )
-
-
-def _disconnect() -> None:
-    """Leaves Ray as if this process had never used it. The instance's processes go on."""
-    ray._private.worker._global_node = None
-    ray.shutdown()
-    _forget_token()
 
 
 def _kill(node: Any) -> None:
@@ -166,10 +152,11 @@ class PrivateRay:
 
     def __init__(self, gpus: int = 0, when_started: Callable[[], None] = lambda: None) -> None:
         _require_checked_release()
+        ray._private.services.canonicalize_bootstrap_address("local")  # ends a hidden instance, as `ray.init` would
         cores = min(len(os.sched_getaffinity(0)), math.ceil(cpu_quota() or 1 << 20))
         cpus = min(cores, _BUILDERS + _BUILDERS_FOR_A_GPU * gpus)
         _require_descriptors(cpus)
-        self._token, self._is_connected = secrets.token_hex(32), True
+        self._hiding = ExitStack()
         self._node: Any = None
         self._started: Future[None] = Future()
         self._is_wanted_no_more = threading.Event()
@@ -187,7 +174,7 @@ class PrivateRay:
                 folder = stack.enter_context(swept_folder(Path("/tmp"), "tuner-"))
                 stack.callback(self._shut_down)
                 try:
-                    _start(str(folder), self._token, cpus, gpus)
+                    _start(str(folder), cpus, gpus)
                 finally:
                     self._node = ray._private.worker._global_node
                 when_started()
@@ -198,25 +185,34 @@ class PrivateRay:
                 self._is_wanted_no_more.wait()
 
     def _shut_down(self) -> None:
-        if self._is_connected:
-            self.disconnect()
+        self._hiding.close()
+        ray._private.worker._global_node = None
+        ray.shutdown()
+        _forget_token()
         if self._node:
             _kill(self._node)
 
-    def disconnect(self) -> None:
-        """Until `connect`, the program may use Ray for its own ends, and this instance's named actors live on."""
-        self._is_connected = False
-        _disconnect()
+    def hide(self, make_way: Callable[[], None]) -> None:
+        """Lets the process seem not to use Ray, since a real disconnection takes a quarter of a second.
 
-    def connect(self) -> bool:
-        """Returns False if the instance has died meanwhile."""
-        if {kind for kind, _ in self._node.dead_processes()} & {"raylet", "gcs_server"}:
-            return False
-        self._is_connected = True
-        with _private_settings(self._token):
-            init_quietly(self._node.address, namespace=_NAMESPACE, _skip_env_hook=True)
-        ray._private.worker._global_node = self._node  # only this one knows when a process dies
-        return True
+        If the program then starts or joins a Ray of its own, `make_way` is called first, and must stop this instance.
+        """
+        worker, services = ray._private.worker, ray._private.services
+        find_address = services.canonicalize_bootstrap_address  # the first thing of consequence that `ray.init` does
+
+        def find_address_afterwards(*arguments: Any, **options: Any) -> Any:
+            make_way()
+            return find_address(*arguments, **options)
+
+        self._hiding.enter_context(mock.patch.object(services, find_address.__name__, find_address_afterwards))
+        self._hiding.enter_context(mock.patch.object(worker, "_global_node", None))
+        worker.global_worker.set_is_connected(False)
+        self._hiding.callback(lambda: worker.global_worker.set_is_connected(worker.global_worker.mode is not None))
+
+    def reveal(self) -> bool:
+        """Returns False if the instance has died meanwhile, or the program has called `ray.shutdown`."""
+        self._hiding.close()
+        return ray.is_initialized() and not {"raylet", "gcs_server"} & {kind for kind, _ in self._node.dead_processes()}
 
     def wait_until_started(self, timeout_s: float | None = None) -> bool:
         """Raises TunerError if the start failed."""

@@ -1,7 +1,7 @@
 """A private Ray with a worker for each device, which a process keeps from one job for the next.
 
 A worker takes seconds to import torch and open its device, and `autotune` runs a job for each key. Between jobs the
-workers hold no buffers and the process is not connected to Ray. After a while without a job, everything is stopped.
+workers hold no buffers and the process seems not to use Ray. After a while without a job, everything is stopped.
 """
 
 import atexit
@@ -9,6 +9,8 @@ import os
 import sys
 import threading
 from pathlib import Path
+
+import ray
 
 from tuner.support.files import fork_safe_lock
 from tuner.workers import cluster
@@ -41,7 +43,7 @@ class PrivateWorkers:
     def take(cls, device_kind: str, gpus: int, threads: int | None) -> "PrivateWorkers":
         """Those that were kept, if they suit the job, and otherwise new ones."""
         with _lock:
-            if _kept and _kept[0]._suits((device_kind, gpus, threads)) and _kept[0].ray.connect():
+            if _kept and _kept[0]._suits((device_kind, gpus, threads)) and _kept[0].ray.reveal():
                 _kept[0]._timer.cancel()
                 return _kept.pop()
             stop_kept()
@@ -51,11 +53,11 @@ class PrivateWorkers:
         return self.purpose == purpose and self._left_in == _surroundings()
 
     def keep(self) -> None:
-        self.ray.disconnect()
         self._left_in = _surroundings()
         self._timer = threading.Timer(IDLE_S, self._expire)
         self._timer.daemon = True
         with _lock:
+            self.ray.hide(stop_kept)
             _kept.append(self)
             self._timer.start()
 
@@ -74,4 +76,10 @@ def stop_kept() -> None:
             kept.ray.stop()
 
 
-os.register_at_fork(after_in_child=_kept.clear)  # they are the parent's to use and to stop
+def is_ray_in_use() -> bool:
+    """Whether the program has a Ray of its own. One that is just being stopped for being idle does not count."""
+    with _lock:
+        return ray.is_initialized()
+
+
+os.register_at_fork(before=stop_kept)  # a child would inherit the connection, without the threads that serve it

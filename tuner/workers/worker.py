@@ -19,25 +19,23 @@ from tuner.workers.actor import DeviceActor, Reply, WorkerInfo
 from tuner.workers.cluster import Slot, reservation
 
 OpenRunner = Callable[[Journal], Any]
-StandingBy = dict[Slot, str]  # the names of actors that no job is using
+StandingBy = dict[Slot, Any]  # the actors that no job is using
 _START_ATTEMPTS = 4
 _CLOSING_S = 5
 _Actor: Any = ray.remote(DeviceActor)
 
 
-def _new_actor(slot: Slot, device_kind: str, name: str | None) -> Any:
-    """An actor with a name outlives the connection to Ray that made it."""
+def _new_actor(slot: Slot, device_kind: str) -> Any:
     on_node = NodeAffinitySchedulingStrategy(slot.node, soft=False)
     is_shared = backend(device_kind).USES_HOST_CORES or slot.held_id is not None
     reserved = {"num_cpus": 0} if is_shared else reservation(device_kind)
-    lasting = {"name": name, "lifetime": "detached"} if name else {}
-    placed = _Actor.options(**reserved, **lasting, scheduling_strategy=on_node, enable_task_events=False)
+    placed = _Actor.options(**reserved, scheduling_strategy=on_node, enable_task_events=False)
     return placed.remote(device_kind, slot.held_id)
 
 
-def start_standing_by(slot: Slot, device_kind: str) -> str:
-    _new_actor(slot, device_kind, name := uuid.uuid4().hex).import_runner.remote()
-    return name
+def start_standing_by(slot: Slot, device_kind: str) -> Any:
+    (actor := _new_actor(slot, device_kind)).import_runner.remote()
+    return actor
 
 
 class Worker:
@@ -57,15 +55,8 @@ class Worker:
         self.last_workload: str | None = None
         self._start()
 
-    def _find_actor(self) -> tuple[Any, str | None]:
-        if name := (self._standing_by or {}).pop(self.slot, None):
-            with suppress(ValueError):  # it has died
-                return ray.get_actor(name), name
-        name = None if self._standing_by is None else uuid.uuid4().hex
-        return _new_actor(self.slot, self._device_kind, name), name
-
     def _start(self) -> None:
-        self._actor, self._name = self._find_actor()
+        self._actor = (self._standing_by or {}).pop(self.slot, None) or _new_actor(self.slot, self._device_kind)
         self._calls = deque([self._actor.open.remote(self._open_runner, self._token)])
         self._knows: set[str] = set()
         self.info: WorkerInfo | None = None
@@ -109,10 +100,10 @@ class Worker:
 
     def stand_by(self) -> None:
         """Waits until the device's memory is free again. A worker that is in the middle of anything is stopped."""
-        if self._standing_by is not None and self._name and self.info and not self._calls:
+        if self._standing_by is not None and self.info and not self._calls:
             with suppress(RayError):
                 if ray.get(self._actor.close.remote(), timeout=_CLOSING_S):
-                    self._standing_by[self.slot] = self._name
+                    self._standing_by[self.slot] = self._actor
                     return
         self.stop("the job has ended")
 
