@@ -66,6 +66,9 @@ class Simulated:
     def gains_from_inductor(self, workload):
         return False
 
+    def inductor_options(self, workload):
+        return {}
+
     def ragged(self, workload):
         return iter(())
 
