@@ -13,10 +13,12 @@ from graph_support import Interpreted, tensors
 from support import plant
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tuner
 from tuner.backends.cpu import hardware
 from tuner.compiler import packaging
+from tuner.compiler.sites import add_call, aten, find_subgraphs
 from tuner.runtime.catalog import choices
 
 pytestmark = pytest.mark.slow
@@ -97,6 +99,18 @@ def test_a_package_has_a_kernel_for_every_size_of_its_range_and_refuses_others(d
     for x in tensors(*((batch, tokens, 32) for batch in range(1, 5) for tokens in range(2, 11))):
         torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
     assert "1 to 4 for dimension 0 of input 0, not 5" in refusal(fast, *tensors((5, 2, 32)))
+
+
+def test_a_size_that_is_read_again_does_not_stop_a_fusion():
+    graph = make_fx(lambda x, w: (x @ w).relu(), tracing_mode="symbolic")(*tensors((4, 8), (8, 16))).graph
+    (x, _), (product,) = (
+        graph.find_nodes(op="placeholder"),
+        graph.find_nodes(op="call_function", target=aten.mm.default),
+    )
+    with graph.inserting_before(graph.output_node()):
+        sizes = [add_call(graph, aten.sym_size.int, tensor, 0) for tensor in (x, product)]  # as an exported graph has
+    graph.output_node().args = ((graph.output_node().args[0], *sizes),)
+    assert find_subgraphs(graph)[0].workload["activation"] == "relu"
 
 
 @torch.no_grad()
