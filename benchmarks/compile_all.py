@@ -41,6 +41,7 @@ FIELDS = {
         ["k=2048"],
         [f"layout={layout}" for layout in ("nt", "nn", "tn", "tt")],
         [*EPILOGUES, "residual=true,activation=relu6", "gated=true,activation=silu", "n2=512,bias=true"],
+        ["norm=none", "norm=rms"],
         [*HALVES, "tf32=true,dtype=float32", "dtype=float32", *QUANTISED],
     ],
     "grouped_matmul": [
@@ -64,6 +65,13 @@ FIELDS = {
         [f"dim={dim}" for dim in (32, 64, 80, 96, 128, 192, 256)],
         ["mask=none", "causal=true", "mask=keys", "mask=full"],
         [*HALVES, "dtype=float32"],
+    ],
+    "decode_attention": [
+        ["batch=1,keys=4096", "batch=16,keys=1024"],
+        ["heads=8", "heads=32,kv_heads=8", "heads=14,kv_heads=2"],
+        [f"dim={dim}" for dim in (64, 80, 128, 256)],
+        ["norm=none", "norm=rms", "rotary=32,interleaved=true"],
+        HALVES,
     ],
     "softmax": [ROWS, [*HALVES, "dtype=float32"]],
     "layer_norm": [ROWS, ["residual=false", "residual=true"], [*HALVES, "dtype=float32"]],

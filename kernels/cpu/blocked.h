@@ -76,7 +76,8 @@ INLINE void aim_at_output(Destination* to, const Matmul* matmul, const Block* bl
 INLINE void prefetch_output(const Matmul* matmul, const Block* block, long row, long height) {
   const Blocking* plan = matmul->plan;
   const Element* output = matmul->epilogue.output + block->batch * plan->rows * plan->columns;
-  const long first = block->columns.first, columns = length_of(block->columns), stride = matmul->epilogue.plan->output_stride;
+  const long first = block->columns.first, columns = length_of(block->columns);
+  const long stride = matmul->epilogue.plan->output_stride;
   if (!PACK_A) prefetch_all(region_of(ELEMENT, output + row * stride + first, height, columns, stride));
   else if (round_up(row, LINE_FLOATS) < row + height)
     prefetch_all(region_of(ELEMENT, output + first * stride + row + height - 1, columns, 1, stride));
@@ -144,6 +145,8 @@ static void multiply_tasks(const void* tasks, Thread thread) {
     }
 }
 
-INLINE long tasks_of(const Blocking* plan) { return plan->batch * plan->row_parts * plan->column_blocks * plan->row_blocks; }
+INLINE long tasks_of(const Blocking* plan) {
+  return plan->batch * plan->row_parts * plan->column_blocks * plan->row_blocks;
+}
 
 INLINE void multiply(Matmul matmul) { run_tasks(multiply_tasks, &matmul, tasks_of(matmul.plan), matmul.plan->threads); }

@@ -21,7 +21,8 @@ typedef struct {
   float* scratch;
 } TokenTensors;
 
-OUTLINED void rotate(const TokenPlan* plan, const TokenTensors* t, long batch, const Element* x, const Element* gain, Element* to) {
+OUTLINED void rotate(const TokenPlan* plan, const TokenTensors* t, long batch, const Element* x, const Element* gain,
+                     Element* to) {
   const long dim = plan->attention.dim, half = plan->rotary / 2;
   const Element *cos = t->cos + batch * plan->cos_stride, *sin = t->sin + batch * plan->sin_stride;
   if (gain) normalise(plan->norm, x, gain, dim, to);
@@ -31,7 +32,8 @@ OUTLINED void rotate(const TokenPlan* plan, const TokenTensors* t, long batch, c
   if (plan->interleaved) {
     for (long d = 0, left; (left = plan->rotary - d) > 0; d += LANES) {
       const Vector own = AT(to, d), partners = PARTNERS(own, 1);
-      store_elements_up_to(to + d, own * AT(cos, d) + choose(lane_numbers() % 2 == 0, -partners, partners) * AT(sin, d), left);
+      store_elements_up_to(to + d, own * AT(cos, d) + choose(lane_numbers() % 2 == 0, -partners, partners) * AT(sin, d),
+                           left);
     }
   } else {
     for (long d = 0, left; (left = half - d) > 0; d += LANES) {
@@ -52,13 +54,16 @@ const char* run(const TokenPlan* plan, const TokenTensors* t) {
   if (t->length) *t->length = position + 1;
   for (long batch = 0; batch < attention->batch; ++batch) {
     for (long head = 0; head < heads; ++head)
-      rotate(plan, t, batch, t->q + offset_of(plan->q, batch, head, 0), t->q_gain, queries + offset_of(attention->q, batch, head, 0));
+      rotate(plan, t, batch, t->q + offset_of(plan->q, batch, head, 0), t->q_gain,
+             queries + offset_of(attention->q, batch, head, 0));
     for (long head = 0; head < attention->kv_heads; ++head) {
-      rotate(plan, t, batch, t->k + offset_of(plan->k, batch, head, 0), t->k_gain, t->keys + offset_of(attention->k, batch, head, position));
-      __builtin_memcpy(t->values + offset_of(attention->v, batch, head, position), t->v + offset_of(plan->v, batch, head, 0),
-                       dim * sizeof(Element));
+      rotate(plan, t, batch, t->k + offset_of(plan->k, batch, head, 0), t->k_gain,
+             t->keys + offset_of(attention->k, batch, head, position));
+      __builtin_memcpy(t->values + offset_of(attention->v, batch, head, position),
+                       t->v + offset_of(plan->v, batch, head, 0), dim * sizeof(Element));
     }
   }
-  attend_to_keys(attention, &(Tensors){queries, t->keys, t->values, t->mask, t->out, t->scratch + plan->queries_floats});
+  attend_to_keys(attention,
+                 &(Tensors){queries, t->keys, t->values, t->mask, t->out, t->scratch + plan->queries_floats});
   return 0;
 }

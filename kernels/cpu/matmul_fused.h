@@ -22,12 +22,14 @@ typedef struct {
 } FusedPlan;
 
 typedef struct {
+  const char* b;
+  const void* scale;
+  const Element* bias;
+} Joined;
+
+typedef struct {
   const Element* gain;
-  struct {
-    const char* b;
-    const void* scale;
-    const Element* bias;
-  } joined[MOST_PARTS - 1];
+  Joined joined[MOST_PARTS - 1];  // the weights after the first
   MatmulTensors first;
 } FusedTensors;
 
@@ -62,7 +64,10 @@ void run(const FusedPlan* plan, const FusedTensors* tensors) {
     MatmulTensors* t = &parts[part];
     *t = tensors->first;
     if (tensors->gain) t->a = (const char*)t->scratch, t->scratch += plan->inputs.normalised_floats;
-    if (part) t->b = tensors->joined[part - 1].b, t->b_scale = tensors->joined[part - 1].scale, t->bias = tensors->joined[part - 1].bias;
+    if (part) {
+      const Joined* own = &tensors->joined[part - 1];
+      t->b = own->b, t->b_scale = own->scale, t->bias = own->bias;
+    }
     t->output += plan->first_columns[part];
     jobs[part] = (MatmulJob){&plan->parts[part], t};
     job.tasks[part] = new_tasks(&jobs[part], plan->tasks[part], plan->threads, queues[part]);

@@ -1,43 +1,10 @@
 // One token's attention: normalises and rotates q and k, appends k and v to the cache, and attends.
 //
 // A team takes up to eight queries that share a key head. The keys are dealt in tiles of 16 to the warps of `splits`
-// teams in turn, so any stretch of visible keys is shared evenly. Each warp streams its tiles through a ring of its own,
+// teams in turn, so any stretch of visible keys is shared evenly. Each warp streams its tiles through its own ring,
 // and reads only the keys that the mask shows. A team merges its warps' results through shared memory. Where there are
 // several splits, `merge_splits` follows.
-#include "streaming.cuh"
-
-constexpr int TILE_KEYS = 16;
-constexpr int CHUNKS = (DIM + 15) / 16;  // of 16 dimensions; the last is padded with zeros
-constexpr int PITCH = 32 * CHUNKS + 16;  // an odd number of vectors, against bank conflicts
-constexpr int VALUES_OFFSET = TILE_KEYS * PITCH, SLOT_BYTES = 2 * VALUES_OFFSET, RING_BYTES = STAGES * SLOT_BYTES;
-constexpr int KEY = QUERIES, VALUE = KEY + 1, FRESH_ROWS = VALUE + 1;  // the rows of this token in shared memory
-constexpr int QUADS = QUERIES * DIM / 4, BLOCK_QUADS = (QUADS + CLUSTER - 1) / CLUSTER;  // four dimensions of one query
-constexpr int FRESH_OFFSET = WARPS * RING_BYTES, INBOX_OFFSET = FRESH_OFFSET + FRESH_ROWS * PITCH;
-constexpr int SUMS_PITCH = 4 * (16 * CHUNKS + 4);  // a query's sums, then its peak and its mass
-constexpr float LOWEST = -3.402823466e38f;         // peaks start finite, so that -inf less a peak is never NaN
-static_assert(DIM % WIDTH == 0 && QUERIES <= 8 && SHARED_BYTES == INBOX_OFFSET + (CLUSTER > 1) * CLUSTER * BLOCK_QUADS * 32);
-
-struct Strides { i64 batch, head, key; };
-
-struct Sizes {
-  Strides q, k, v, keys, values;
-  i64 mask_stride, cos_stride, sin_stride;
-  Divisor splits, teams, kv_heads;  // `teams` share a key head's queries
-  int group, capacity, turning, trigger;  // `turning` pairs of dimensions are rotated
-  float scale, eps;
-};
-
-struct Place {
-  int batch, kv_head, first_query, split;
-
-  INLINE Place(u32 index, const Sizes& sizes) {
-    const auto [unit, own_split] = sizes.splits.divide(index);
-    const auto [pair, team] = sizes.teams.divide(unit);
-    const auto [own_batch, own_head] = sizes.kv_heads.divide(pair);
-    batch = own_batch, kv_head = own_head, first_query = team * QUERIES, split = own_split;
-  }
-  INLINE i64 offset(const Strides& strides) const { return batch * strides.batch + kv_head * strides.head; }
-};
+#include "streaming_token.cuh"
 
 // A quad's weighted sums over some of the keys. Weights are powers of two, relative to the largest score, the peak.
 struct Partial {
@@ -67,76 +34,6 @@ struct Partial {
     const i64 head = (i64(place.batch) * sizes.kv_heads.value + place.kv_head) * sizes.group + place.first_query;
     if (place.first_query + quad / (DIM / 4) < sizes.group)
       Packed<4>::of([&](int d) { return sums.at[d] * factor; }).store(output + head * DIM + 4 * quad);
-  }
-};
-
-// This token's queries, key and value. A warp takes whole rows, and a lane the pairs of dimensions that turn together.
-// The addresses are found before the wait, and all loads are started before any is used.
-struct Token {
-  static constexpr int ROUNDS = (FRESH_ROWS + WARPS - 1) / WARPS, HELD = (8 * CHUNKS + 31) / 32;
-  const Element *rows[ROUNDS], *cos, *sin;
-  int dimensions[HELD][2];
-  Element values[ROUNDS][HELD][2] = {}, gains[ROUNDS][HELD][2] = {}, cosines[HELD][2] = {}, sines[HELD][2] = {};
-
-  static INLINE int row(int round) { return round * WARPS + threadIdx.x / 32; }
-  static INLINE int pair(int i) { return 32 * i + threadIdx.x % 32; }
-
-  INLINE Token(const Element* q, const Element* k, const Element* v, const Element* all_cos, const Element* all_sin,
-               const Place& place, const Sizes& sizes) {
-    cos = pinned(all_cos + place.batch * sizes.cos_stride), sin = pinned(all_sin + place.batch * sizes.sin_stride);
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
-      const int head = place.kv_head * sizes.group + min(place.first_query + row(round), sizes.group - 1);
-      const Element* query = q + place.batch * sizes.q.batch + head * sizes.q.head;
-      rows[round] = pinned(row(round) < KEY ? query : row(round) == KEY ? k + place.offset(sizes.k) : v + place.offset(sizes.v));
-    }
-#pragma unroll
-    for (int i = 0; i < HELD; ++i)
-#pragma unroll
-      for (int side = 0; side < 2; ++side)
-        dimensions[i][side] = INTERLEAVED || pair(i) >= sizes.turning ? 2 * pair(i) + side : pair(i) + side * sizes.turning;
-  }
-
-  INLINE void load(const Element* q_gain, const Element* k_gain, const Sizes& sizes) {
-#pragma unroll
-    for (int i = 0; i < HELD; ++i)
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const u32 d = dimensions[i][side];
-        if (pair(i) < sizes.turning) cosines[i][side] = load_now(cos + d), sines[i][side] = load_now(sin + d);
-#pragma unroll
-        for (int round = 0; round < ROUNDS; ++round) {
-          if (2 * pair(i) >= DIM) continue;
-          values[round][i][side] = load_now(rows[round] + d);
-          if (NORM != NO_NORM) gains[round][i][side] = load_now((row(round) < KEY ? q_gain : k_gain) + d);
-        }
-      }
-  }
-
-  INLINE void stage(const Sizes& sizes) const {
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
-      if (row(round) >= FRESH_ROWS) break;
-      float x[HELD][2], squares = 0;
-#pragma unroll
-      for (int i = 0; i < 2 * HELD; ++i) {
-        const float value = x[i / 2][i % 2] = to_float(values[round][i / 2][i % 2]);
-        squares += value * value;
-      }
-      if (NORM != NO_NORM && row(round) != VALUE) {
-        const float inverse_rms = rsqrtf(warp_sum(squares) * (1.0f / DIM) + sizes.eps);
-#pragma unroll
-        for (int i = 0; i < 2 * HELD; ++i) x[i / 2][i % 2] *= inverse_rms * (to_float(gains[round][i / 2][i % 2]) + (NORM == RMS_1P));
-      }
-#pragma unroll
-      for (int i = 0; i < HELD; ++i)
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          const float turned = x[i][side] * to_float(cosines[i][side]) + (side ? x[i][0] : -x[i][1]) * to_float(sines[i][side]);
-          const Element element = from_float<Element>(row(round) != VALUE && pair(i) < sizes.turning ? turned : x[i][side]);
-          if (pair(i) < 8 * CHUNKS) store_shared(shared_base() + FRESH_OFFSET + row(round) * PITCH + 2 * dimensions[i][side], element);
-        }
-    }
   }
 };
 
@@ -205,7 +102,8 @@ struct Softmax {
       u32 keys[4];
       load_matrices<false>(keys, matrices + 32 * chunk);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) mma<Element>(scores[half], {queries[chunk][0], 0, queries[chunk][1], 0}, keys[2 * half], keys[2 * half + 1]);
+      for (int half = 0; half < 2; ++half)
+        mma<Element>(scores[half], {queries[chunk][0], 0, queries[chunk][1], 0}, keys[2 * half], keys[2 * half + 1]);
     }
 
     float weights[4];
@@ -246,7 +144,8 @@ struct Softmax {
   }
   static INLINE Partial shared(int warp, int quad) {
     const u32 row = shared_base() + warp * RING_BYTES + quad / (DIM / 4) * SUMS_PITCH;
-    return {load_shared<Vector<float, 4>>(row + quad % (DIM / 4) * 16), load_shared<Vector<float, 2>>(row + 64 * CHUNKS)};
+    return {load_shared<Vector<float, 4>>(row + quad % (DIM / 4) * 16),
+            load_shared<Vector<float, 2>>(row + 64 * CHUNKS)};
   }
 };
 
@@ -261,7 +160,9 @@ INLINE void merge_team(Finish finish) {
 #if CLUSTER == 1
   for (int quad = threadIdx.x; quad < QUADS; quad += THREADS) finish(quad, merge_warps(quad));
 #else
-  auto inbox = [](int sender, int i) { return shared_base() + INBOX_OFFSET + (sender * BLOCK_QUADS + i) * u32(sizeof(Partial)); };
+  auto inbox = [](int sender, int i) {
+    return shared_base() + INBOX_OFFSET + (sender * BLOCK_QUADS + i) * u32(sizeof(Partial));
+  };
   cluster_wait();  // every block has started, so its inbox exists
   for (int quad = threadIdx.x; quad < QUADS; quad += THREADS)
     store_peer(quad / BLOCK_QUADS, inbox(cluster_rank(), quad % BLOCK_QUADS), merge_warps(quad));
@@ -278,7 +179,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming
     i64* length, const u8* masks, const Element* cos, const Element* sin, const Element* q_gain, const Element* k_gain,
     Element* output, Partial* partials, u32 settled, const Sizes sizes) {
   const Place place(blockIdx.x / CLUSTER, sizes);
-  const Cache cache = {keys + place.offset(sizes.keys), values + place.offset(sizes.values), sizes.keys.key, sizes.values.key};
+  const Cache cache = {keys + place.offset(sizes.keys), values + place.offset(sizes.values), sizes.keys.key,
+                       sizes.values.key};
   const u8* mask = pinned(masks + place.batch * sizes.mask_stride);
   Token token(q, k, v, cos, sin, place, sizes);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -296,7 +198,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming
   await_with_early_loads(early, sizes.trigger, [&] {
     position = load_global<int>(position_at);
 #pragma unroll 1
-    for (int first = warp_key; fetched < STAGES && first <= position && position < sizes.capacity; first += key_stride) {
+    for (int first = warp_key; fetched < STAGES && first <= position && position < sizes.capacity;
+         first += key_stride) {
       cache.fetch(ring + fetched++ * SLOT_BYTES, first, keys_before(position, first));
       commit_copies();
     }
@@ -371,7 +274,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming
   });
 
   // No block reads the new row from the cache, so it can be written last, where no barrier waits for it.
-  const bool the_cache_has_room_for_the_token = u32(position) < u32(sizes.capacity), is_first = threadIdx.x + blockIdx.x == 0;
+  const bool the_cache_has_room_for_the_token = u32(position) < u32(sizes.capacity);
+  const bool is_first = threadIdx.x + blockIdx.x == 0;
   if (is_first) DEVICE_ASSERT(the_cache_has_room_for_the_token);
   if (the_cache_has_room_for_the_token && place.first_query + place.split + team_rank() == 0 && warp == WARPS - 1)
     with_fresh_pair([&](int d, const Words& key, const Words& value) {
@@ -382,7 +286,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) streaming
 }
 
 // A block merges the splits of one team's queries.
-extern "C" __global__ void __launch_bounds__(THREADS) merge_splits(const Partial* partials, Element* output, const Sizes sizes) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    merge_splits(const Partial* partials, Element* output, const Sizes sizes) {
   const int splits = sizes.splits.value;
   const Place place(blockIdx.x * splits, sizes);
   await_previous_kernel();

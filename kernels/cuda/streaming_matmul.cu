@@ -1,4 +1,4 @@
-// A matmul of up to 16 rows, whose time goes into reading the weights once. See streaming_ring.cuh for how work is divided.
+// A matmul of up to 16 rows, whose time goes into reading the weights once. streaming_ring.cuh divides the work.
 //
 // An RMS norm of x costs no pass of its own: the gain goes onto x, and 1 / rms onto the result. That could leave the
 // range of float16, so there the rms is found first, and x is normalised as in torch.
@@ -19,7 +19,8 @@ INLINE void load_row(u32 (&pairs)[PAIRS], u32 slot, Row row_of) {
 #pragma unroll
   for (int i = 0; i < PAIRS / 4; ++i) {
     Words words;
-    if constexpr (INT4) load_matrices<false>(words.at, slot + X_OFFSET + row_of(lane % 8) * X_PITCH + i * 64 + lane / 8 * 16);
+    if constexpr (INT4)
+      load_matrices<false>(words.at, slot + X_OFFSET + row_of(lane % 8) * X_PITCH + i * 64 + lane / 8 * 16);
     else words = load_shared<Words>(slot + X_OFFSET + row_of(lane / 4) * X_PITCH + lane % 4 * PAIRS * 4 + i * 16);
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs[4 * i + j] = words.at[j];
@@ -40,7 +41,8 @@ struct Inputs {
 #pragma unroll
     for (int i = 0; i < PAIRS; i += 2)
 #pragma unroll
-      for (int r = 0; r < ROW_TILES; ++r) mma<Element>(products[r], {pairs[r][i], 0, pairs[r][i + 1], 0}, pairs[r][i], pairs[r][i + 1]);
+      for (int r = 0; r < ROW_TILES; ++r)
+        mma<Element>(products[r], {pairs[r][i], 0, pairs[r][i + 1], 0}, pairs[r][i], pairs[r][i + 1]);
   }
 
   INLINE void normalise(u32 slot, const float (&inverse_rms)[ROW_TILES]) {
@@ -51,7 +53,8 @@ struct Inputs {
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {
         u32 pair = pairs[r][i];
-        if constexpr (NORM_FIRST) pair = pack<Element>(unpack_low<Element>(pair) * inverse_rms[r], unpack_high<Element>(pair) * inverse_rms[r]);
+        if constexpr (NORM_FIRST)
+          pair = pack<Element>(unpack_low<Element>(pair) * inverse_rms[r], unpack_high<Element>(pair) * inverse_rms[r]);
         pairs[r][i] = fma_words<Element>(pair, gains[i], NORM == RMS_1P ? pair : SIGNS);
       }
   }
@@ -69,8 +72,11 @@ INLINE void multiply_tile(Sums (&sums)[ROW_TILES], const Inputs& x, u32 slot, in
   const u32 address = slot + 2 * tile * OCTET_BYTES + threadIdx.x % 32 * 16;
   const Words upper = load_shared<Words>(address), lower = load_shared<Words>(address + OCTET_BYTES);
 #pragma unroll
-  for (int i = first; i < first + COUNT; i += 2)
-    x.multiply(sums, {Unpacker::pair(upper, i), Unpacker::pair(lower, i), Unpacker::pair(upper, i + 1), Unpacker::pair(lower, i + 1)}, i);
+  for (int i = first; i < first + COUNT; i += 2) {
+    const u32 weights[] = {Unpacker::pair(upper, i), Unpacker::pair(lower, i),
+                           Unpacker::pair(upper, i + 1), Unpacker::pair(lower, i + 1)};
+    x.multiply(sums, weights, i);
+  }
 }
 
 // A group's codes are multiplied as they are, and their sum is then scaled and shifted.
@@ -87,12 +93,15 @@ INLINE void multiply_groups(Sums (&sums)[TILES][ROW_TILES], const Inputs& x, u32
       multiply_tile<COUNT>(products, x, slot, tile, group * COUNT);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u32 pair = load_shared<u32>(slot + SCALES_OFFSET + (group * OCTETS + 2 * tile + half) * 32 + threadIdx.x % 32 / 4 * 4);
-        const float scale = unpack_low<Element>(pair), shift = fmaf(scale, -packed_int4::OFFSET, unpack_high<Element>(pair));
+        const u32 pair =
+            load_shared<u32>(slot + SCALES_OFFSET + (group * OCTETS + 2 * tile + half) * 32 + threadIdx.x % 32 / 4 * 4);
+        const float scale = unpack_low<Element>(pair);
+        const float shift = fmaf(scale, -packed_int4::OFFSET, unpack_high<Element>(pair));
 #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r)
 #pragma unroll
-          for (int i = 2 * half; i < 2 * half + min(ROWS, 2); ++i) sums[tile][r][i] += fmaf(scale, products[r][i], shift * x_sums[r][i]);
+          for (int i = 2 * half; i < 2 * half + min(ROWS, 2); ++i)
+            sums[tile][r][i] += fmaf(scale, products[r][i], shift * x_sums[r][i]);
       }
     }
   }
@@ -106,7 +115,8 @@ INLINE void find_inverse_rms(float (&inverse_rms)[ROW_TILES], const Element* x, 
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       const Element* from = x + min(row, sizes.m - 1) * sizes.x_stride + at;
-      const Packed<WIDTH> values = ALIGNED ? Packed<WIDTH>{load_global<Words>(from)} : Packed<WIDTH>::gather(from, 1, sizes.k - at);
+      const Packed<WIDTH> values =
+          ALIGNED ? Packed<WIDTH>{load_global<Words>(from)} : Packed<WIDTH>::gather(from, 1, sizes.k - at);
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) squares[row] += values[i] * values[i];
     }
@@ -120,7 +130,8 @@ INLINE void find_inverse_rms(float (&inverse_rms)[ROW_TILES], const Element* x, 
   for (int r = 0; r < ROW_TILES; ++r) {
     float sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < WARPS; ++warp) sum += load_shared<float>(area + 4 * (warp * ROWS + (8 * r + threadIdx.x % 32 / 4) % ROWS));
+    for (int warp = 0; warp < WARPS; ++warp)
+      sum += load_shared<float>(area + 4 * (warp * ROWS + (8 * r + threadIdx.x % 32 / 4) % ROWS));
     inverse_rms[r] = rsqrtf(sum * sizes.per_column + sizes.eps);
   }
 }
@@ -136,9 +147,11 @@ INLINE void share_sums(u32 slot, const Sums (&sums)[TILES][ROW_TILES], const Sum
       const int row = 8 * r + 2 * t + i % 2;
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile)
-        if (i % 2 < ROWS && row < ROWS) store_shared(slot + 4 * (((2 * tile + i / 2) * ROWS + row) * 8 + g), sums[tile][r][i]);
+        if (i % 2 < ROWS && row < ROWS)
+          store_shared(slot + 4 * (((2 * tile + i / 2) * ROWS + row) * 8 + g), sums[tile][r][i]);
     }
-    if (NORM_LAST && t == g / 2 && g < ROWS) store_shared(slot + X_OFFSET + 4 * (8 * r + g), g % 2 ? squares[r][1] : squares[r][0]);
+    if (NORM_LAST && t == g / 2 && g < ROWS)
+      store_shared(slot + X_OFFSET + 4 * (8 * r + g), g % 2 ? squares[r][1] : squares[r][0]);
   }
 }
 
@@ -171,7 +184,8 @@ struct Output {
 
   INLINE void finish(u32 stage, Element* output, const Sizes& sizes) const {
     if (column < 0) return;
-    const float inverse_rms = NORM_LAST ? rsqrtf(team_sum(stage + X_OFFSET + 4 * row) * sizes.per_column + sizes.eps) : 1;
+    const float inverse_rms =
+        NORM_LAST ? rsqrtf(team_sum(stage + X_OFFSET + 4 * row) * sizes.per_column + sizes.eps) : 1;
     auto product = [&](int half) {
       const float sum = team_sum(stage + 4 * (((octet + half) * ROWS + row) * 8 + threadIdx.x % 8));
       return sum * inverse_rms * (SCALED ? to_float(scales[half]) : 1);

@@ -19,7 +19,8 @@ INLINE T* pinned(T* pointer) {
 template <class T>
 INLINE T load_now(const T* from) {
   T element;
-  if constexpr (is_same<T, float>) asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(element) : "l"(from) : "memory");
+  if constexpr (is_same<T, float>)
+    asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(element) : "l"(from) : "memory");
   else asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(element.bits) : "l"(from) : "memory");
   return element;
 }

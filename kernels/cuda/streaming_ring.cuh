@@ -1,7 +1,7 @@
 // How streaming_matmul.cu divides its operands, and brings them into shared memory.
 //
 // A team takes the columns in passes of TILES tiles. A tile is two octets of columns: neighbours, or if GATED, the same
-// eight of both matrices. In each step of a pass, every warp of the team takes one piece of k, which is 64 bytes of each
+// eight of both matrices. In each step of a pass, every warp of the team takes one piece of k: 64 bytes of each
 // column. A warp has a ring of STAGES slots to itself, and a slot holds all that a step needs, so no warp waits for
 // another, and x never has to fit in shared memory.
 #pragma once
@@ -63,7 +63,8 @@ INLINE void fetch_vector(u32 to, const void* from, int present) {
     Words words = {};
 #pragma unroll
     for (int byte = 0; byte < 16; byte += sizeof(Unit))
-      if (byte < present) words.at[byte / 4] |= u32(load_global<Unit>(static_cast<const char*>(from) + byte)) << byte % 4 * 8;
+      if (byte < present)
+        words.at[byte / 4] |= u32(load_global<Unit>(static_cast<const char*>(from) + byte)) << byte % 4 * 8;
     store_shared(to, words);
   }
 }
@@ -93,7 +94,8 @@ struct InputFetcher : Cursor {
       const Element* from = row < ROWS ? x + row * sizes.x_stride : gain;
       const int present = row < sizes.m || row == ROWS ? (sizes.k - at) * ELEMENT_BYTES : 0;
       // A few rows stay in L1 from one pass to the next.
-      if (row < X_ROWS) fetch_vector<(ROWS <= 2), u16>(slot + X_OFFSET + row * X_PITCH + vector * 16, from + at, present);
+      if (row < X_ROWS)
+        fetch_vector<(ROWS <= 2), u16>(slot + X_OFFSET + row * X_PITCH + vector * 16, from + at, present);
     }
     advance(sizes.steps);
   }
@@ -151,7 +153,8 @@ struct WeightFetcher : Cursor {
     for (int first = 0; first < 2 * OCTETS * GROUPS; first += 32) {
       const int vector = first + lane, octet = vector / 2 % OCTETS, at = depth() + vector / 2 / OCTETS * GROUP;
       const Scale* scales = octet % 2 ? halves[1].scales : halves[0].scales;
-      const Scale* from = scales + (i64(u32(at) / GROUP) * halves[0].columns + octet_column(octet) + vector % 2 * 4) * 2;
+      const Scale* from =
+          scales + (i64(u32(at) / GROUP) * halves[0].columns + octet_column(octet) + vector % 2 * 4) * 2;
       if (vector < 2 * OCTETS * GROUPS)
         copy_async<16, false>(slot + SCALES_OFFSET + vector * 16, from, at < k && octet_column(octet) < columns_left);
     }

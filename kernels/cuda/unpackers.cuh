@@ -18,7 +18,8 @@ struct int8 {
   static constexpr int BITS = 8;
   static INLINE u32 pair(const Words& words, int i) {
     const u32 codes = spread_bytes(words.at[i / 2], i % 2);
-    return fma_words<Element>(mask_and_set<0x00800080, MAGIC>(codes), ONES | SIGNS, mask_and_set<0x007f007f, MAGIC>(codes));
+    return fma_words<Element>(mask_and_set<0x00800080, MAGIC>(codes), ONES | SIGNS,
+                              mask_and_set<0x007f007f, MAGIC>(codes));
   }
 };
 
@@ -34,5 +35,7 @@ struct float8 {
 struct packed_int4 {
   static constexpr int BITS = 4;
   static constexpr float OFFSET = MAGIC_VALUE + 8;
-  static INLINE u32 pair(const Words& words, int i) { return mask_and_set<0x000f000f, MAGIC>(words.at[i / 4] >> i % 4 * 4); }
+  static INLINE u32 pair(const Words& words, int i) {
+    return mask_and_set<0x000f000f, MAGIC>(words.at[i / 4] >> i % 4 * 4);
+  }
 };

@@ -88,7 +88,8 @@ void load_matrices(u32 (&words)[4], u32 address) {
   const Row* rows = host::exchange(Row{load_shared<Vector<u16, 8>>(address), address});
   const int lane = host::lane(), group = lane / 4, pair = lane % 4 * 2;
   for (int other = lane / 8 * 8; other < lane && !MAY_CONFLICT; ++other)
-    host::require(rows[other].address == address || (rows[other].address ^ address) % 128 != 0, "bank conflict in ldmatrix");
+    host::require(rows[other].address == address || (rows[other].address ^ address) % 128 != 0,
+                  "bank conflict in ldmatrix");
   for (u32& word : words) {
     if (TRANSPOSED) word = rows[pair].values.at[group] | u32(rows[pair + 1].values.at[group]) << 16;
     else word = rows[group].values.at[pair] | u32(rows[group].values.at[pair + 1]) << 16;

@@ -43,6 +43,11 @@ class Division:
         return 64 * 8 // self.bits
 
     @property
+    def groups(self) -> int:
+        """Of int4 weights, in a piece."""
+        return ceil_div(self.piece, self.w["group"]) if self.bits == 4 else 0
+
+    @property
     def steps(self) -> int:
         return ceil_div(self.w["k"], self.piece * self.s.warps * self.s.cluster)
 
@@ -63,8 +68,7 @@ class Division:
     @property
     def stage_bytes(self) -> int:
         x_rows, x_pitch = self.rows + (self.w["norm"] != "none"), 2 * self.piece + VECTOR_BYTES * (self.bits < 16)
-        groups = ceil_div(self.piece, self.w["group"]) if self.bits == 4 else 0
-        return self.s.warps * (self.s.tiles * (1024 + 64 * groups) + x_rows * x_pitch)
+        return self.s.warps * (self.s.tiles * (1024 + 64 * self.groups) + x_rows * x_pitch)
 
     @property
     def stages(self) -> int:
@@ -80,9 +84,10 @@ class Division:
         """An upper estimate of a thread's registers: accumulators, a piece of x, and addresses."""
         row_tiles = ceil_div(self.rows, 8)
         outputs = ceil_div(self.s.tiles * self.rows, 2 * self.s.warps * self.s.cluster)
-        addresses = {16: 44, 8: 52, 4: 64}[self.bits] + 32 * (self.w["k"] * self.bits % 128 > 0)
-        addresses += 8 * (self.w["n2"] > 0)
-        return addresses + self.s.tiles * (4 + 4 * row_tiles) + (row_tiles + 1) * self.piece // 8 + 5 * outputs
+        is_ragged, is_joined = self.w["k"] * self.bits % 128 > 0, self.w["n2"] > 0
+        addresses = {16: 44, 8: 52, 4: 64}[self.bits] + 32 * is_ragged + 8 * is_joined
+        sums = self.s.tiles * (4 + 4 * row_tiles) + max(self.groups - 1, 0) * row_tiles * (4 + 2 * self.s.tiles)
+        return addresses + sums + (row_tiles + 1) * self.piece // 8 + 5 * outputs
 
 
 def _usual_tiles(w: Workload, device: Device) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from search_spaces.common import ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
+from search_spaces.matmul.int4 import gpu_inner_tiles
 from search_spaces.portable import nearest_first
 from search_spaces.triton_kernels import has_asynchronous_mma, next_power_of_two
 from tuner.backends.device import Device
@@ -38,8 +39,8 @@ class TritonMatmul:
 
     @property
     def int4_runs(self) -> int:
-        """How many runs of 32 along k torch packs together. This is the most that divides k, as torchao chooses."""
-        return next(runs for runs in (4, 2, 1) if self.shape.k % (32 * runs) == 0) if self.weights == "int4" else 0
+        """How many runs of 32 along k torch packs together."""
+        return gpu_inner_tiles(self.shape.k) // 2 if self.weights == "int4" else 0
 
     def accumulators(self, s: Any) -> int:
         """The accumulator registers of one thread."""
