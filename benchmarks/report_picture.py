@@ -1,6 +1,6 @@
 """Takes the picture of the report for the README. Needs playwright, and chromium on PATH.
 
-python benchmarks/report_picture.py DATABASE [-o docs/report.png] [--device NAME]
+python benchmarks/report_picture.py DATABASE [-o docs/report.png] [--device NAME] [--operator NAME | --model NAME]
 """
 
 import argparse
@@ -21,6 +21,8 @@ def main() -> None:
     parser.add_argument("database", type=Path)
     parser.add_argument("-o", "--output", type=Path, default=Path(__file__).parents[1] / "docs" / "report.png")
     parser.add_argument("--device", help="as `tuner show` names it; by default the one raced on last")
+    parser.add_argument("--operator", help="show only its workloads")
+    parser.add_argument("--model", help="show the page of this model, down to its layer, in place of the overview")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Database.read(options.database) as database:
         report = Path(folder, "report.html")
@@ -33,7 +35,13 @@ def main() -> None:
             page.goto(report.as_uri())
             if options.device:
                 page.get_by_label("Device").select_option(options.device)
-            bottom = page.locator("section.card", has_text="Roofline").evaluate("c => c.offsetTop + c.offsetHeight")
+            if options.operator:
+                page.get_by_label("Operator").select_option(options.operator)
+            if options.model:
+                page.get_by_role("link", name="Models").click()
+                page.get_by_role("link", name=options.model, exact=True).first.click()
+            last = page.locator("#layer" if options.model else ".pair").first
+            bottom = last.evaluate("card => card.offsetTop + card.offsetHeight")
             clip = {"x": 0, "y": 0, "width": WIDTH, "height": bottom + 15}
             page.screenshot(path=options.output, full_page=True, clip=clip)
 

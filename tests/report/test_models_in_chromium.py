@@ -7,6 +7,7 @@ import pytest
 import torch
 from chromium_support import MARKS, PHONE, address_of, card, expect, figure, go, open_report, outcomes
 from decoder_support import decoder
+from doubling import doubling
 from sample_database import GPU, LARGE, LOST, SMALL, add, sample_model, sample_race
 from support import plant, tuner_command
 
@@ -14,6 +15,7 @@ import tuner
 from tuner.database.rows import Forget, ModelResult, Verdict
 from tuner.database.store import Database
 from tuner.support.units import format_us
+from tuner.workloads import registry
 
 pytestmark = MARKS
 
@@ -80,7 +82,7 @@ def test_outcomes_are_todays(page, sample):
     open_model(page, sample)
     expect(outcomes(page)).to_have_text(["forgotten", "stale", "withdrawn", "hit"])
     expect(figure(page, "Served").locator("strong")).to_have_text("25%")
-    expect(page.locator(".warning")).to_contain_text("3 of its 4 operators has changed since")
+    expect(page.locator(".warning")).to_contain_text("For 3 of its 4 operators, today's records give another")
 
 
 @pytest.mark.parametrize("page", [{}, PHONE], indirect=True)
@@ -139,3 +141,21 @@ def test_one_call_of_generate_is_described_throughout(page, db, monkeypatch):
     count = next(row["count"] for row in stored.operators if row["workload"] == step["workload"])
     assert 0 < step["stake_us"] <= min(10 * count, tuned.tuned_us)
     expect(card(page, "What to tune next")).to_contain_text(f"at most {format_us(step['stake_us'])} in each call")
+
+
+def test_a_job_that_withdraws_a_schedule_takes_its_operator_out_of_service(page, db, ray_session, monkeypatch):
+    workload, schedule = doubling("half"), {"mode": "half"}  # which leaves half of the output unwritten
+    installed = {**registry.operators(), "doubling": workload.operator}
+    monkeypatch.setattr(registry, "operators", lambda: installed)
+    (race,) = plant(db, workload.text, schedule=schedule)
+    add(db, model_of(workload.text, device=race.device))
+    open_model(page, db)
+    expect(figure(page, "Served").locator("strong")).to_have_text("100%")
+    with pytest.raises(tuner.TunerError, match="no schedule worked"):
+        tuner.tune(workload, device="cpu", db=db)
+    open_model(page, db)
+    expect(figure(page, "Served").locator("strong")).to_have_text("0%")
+    expect(outcomes(page)).to_have_text(["withdrawn"])
+    expect(card(page, "Operators")).to_contain_text("a later check found its results wrong")
+    expect(page.locator("#layer")).to_contain_text("Torch runs all of it")
+    expect(page.locator(".warning")).to_contain_text("out of date")

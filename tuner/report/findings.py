@@ -146,9 +146,8 @@ def _graph_remarks(race: Race, device: Device | None) -> list[str]:
     chained = in_graph(race, None, backend(device.kind).FOREIGN_KERNEL_US)
     if not chained.served or (race.served and chained.candidate == race.candidate):
         return []
-    kernel = f"{chained.template} ({schedule_words(chained.schedule)})"
-    why = "which is the fastest there" if race.served else "and torch's kernel would break the chain"
-    return [f"Compiled graphs run {kernel} instead: it takes {format_us(chained.own_us)} in a chain, {why}."]
+    why = "it is the fastest in a chain of our kernels" if race.served else "torch's kernel would break their chain"
+    return [f"Compiled graphs run {chained.template} ({schedule_words(chained.schedule)}) instead, because {why}."]
 
 
 def _without_record(search: Search) -> tuple[str, str]:

@@ -1,10 +1,11 @@
 """The data of the report's page for a model, and the commands that would gain the most for it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
-from tuner.database.rows import LEFT_TO_TORCH, LayerSite, ModelOperator
-from tuner.report.findings import finding_of, limits_of, tune_command
-from tuner.report.serving import SERVED, Service, Serving
+from tuner.database.rows import LEFT_TO_TORCH, LayerSite, ModelOperator, Race
+from tuner.report.findings import limits_of, tune_command
+from tuner.report.serving import PROVISIONAL, SERVED, Service, Serving
 from tuner.support.units import format_us
 from tuner.terminal.names import short_name
 
@@ -19,9 +20,8 @@ class Step(NamedTuple):
     command: str
 
 
-def _more_trials(serving: Serving, workload: str, time_us: float, calls: int, model_us: float) -> Step | None:
-    race = serving.search(workload).race
-    if race is None or race.pinned or (limits := limits_of(race)) is None:
+def _more_trials(serving: Serving, race: Race, time_us: float, calls: int, model_us: float) -> Step | None:
+    if race.pinned or (limits := limits_of(race)) is None:
         return None
     stake_us = min(calls * (time_us - limits.floor_us), model_us)
     reason = (
@@ -29,24 +29,26 @@ def _more_trials(serving: Serving, workload: str, time_us: float, calls: int, mo
         f"{limits.bound} limit. More trials could save at most {format_us(stake_us)} in each call of the model."
     )
     trials = race.trials + max(race.trials, _FEWEST_TRIALS_TO_ADD)
-    return Step(stake_us, workload, reason, f"{tune_command(workload, serving.device)} --trials {trials}")
+    command = tune_command(race.workload, serving.device)
+    return Step(stake_us, race.workload, reason, command and f"{command} --trials {trials}")
 
 
-def _step(serving: Serving, workload: str, service: Service, calls: int, share: float, model_us: float) -> Step | None:
+def _step(serving: Serving, row: ModelOperator, service: Service, model_us: float) -> Step | None:
     """Where there is no time to trust, what is at stake is the workload's share of the model."""
-    search, weight = serving.search(workload), f"does {share:.0%} of the model's FLOPs"
+    if not row["workload"] or service.outcome in _BEYOND_TUNING:
+        return None
+    search, share_us = serving.search(row["workload"]), row["share"] * model_us
+    weight, command = f"does {row['share']:.0%} of the model's FLOPs", partial(tune_command, device=serving.device)
     if service.race and service.is_provisional:
-        doubted = service.race.workload
-        reason = f"Its race was disturbed or cut short, and it {weight}. Tune it again when the machine is quiet."
-        return Step(share * model_us, doubted, reason, tune_command(doubted, serving.device))
-    finding = finding_of(search, serving.device)
+        return Step(share_us, service.race.workload, f"It {weight}. {PROVISIONAL}", command(service.race.workload))
     if search.race is None:
         is_hopeless = search.attempts and all(attempt.status != "ok" for attempt in search.attempts)
         reason = f"It has no record of its own, and {weight}."
-        return None if is_hopeless else Step(share * model_us, workload, reason, finding.command)
-    if finding.outcome in ("stale", "withdrawn"):
-        return Step(min(calls * search.race.baseline_us, model_us), workload, finding.headline, finding.command)
-    return _more_trials(serving, workload, service.times_us()[0], calls, model_us) if service.race else None
+        return None if is_hopeless else Step(share_us, search.workload, reason, command(search.workload))
+    if service.outcome in ("stale", "withdrawn"):
+        stake_us = min(row["count"] * search.race.baseline_us, model_us)
+        return Step(stake_us, search.workload, service.reason or "", command(search.workload))
+    return _more_trials(serving, search.race, service.times_us()[0], row["count"], model_us) if service.race else None
 
 
 def advice(serving: Serving) -> list[Step]:
@@ -54,12 +56,9 @@ def advice(serving: Serving) -> list[Step]:
     pairs = list(zip(serving.model.operators, serving.services, strict=True))
     recorded_us = sum(row["count"] * service.times_us()[0] for row, service in pairs if service.race)
     model_us = serving.model.tuned_us or recorded_us or 1.0
-    steps = (
-        _step(serving, row["workload"], service, row["count"], row["share"], model_us)
-        for row, service in pairs
-        if row["workload"] and service.outcome not in _BEYOND_TUNING
-    )
+    steps = (_step(serving, row, service, model_us) for row, service in pairs)
     worthwhile = sorted(step for step in steps if step and step.command and step.stake_us > 0)
+    # Several sizes may borrow from one provisional record, which keeps its largest stake.
     return sorted({step.workload: step for step in worthwhile}.values(), reverse=True)
 
 

@@ -16,7 +16,7 @@ from tuner.space import Candidate
 from tuner.workloads.workload import parse_workload
 
 SERVED = (Outcome.HIT, Outcome.BORROWED)
-_PROVISIONAL = "Its race was disturbed or cut short: tune it again when the machine is quiet."
+PROVISIONAL = "Its race was disturbed or cut short: tune it again when the machine is quiet."
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Service:
 
     @property
     def is_provisional(self) -> bool:
-        return bool(self.race and self.race.provisional and not self.race.withdrawn)
+        return bool(self.race and self.race.provisional and self.outcome not in ("withdrawn", Outcome.STALE))
 
     def times_us(self) -> tuple[float, float | None]:
         """Of what runs there: alone, and after itself if that was measured. There must be a race."""
@@ -83,17 +83,16 @@ class Serving:
             return stored
         if found.outcome == Outcome.DISABLED:
             return Service(found.outcome, "TUNER_DISABLE switches it off.")
-        if found.race and found.outcome != Outcome.STALE:
-            return self._by_record(row["workload"], found)
-        search = self.search(row["workload"])
+        if found.outcome == Outcome.STALE:
+            return Service(found.outcome, "Its kernel has changed since it was measured, so torch runs it.", found.race)
         if found.race:
-            return Service(found.outcome, "Its kernel has changed since it was measured, so torch runs it.")
+            return self._by_record(row["workload"], found.race, found)
+        search = self.search(row["workload"])
         return Service("forgotten" if search.forget else found.outcome, finding_of(search, self.device).headline)
 
-    def _by_record(self, workload: str, found: Resolution) -> Service:
+    def _by_record(self, workload: str, in_graph: Race, found: Resolution) -> Service:
         """The policy's race has the times that a graph expects, and the stored one those that were measured."""
-        race = found.race and self._records.race(found.race.workload, self.model.device)
-        assert race and found.race
+        race = self._records.race(in_graph.workload, self.model.device) or in_graph
         reasons = [f"The record of {race.workload} decides."] if race.workload != workload else []
         if found.outcome == Outcome.TORCH_WON:
             reasons.append(race_headline(race))
@@ -101,7 +100,7 @@ class Serving:
             reasons.append(f"When it was timed whole, {verdict}.")
         elif found.template and not race.served:
             reasons.append("It did not win alone, but it keeps the chain of our kernels whole.")
-        if race.provisional and not race.withdrawn:
-            reasons.append(_PROVISIONAL)
         outcome = "withdrawn" if race.withdrawn else found.outcome
-        return Service(outcome, " ".join(reasons) or None, race, found.race.candidate if found.template else None)
+        if race.provisional and not race.withdrawn:
+            reasons.append(PROVISIONAL)
+        return Service(outcome, " ".join(reasons) or None, race, in_graph.candidate if found.template else None)

@@ -2,6 +2,7 @@
 "use strict";
 
 const isTimed = (kernel) => kernel.time_us !== undefined;
+const hasUntimed = (kernel) => !isTimed(kernel) || kernel.after.length > 0;
 const totalUs = (kernels, key) => sum(kernels.filter(isTimed).map((kernel) => kernel[key]));
 const glueWords = (kernel) => `Inductor's own code for ${kernel.after.join(", ")}`;
 
@@ -19,11 +20,12 @@ function strip(name, kernels, key, longestUs, kindOf) {
     const hover = `${kernel.number}. ${kernel.name}: ${isTimed(kernel) ? formatTime(us) : "not timed"}`;
     return [
       kernel.after.length > 0 && segment("untimed", 0, glueWords(kernel)),
-      lostUs > 0 && segment("lost", lostUs / longestUs, `${formatTime(lostUs)} lost to the break before ${kernel.number}`),
+      lostUs > 0 && segment("lost", lostUs / longestUs, `${formatTime(lostUs)} lost to the break`),
       isTimed(kernel) ? segment(kindOf(kernel), (us - lostUs) / longestUs, hover, label) : segment("untimed", 0, hover),
     ];
   };
-  const heading = element("p", element("strong", name), ` ${formatTime(totalUs(kernels, key))}`);
+  const omitted = kernels.some(hasUntimed) && element("span.faint", ", and what is not timed");
+  const heading = element("p", element("strong", name), ` ${formatTime(totalUs(kernels, key))}`, omitted);
   return [heading, element("div.strip", kernels.map(segments))];
 }
 
@@ -32,7 +34,7 @@ function stripLegend(kernels) {
     ["ours", "our kernel", true],
     ["theirs", "torch's kernel", true],
     ["lost", "lost where the chain breaks", kernels.some((kernel) => kernel.lost_us > 0)],
-    ["untimed", "not timed", kernels.some((kernel) => !isTimed(kernel) || kernel.after.length)],
+    ["untimed", "not timed", kernels.some(hasUntimed)],
   ];
   return element(
     "div.legend",

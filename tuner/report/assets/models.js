@@ -30,7 +30,7 @@ function modelsPage() {
     { name: "Speed-up", value: modelSpeedup, format: formatRatio },
   ];
   const list = table("models", columns, contents.models.toReversed(), { folds: true });
-  return card("Models", "A row for each time that a model was tuned, newest first. The speed-up is over Inductor.", list);
+  return card("Models", "A row for each tuning of a model, newest first. The speed-up is over Inductor.", list);
 }
 
 function modelTimesCard(model) {
@@ -106,22 +106,24 @@ function operatorsCard(model) {
 
 // What a reader must know before trusting the times.
 function modelWarnings(model) {
-  const provisional = model.operators.filter((row) => row.provisional).length;
-  const changed = model.operators.filter((row) => row.is_served !== row.was_served).length;
-  const warning = (word, text) => element("p.card.warning", badge(word), " ", text);
-  const ofAll = (count) => `${formatCount(count)} of its ${plural(model.operators.length, "operator")}`;
+  const warning = (word, isMarked, sentence, advice) => {
+    const count = model.operators.filter(isMarked).length;
+    const some = `${formatCount(count)} of its ${plural(model.operators.length, "operator")}`;
+    return count > 0 && element("p.card.warning", badge(word), ` For ${some}, ${sentence}. ${advice}`);
+  };
   return [
-    provisional > 0 &&
-      warning(
-        "provisional",
-        `For ${ofAll(provisional)}, the race was disturbed or cut short. Tune the model again when the machine is quiet.`,
-      ),
-    changed > 0 &&
-      model.tuned_us &&
-      warning(
-        "out of date",
-        `What runs ${ofAll(changed)} has changed since these times were measured. Tune the model again for new ones.`,
-      ),
+    warning(
+      "provisional",
+      (row) => row.provisional,
+      "the race was disturbed or cut short",
+      "Tune the model again when the machine is quiet.",
+    ),
+    warning(
+      "out of date",
+      (row) => model.tuned_us && row.is_served !== row.was_served,
+      "today's records give another kernel than was timed here",
+      "Tune the model again for new times.",
+    ),
   ];
 }
 

@@ -23,7 +23,7 @@ function raceTraces({ record, has_chained_trials }, raced, [first, last], x) {
   };
   const ours = {
     mode: "markers",
-    name: "the same schedule in the race",
+    name: "its time in the race",
     marker: { symbol: "circle-open", size: 10, color: colour("ink"), line: { width: 2 } },
     x: [x],
     y: [record.own_us],
