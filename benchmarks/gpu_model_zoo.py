@@ -73,14 +73,16 @@ MODELS = {
 def build(name: str, device_kind: str, dtype: torch.dtype) -> Case:
     """The same weights and inputs in any type, all exact in bfloat16. On a CPU they are cut down, for a rehearsal."""
     torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)  # all the contenders' models would not fit on a card in float32
     with torch.device(device_kind):
         case = MODELS[name].make(device_kind == "cpu")
+    torch.set_default_dtype(torch.float32)
     for weight in case.model.eval().parameters():
-        weight.data = weight.data.bfloat16().to(dtype)
+        weight.data = weight.data.to(dtype)
     for norm in case.model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.to(dtype)
     if "pixel_values" in case.inputs:
-        case.inputs["pixel_values"] = case.inputs["pixel_values"].bfloat16().to(dtype)
+        case.inputs["pixel_values"] = case.inputs["pixel_values"].to(dtype)
     case.rewind()
     return case

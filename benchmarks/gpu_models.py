@@ -7,12 +7,15 @@ the contenders take turns on the idle card. With no GPU, it rehearses on cut-dow
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -33,7 +36,14 @@ Key = tuple[str, str]  # a model and a contender
 _STEPS_CHECKED = 3  # so that a decoding step reads what the ones before it wrote
 _TIMES_EAGERS_ERROR = 2
 _TURN_S, _MOST_CALLS_IN_A_TURN = 0.03, 60  # the calls of a turn must fit in the KV cache
+_LARGE_BYTES = 1 << 30  # of a model's weights
 _started = time.monotonic()
+
+
+def _free_memory() -> None:
+    """Torch keeps what it has freed for this process, and two dozen of them share the card."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class Contender:
@@ -61,6 +71,17 @@ class Contender:
         case.rewind()
         return [self._step(model, case).float().clone() for _ in range(_STEPS_CHECKED)][-1]
 
+    @cached_property
+    def _expected(self) -> torch.Tensor:
+        """The output in float32. Large models take turns, since the card could not hold all their copies at once."""
+        is_large = sum(weight.nbytes for weight in self.case.model.parameters()) > _LARGE_BYTES
+        with device_lock("gpu-models") if is_large else nullcontext():
+            exact = build(self.name, self.kind, torch.float32)
+            expected = self._output(exact.model, exact).cpu()
+            del exact
+            _free_memory()
+        return expected
+
     def workloads(self) -> list[tuple[str, int]]:
         """Those that tune_model would tune."""
         config = compile_settings(None, self._options(True))
@@ -74,14 +95,13 @@ class Contender:
 
     def compile(self, graphs: bool) -> dict[str, Any]:
         """The errors are relative to the norm of a float32 model's output."""
-        start, exact = time.monotonic(), build(self.name, self.kind, torch.float32)
-        expected = self._output(exact.model, exact)
+        expected, start = self._expected, time.monotonic()
         fast = self.compiled[graphs] = torch.compile(
             self.case.model, backend=self.backend, options=self._options(graphs)
         )
         self._output(fast, self.case)
         outputs = self._output(fast, self.case), self._output(self.case.model, self.case)
-        error, eagers = (((output - expected).norm() / expected.norm()).item() for output in outputs)
+        error, eagers = (((output.cpu() - expected).norm() / expected.norm()).item() for output in outputs)
         sites = list(map(str, tuner.explain_compile())) if self.backend == "tuner" else []
         return {"error": error, "eager's error": eagers, "sites": sites, "seconds": time.monotonic() - start}
 
@@ -114,7 +134,10 @@ def _become(*arguments: Any) -> None:
 
 
 def _do(method: str, *arguments: Any) -> Any:
-    return getattr(_contender, method)(*arguments)
+    answer = getattr(_contender, method)(*arguments)
+    if method != "turn_us":
+        _free_memory()
+    return answer
 
 
 def say(text: str) -> None:
@@ -126,7 +149,8 @@ class Contest:
 
     def __init__(self, options: argparse.Namespace) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["__main__", "torch._inductor.compile_fx", "transformers.modeling_utils"])
+        # Importing Inductor or transformers starts the CUDA driver, which a forked process could then not use.
+        context.set_forkserver_preload(["torch._dynamo"])
         self.processes = {
             (name, contender): ProcessPoolExecutor(1, context, _become, (name, contender, options))
             for contender in reversed(options.contenders)
