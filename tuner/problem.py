@@ -112,6 +112,10 @@ class Problem(ABC):
         """What to beat. With none, the default schedule is the baseline. A baseline may have `preparations` too."""
         return {"eager": self.compute}
 
+    def inductors_cpu_baseline(self, workload: Workload) -> Call | None:
+        """The baseline that Inductor itself would call on a CPU, if not `compute`. A site with no kernel runs it."""
+        return None
+
     def gains_from_inductor(self, workload: Workload) -> bool:
         """Whether a compiled `compute` joins the baselines in the final race."""
         return False

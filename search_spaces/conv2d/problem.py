@@ -86,6 +86,9 @@ class Conv2d(Problem):
     def baselines(self, workload: Workload) -> Mapping[str, Call]:
         return {"eager": self.compute, **other_baselines(workload)}
 
+    def inductors_cpu_baseline(self, workload: Workload) -> Call | None:
+        return self.baselines(workload).get("packed oneDNN")
+
     def gains_from_inductor(self, workload: Workload) -> bool:
         return workload["activation"] != "none" or workload["residual"]
 

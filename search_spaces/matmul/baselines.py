@@ -15,6 +15,7 @@ from tuner.definitions import Call, Preparation, preparations_of
 from tuner.workloads.workload import Workload
 
 _INT8_K_MULTIPLE = 16  # with another k, torch's int8 kernel reads beyond a row
+_INT8_ALIGNMENT_BYTES = 32
 
 
 def _onednn(*arguments: Any) -> Sequence[Tensor]:
@@ -53,6 +54,11 @@ def _packed_mkl(workload: Workload) -> Call:
 
 def _int8_weights(*arguments: Any) -> Sequence[Tensor]:
     x: Any = Operands(*arguments)
+    if (
+        any(t is not None and (t.data_ptr() % _INT8_ALIGNMENT_BYTES) for t in (x.a, x.b, x.b2))
+        or not x.a.is_contiguous()
+    ):
+        raise RuntimeError("torch's int8 kernel would crash on these addresses")
     linear = torch.ops.aten._weight_int8pack_mm
     result = finished(linear(x.a, x.b.t(), x.b_scale.to(x.a.dtype)), x.bias, x.residual, x.activation)
     return [result if x.b2 is None else result.mul_(linear(x.a, x.b2.t(), x.b2_scale.to(x.a.dtype)))]

@@ -248,6 +248,10 @@ class Matmul(Problem):
     def baselines(self, workload: Workload) -> Mapping[str, Call]:
         return {"eager": self.compute, **other_baselines(workload)}
 
+    def inductors_cpu_baseline(self, workload: Workload) -> Call | None:
+        known = self.baselines(workload)
+        return known.get("packed oneDNN") or known.get("int8pack")
+
     def gains_from_inductor(self, workload: Workload) -> bool:
         is_fused = workload["residual"] or workload["gated"] or workload["n2"] > 0
         return is_fused or workload["activation"] != "none" or workload["norm"] != "none"

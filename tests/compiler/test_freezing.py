@@ -231,3 +231,25 @@ def test_a_quantised_weight_is_guarded_by_its_identity_alone(db, monkeypatch):
         torch.testing.assert_close(result, layers[0](x))
         layers[0][0].weight, layers[0][0].bias = layers[1][0].weight, layers[1][0].bias
         torch.testing.assert_close(fast(x), layers[1](x))
+
+
+@pytest.mark.parametrize("is_conv", [False, True])
+def test_a_size_with_no_record_runs_onednn_on_packed_weights_that_follow_the_model(db, is_conv):
+    def example(size):
+        (x,) = tensors((size, 8, 6, 6) if is_conv else (size, 32))
+        x = x.contiguous(memory_format=torch.channels_last) if is_conv else x
+        torch._dynamo.mark_dynamic(x, 0)
+        return x
+
+    layers = (nn.Conv2d(8, 8, 3, padding=1) if is_conv else nn.Linear(32, 32) for _ in range(2))
+    model = nn.Sequential(next(layers), nn.ReLU(), next(layers), nn.ReLU()).eval()
+    plant(db, *(request.workload.text for request in tuner.extract(model, example(4), options={"freezing": True})))
+    fast, _ = compiled_with_code(model, example(4), db=db, freezing=True)
+    for _ in range(2):
+        fast(example(4))
+        close(fast(x := example(100)), model(x))
+        with torch.profiler.profile() as profile:
+            fast(x)
+        names = [event.name for event in profile.events() if event.name.startswith("mkldnn::")]
+        assert names == ["mkldnn::_convolution_pointwise" if is_conv else "mkldnn::_linear_pointwise"] * 2
+        model[0].weight.mul_(2)

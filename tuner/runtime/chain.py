@@ -19,12 +19,13 @@ import torch
 from torch import Tensor
 
 from tuner.backends.cache import build, store
+from tuner.definitions import Call
 from tuner.program import executor, first_launch_waits
 from tuner.runtime import kernels
 from tuner.runtime.catalog import lock
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.layouts import Layout
-from tuner.runtime.policy import Outcome
+from tuner.runtime.policy import Outcome, Resolution
 from tuner.runtime.settings import fingerprint, warn_once
 from tuner.runtime.site import Runner, generation, site
 from tuner.runtime.stages import Link, NativeLink, View, last_uses, native, stage_words
@@ -102,19 +103,28 @@ class Chain:
             return kernel, None
         return kernel, native(link, kernel.call, kernel.misalignment, kernel.tally.address)
 
-    def _runner(self, link: Link, index: int, sizes: Sequence[int], kernel: Kernel | None) -> Runner:
-        """Where Inductor would have fused what eager torch does in several passes, it compiles that for the site."""
-        call, found = None, kernel.resolution if kernel and not kernel.call and sizes else None
-        is_worth_it = found and found.outcome != Outcome.DISABLED and races_inductor(found.workload, found.device)
-        if is_worth_it and not kernels.capturing(self._device):
-            from tuner.runtime.fused import fused_call  # importing Inductor is slow, and few processes need it here
+    def _as_inductor_would(self, link: Link, index: int, sizes: Sequence[int], found: Resolution) -> Call | None:
+        """What the graph would have run for the site without us, if that is not eager torch."""
+        operator, on_cpu = link.site.operator, self._device.type == "cpu"
+        if on_cpu and (baseline := operator.problem().inductors_cpu_baseline(found.workload)):
+            return baseline
+        if not races_inductor(found.workload, found.device) or kernels.capturing(self._device):
+            return None
+        from tuner.runtime.fused import fused_call  # importing Inductor is slow, and few processes need it here
 
-            try:
-                with lock:
-                    call = fused_call(link, lambda *sizes: self._links(*sizes)[index], sizes, self._device)
-            except Exception as error:  # eager torch is right too, and needs no compiler
-                cause = f"Inductor could not compile {link.site.operator.name} for the sizes that have no record"
-                warn_once(("fused", link.site.operator), f"{cause}, so they run eager torch: {error}")
+        try:
+            with lock:
+                return fused_call(link, lambda *sizes: self._links(*sizes)[index], sizes, self._device)
+        except Exception as error:  # eager torch is right too, and needs no compiler
+            cause = f"Inductor could not compile {operator.name} for the sizes that have no record"
+            warn_once(("fused", operator), f"{cause}, so they run eager torch: {error}")
+            return None
+
+    def _runner(self, link: Link, index: int, sizes: Sequence[int], kernel: Kernel | None) -> Runner:
+        """A switch or a fault that sends a site to torch must not also make it compile or pack anything."""
+        call = None
+        if sizes and kernel and not kernel.call and kernel.resolution.outcome != Outcome.DISABLED:
+            call = self._as_inductor_would(link, index, sizes, kernel.resolution)
         return link.site.runner(kernel, link.sizes, call or link.site.operator.problem().compute)
 
     def _split(self, sizes: Sequence[int]) -> list[_Stage]:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 from urllib.parse import quote, unquote
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -118,6 +119,7 @@ class Site:
         self._prepared = {(position, layout): index for position, layout, index in description.prepared}
         self.written = [self._indices[at] for at in self.operator.problem().mutated() if at in self._indices]
         self._decided: dict[tuple[Any, ...], Resolution] = {}
+        self._packed: WeakKeyDictionary[Any, dict[Any, Tensor]] = WeakKeyDictionary()  # by a weight's storage
         self._final: Kernel | None = None
 
     def arguments(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Arguments:
@@ -164,6 +166,24 @@ class Site:
             return choices[key]
         return None
 
+    def _run_baseline(self, baseline: Call, plain: list[Any], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Frozen weights are packed for it at the first call, and kept as long as the graph holds its own form."""
+        if self.written:  # such a call cannot be tried twice
+            return baseline(*plain)
+        arguments = plain.copy()
+        try:
+            for each in preparations_of(baseline):
+                held = (
+                    tensors[self.description.prepared[0][2]] if each.position in self._omitted else plain[each.position]
+                )
+                packed = self._packed.setdefault(held.untyped_storage(), {})
+                if (key := (each.position, each.layout, held.storage_offset())) not in packed:
+                    packed[key] = each.pack(*plain)
+                arguments[each.position] = packed[key]
+            return baseline(*arguments)
+        except RuntimeError:  # a library may refuse a type on this processor, or a tensor's strides
+            return self.operator.problem().compute(*plain)
+
     def runner(self, kernel: Kernel | None, sizes: Sequence[int], through_torch: Call) -> Runner:
         """Runs the site by way of Python: with the kernel if it can, or else with torch."""
         described, indices, omitted = self.description.arguments, self._indices, self._omitted
@@ -188,7 +208,7 @@ class Site:
             if kernel:
                 kernel.tally.calls.value += 1
             if not (kernel and call) or any(tensor.data_ptr() & kernel.misalignment for tensor in tensors):
-                return through_torch(*gather(tensors))
+                return self._run_baseline(through_torch, gather(tensors), tensors)
 
             def run_kernel(*plain: Any) -> Sequence[Tensor]:
                 return call(*(tensors[forms[at]] if at in forms else argument for at, argument in enumerate(plain)))
@@ -213,6 +233,7 @@ def new_site(description: Description, policy: Policy, workload: Workload, resol
         if known._policy != made._policy:  # an earlier graph has the same site, and may have chosen from older records
             known._policy, known._decided, known._final = made._policy, {}, None
             generation.value += 1
+        known._packed.clear()  # the weights may have been written since
         known._decided[workload, resolution.device, fingerprint()] = resolution
         return known
 
