@@ -92,7 +92,7 @@ class _Division:
         """An upper estimate of a thread's registers: sums, queries and addresses, or what it holds of the token."""
         rounds, pairs = ceil_div(self.queries + 2, self.s.warps), ceil_div(self.w["dim"], 64)
         token = 2 * rounds + pairs * (6 + rounds * (2 if self.w["norm"] == "none" else 4))
-        return 48 + max(36 * pairs, token)
+        return 48 + max(36 * pairs + 4 * rounds, token)
 
 
 def declines(workload: Workload, device: Device) -> str | None:
