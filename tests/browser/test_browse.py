@@ -72,6 +72,12 @@ def test_filters_compare_exact_numbers_and_doubtful_gains_are_marked(sample):
     assert marks == {LARGE: "provisional", SMALL: "", LOST: ""}
 
 
+def test_counting_a_records_trials_reads_no_other_workloads(sample):
+    statement = "explain query plan select count(*) from record_trials where workload = :a and device = :b"
+    plan = getter(sample)("/tuning.json", params={"sql": statement, "_shape": "array"}).text
+    assert ("SEARCH trials" in plan, "SCAN trials" in plan) == (True, False)
+
+
 def test_a_query_compares_its_parameter_as_a_number(sample):
     arguments = {"sql": "select workload from records where speedup < :most", "most": "1.1", "_shape": "array"}
     assert getter(sample)("/tuning.json", params=arguments).json() == [{"workload": LOST}]

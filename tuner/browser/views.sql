@@ -35,15 +35,18 @@ FROM trials;
 
 -- A record counts each schedule once, and only in the source that its template had at the race. It also leaves out
 -- schedules that were no longer legal, which the file does not say, so the oldest beyond its count are left out here.
+-- SQLite passes a filter on the workload down through windows, but would not through a GROUP BY among them.
 CREATE TEMP VIEW record_trials AS
 WITH earlier AS (
   SELECT trials.*, race.trials AS counted, first_value(trials.source_hash) OVER (
     PARTITION BY trials.workload, trials.device, trials.template ORDER BY trials.created_at DESC) AS raced_source
   FROM trials JOIN newest_races AS race USING (workload, device) WHERE trials.created_at <= race.created_at
-), distinct_trials AS (
-  SELECT *, max(created_at) FROM earlier WHERE source_hash = raced_source GROUP BY workload, device, template, schedule
+), repeated AS (
+  SELECT *, row_number() OVER (PARTITION BY workload, device, template, schedule ORDER BY created_at DESC) AS nth
+  FROM earlier WHERE source_hash = raced_source
 ), ranked AS (
-  SELECT *, row_number() OVER (PARTITION BY workload, device ORDER BY created_at DESC) AS place FROM distinct_trials
+  SELECT *, row_number() OVER (PARTITION BY workload, device ORDER BY created_at DESC) AS place
+  FROM repeated WHERE nth = 1
 )
 SELECT workload, device, template, schedule, status, time_us, disturbed, log,
   CAST(substr(created_at, 1, 19) AS TEXT) AS created_at
