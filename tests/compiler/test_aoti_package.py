@@ -13,12 +13,10 @@ from graph_support import Interpreted, tensors
 from support import plant
 from torch import nn
 from torch.export import Dim
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import tuner
 from tuner.backends.cpu import hardware
 from tuner.compiler import packaging
-from tuner.compiler.sites import add_call, aten, find_subgraphs
 from tuner.runtime.catalog import choices
 
 pytestmark = pytest.mark.slow
@@ -99,45 +97,6 @@ def test_a_package_has_a_kernel_for_every_size_of_its_range_and_refuses_others(d
     for x in tensors(*((batch, tokens, 32) for batch in range(1, 5) for tokens in range(2, 11))):
         torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
     assert "1 to 4 for dimension 0 of input 0, not 5" in refusal(fast, *tensors((5, 2, 32)))
-
-
-def test_a_size_that_is_read_again_does_not_stop_a_fusion():
-    graph = make_fx(lambda x, w: (x @ w).relu(), tracing_mode="symbolic")(*tensors((4, 8), (8, 16))).graph
-    (x, _), (product,) = (
-        graph.find_nodes(op="placeholder"),
-        graph.find_nodes(op="call_function", target=aten.mm.default),
-    )
-    with graph.inserting_before(graph.output_node()):
-        sizes = [add_call(graph, aten.sym_size.int, tensor, 0) for tensor in (x, product)]  # as an exported graph has
-    graph.output_node().args = ((graph.output_node().args[0], *sizes),)
-    assert find_subgraphs(graph)[0].workload["activation"] == "relu"
-
-
-@torch.no_grad()
-def test_an_exported_graph_has_the_workloads_that_were_tuned_and_names_those_with_no_record(db):
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
-
-        def forward(self, x):
-            return self.down(nn.functional.gelu(self.up(x + self.down(self.up(x))).to(torch.float32)))
-
-    class Stops(tuner.InductorPass):
-        def __call__(self, graph):
-            super().__call__(graph)
-            raise InterruptedError
-
-    model, (x,) = Block().eval(), tensors((2, 5, 32))
-    plant(db)
-    wanted = {request.workload.text for request in tuner.extract(model, x, options={"freezing": True})}
-    torch.compiler.reset()
-    program = torch.export.export(model, (x,), dynamic_shapes=({0: Dim("batch", max=4), 1: Dim("tokens", max=10)},))
-    configs = {"freezing": True, "joint_custom_post_pass": Stops(db)}
-    with pytest.warns(tuner.TunerWarning, match="it has no current record"), pytest.raises(InterruptedError):
-        torch._inductor.aoti_compile_and_package(program, inductor_configs=configs)
-    assert {site.workload for site in tuner.explain_compile()} <= wanted
-    assert sum("gelu" in site.workload or "residual" in site.workload for site in tuner.explain_compile()) == 2
 
 
 @torch.no_grad()

@@ -133,6 +133,14 @@ def test_generate_prefills_on_a_growing_cache_and_decodes_on_a_static_one(db, as
     assert not {"generate", "_compiled_call_impl"} & vars(model).keys()
 
 
+def test_the_steps_that_verifying_compares_get_the_same_token_whatever_was_chosen():
+    model = language_model("llama")
+    with running(model.generate, prompt(1, 8), {"max_new_tokens": 20, "do_sample": True}) as example:
+        first, second = (example.prepare(example.model)() for _ in range(2))
+    assert len(first) == 2
+    torch.testing.assert_close(first, second)
+
+
 def uncompiled_recipe(model, inputs, monkeypatch):
     """The recipe for `generate` with nothing compiled, and the types of the caches that its steps get."""
     caches = Counter()

@@ -236,22 +236,11 @@ class _Finder:
         return old.dtype == new.dtype and _same(old.shape, new.shape)
 
 
-def _reuse_sizes(graph: Graph) -> None:
-    """An exported graph reads a size again from later tensors. Such a reader would keep its tensor from being fused."""
-    first: dict[Any, Node] = {}
-    for node in [node for node in graph.nodes if isinstance(value_of(node), SymInt)]:
-        earlier = first.setdefault(value_of(node).node.expr, node)
-        if earlier is not node and node.target is aten.sym_size.int:
-            node.replace_all_uses_with(earlier)
-            graph.erase_node(node)
-
-
 def find_subgraphs(graph: Graph) -> list[Subgraph]:
     """Every subgraph, the largest first: by the inputs that it updates, its arithmetic, and its nodes. Many overlap.
 
     So a residual sum goes to the matmul before it, where it is nearly free, rather than to the norm after it.
     """
-    _reuse_sizes(graph)
     finder = _Finder(graph)
     with without_guards(graph):
         subgraphs = [

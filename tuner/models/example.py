@@ -119,7 +119,7 @@ def running_calls(model: Model, calls: Sequence[Inputs], dynamic: bool, device: 
     model = uncompiled(model)
     on_meta = is_on_meta(model, [(call.args, call.kwargs) for call in calls])
     with ExitStack() as stack:
-        owner = model.__self__ if is_generate(model) else model  # type: ignore[attr-defined]
+        owner = model.__self__ if is_generate(model) else model
         if getattr(owner, COMPILED_CALL, None):  # set by model.compile()
             stack.enter_context(patch.object(owner, COMPILED_CALL, None))
         if is_generate(model) or (isinstance(model, nn.Module) and not model.training):
@@ -129,7 +129,7 @@ def running_calls(model: Model, calls: Sequence[Inputs], dynamic: bool, device: 
             fake = partial(_fake, device_kind=resolve_kind(device))
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             model, calls = copy_around_tensors((model, calls), fake)
-        model = Generation(model.__self__, on_meta) if is_generate(model) else model  # type: ignore[attr-defined]
+        model = Generation(model.__self__, on_meta) if is_generate(model) else model
         example, survey = Example(model, calls, changes), Survey(model)
         with _failures_ignored() if on_meta else nullcontext(), survey.watching():
             example.run_eagerly()

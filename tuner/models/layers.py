@@ -15,7 +15,7 @@ _STANDS_FOR = "stands_for_layers"
 
 def times_repeated(nodes: Iterable[Node]) -> int:
     """For how many layers of the whole model these nodes stand. The first that names its modules decides."""
-    stack = next(filter(None, (node.meta.get("nn_module_stack") for node in nodes)), {})
+    stack: dict[str, Any] = next(filter(None, (node.meta.get("nn_module_stack") for node in nodes)), {})
     return max((getattr(kind, _STANDS_FOR, 1) for _, kind in stack.values()), default=1)
 
 
