@@ -1,5 +1,6 @@
 """What a worker does with a request, run in this process."""
 
+import time
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -58,6 +59,14 @@ def test_the_best_limit_that_was_ever_measured_holds(runner):
     workload, limits = doubling("fast"), {(runner.device.key, "float32"): (1e18, 2e18)}
     buffers = WorkloadBuffers(workload, hardware("cpu").timer(runner.device), 1 << 30, limits)
     assert (buffers.arithmetic, buffers.flops_per_s, buffers.bytes_per_s) == ("float32", 1e18, 2e18)
+
+
+def test_the_estimate_of_a_check_leaves_out_what_only_a_first_call_costs(runner, monkeypatch):
+    compute, clock, calls = Doubling.compute, time.perf_counter, []
+    monkeypatch.setattr(Doubling, "compute", lambda *given: calls.append(1) or compute(*given))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * bool(calls))
+    buffers = WorkloadBuffers(doubling("fast"), hardware("cpu").timer(runner.device), 1 << 30)
+    assert calls and 0 < buffers.reference_times.preparation_s < 1000
 
 
 def test_a_trial_is_timed_with_the_weights_settled_and_nothing_else(runner):

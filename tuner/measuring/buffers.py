@@ -42,6 +42,7 @@ class WorkloadBuffers:
         self.notes = list(self.problem.notes())
         self._generator = torch.Generator(timer.torch_device).manual_seed(0)
         arguments = self.problem.make_arguments(workload, self._generator)
+        start += self._first_call_s(arguments)
         self.check = Check(self.problem, arguments)
         preparation_s = time.perf_counter() - start
 
@@ -61,6 +62,13 @@ class WorkloadBuffers:
     @property
     def held_bytes(self) -> int:
         return (len(self.sets) + _COPIES_IN_A_CHECK) * self._set_bytes + self.sets_for.held_bytes
+
+    def _first_call_s(self, arguments: Arguments) -> float:
+        """cuDNN tunes itself in this call. The race's checks will not pay for that, so no time is to be kept for it."""
+        start = time.perf_counter()
+        self.problem.compute(*copy_arguments(arguments, self.problem.mutated()))
+        self._timer.synchronize()
+        return time.perf_counter() - start
 
     def _count_sets(self, memory_bytes: int) -> int:
         """Enough copies of the arguments that they cannot stay in the last cache."""

@@ -44,7 +44,7 @@ class ReferenceTimes:
 
     baseline_us: float | None
     floor_us: float  # at the device's measured limits
-    preparation_s: float  # of one set of arguments with its reference
+    preparation_s: float  # of one check, once torch's libraries have met the workload
 
 
 @dataclass(frozen=True)
