@@ -12,13 +12,14 @@ import json
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from contest import print_header, print_row
@@ -36,6 +37,7 @@ Key = tuple[str, str]  # a model and a contender
 _STEPS_CHECKED = 3  # so that a decoding step reads what the ones before it wrote
 _TIMES_EAGERS_ERROR = 2
 _TURN_S, _MOST_CALLS_IN_A_TURN = 0.03, 60  # the calls of a turn must fit in the KV cache
+_TRIALS_AGAIN, _TIME_AGAIN = 4, "20s"
 _LARGE_BYTES = 1 << 30  # of a model's weights
 _started = time.monotonic()
 
@@ -89,9 +91,10 @@ class Contender:
             return [(request.workload.text, request.count) for request in requests_of(trace, with_rivals=True)]
 
     def search(self) -> str:
-        """The records exist, so this is only tune_model's search over the graph."""
+        """Only tune_model's search over the graph. A job for each model would race while the others use the card."""
         self.case.rewind()
-        return str(tuner.tune_model(self.case.model, self.case.inputs, options=self._options(True), trials=1))
+        with patch("tuner.models.tuning.tune", return_value=[]):
+            return str(tuner.tune_model(self.case.model, self.case.inputs, options=self._options(True)))
 
     def compile(self, graphs: bool) -> dict[str, Any]:
         """The errors are relative to the norm of a float32 model's output."""
@@ -222,6 +225,18 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def tune(rows: Sequence[tuple[str, int]], options: argparse.Namespace) -> None:
+    """A workload with no record, or whose race was disturbed and not won, would break its chain, so it runs again."""
+    shapes = options.output / "models.txt"
+    shapes.write_text("".join(f"{text} count={count}\n" for text, count in rows))
+    records = tuner.tune(shapes, trials=options.trials, time=options.time, db=options.db, progress=True)
+    decided = {record.workload for record in records if record.template != "torch" or not record.provisional}
+    if undecided := sorted(dict(rows).keys() - decided):
+        say(f"tuning again: {' '.join(undecided)}")
+        with suppress(tuner.TunerError):  # none has a record this time either, which the first job has reported
+            tuner.tune(undecided, trials=_TRIALS_AGAIN, time=_TIME_AGAIN, db=options.db, progress=True)
+
+
 def is_ours(key: Key) -> bool:
     return key[1] == "ours"
 
@@ -236,9 +251,7 @@ def main() -> None:
     compiled = {True: contest.answers(peers), False: contest.answers(plain_peers)}
     say(f"the peers have compiled; tuning {len(dict(rows))} workloads")
     if rows and options.time != "0":
-        shapes = options.output / "models.txt"
-        shapes.write_text("".join(f"{text} count={count}\n" for text, count in rows))
-        tuner.tune(shapes, trials=options.trials, time=options.time, db=options.db, progress=True)
+        tune(rows, options)
     say("tuned")
     for key, text in contest.answers(
         contest.ask(lambda key: is_ours(key) and key[0] in options.search, "search")
