@@ -18,7 +18,7 @@ from tuner.space import Heuristic, Space, Value
 Constraints = Mapping[str, Callable[[Any], object]]
 _FEW_ROWS = 64  # one wgmma covers them
 _FEW_ROW_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-_HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256, 32), (*range(32, 160, 8), *range(160, 257, 16), 320, 384), (1, 2, 4)
+_HEIGHTS, _WIDTHS, _SPLITS = (128, 64, 192, 256), (*range(32, 160, 8), *range(160, 257, 16), 320, 384), (1, 2, 4)
 _SHIFTED_HEIGHTS = (128, 192)
 _CONSUMERS = ("cooperative", "one", "side_by_side", "ping_pong")
 # How far behind the best estimate a tile may be, by the step that divides its width.
@@ -53,7 +53,7 @@ def _many_row_parameters(shape: MatmulShape, device: Device, best: Tiling) -> di
     is_small = best.tile_m + best.tile_n <= 128 and best.split_k == 1  # and so spends much of its time on barriers
     overlaps = best.blocks(shape) > device.cores and best.can_ping_pong(shape)
     return {
-        "tile_m": [*nearest_first(best.tile_m, _HEIGHTS)],
+        "tile_m": [*nearest_first(best.tile_m, _HEIGHTS), 32],  # the estimate was not fitted to 32 rows
         "tile_n": [*nearest_first(best.tile_n, _WIDTHS)],
         "tile_k": [*sorted(depths, reverse=is_small)],
         "consumers": [*sorted(_CONSUMERS, key=lambda name: not (overlaps and name == "ping_pong"))],
