@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tuner.runtime import settings
 from tuner.torch_internals.core import is_fake, without_dispatch_modes
 from tuner.torch_internals.dynamo import on_reset
-from tuner.torch_internals.writes import Witness
+from tuner.torch_internals.writes import Witness, is_lent
 
 _MOST_RELOADS = 2  # each costs a compile, and Dynamo allows a function only eight
 
@@ -61,7 +61,8 @@ def can_freeze(weights: Sequence[Tensor]) -> list[bool]:
     if any(isinstance(weight, nn.Parameter) and lacks for weight, lacks in zip(weights, uncounted, strict=True)):
         cause = "torch does not count the writes to weights that were made under torch.inference_mode()"
         settings.warn_once("inference", f"{cause}, so they are not frozen: load the model outside it")
-    return [not (lacks or _history(weight).is_state) for weight, lacks in zip(weights, uncounted, strict=True)]
+    pairs = zip(weights, uncounted, strict=True)
+    return [not (lacks or _history(weight).is_state or is_lent(weight)) for weight, lacks in pairs]
 
 
 def watch(groups: Collection[Sequence[Tensor]]) -> tuple[Witness, list[Witness]]:

@@ -8,6 +8,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from tuner.torch_internals.core import as_array
+
 Recipe = Callable[[], Tensor]  # computes a constant argument from the model's own parameters
 _shared: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 _recipes: dict[int, dict[int, Recipe]] = {}  # by the address of a prepared tensor, and the position of an argument
@@ -16,7 +18,7 @@ _recipes: dict[int, dict[int, Recipe]] = {}  # by the address of a prepared tens
 def digest(tensor: Tensor) -> Hashable:
     """Identifies a tensor by its values, since a parameter may be overwritten between two compiles without a trace."""
     in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    data = in_memory_order.contiguous().view(-1).view(torch.uint8).cpu().numpy()
+    data = as_array(in_memory_order.contiguous().view(-1).view(torch.uint8).cpu())
     return tensor.dtype, tensor.shape, tensor.stride(), hashlib.sha256(data.data).digest()
 
 

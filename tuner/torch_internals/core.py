@@ -66,6 +66,14 @@ def name_of(target: Any) -> str:
     return getattr(target, "_opname", "")
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not tensor.is_nested
+
+
+as_array = torch._C.TensorBase.numpy  # for reading: unlike `tensor.numpy()`, it never counts as lending a frozen weight
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

@@ -19,7 +19,8 @@ from torch.autograd.graph import increment_version
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tuner.torch_internals.core import intercepted, is_traceable_wrapper_subclass, storage_id, view_of
+from tuner.torch_internals import lending
+from tuner.torch_internals.core import intercepted, is_plain, is_traceable_wrapper_subclass, storage_id, view_of
 
 _WORD = 4  # bytes
 _DATA: Any = vars(TensorBase)["data"]
@@ -56,13 +57,16 @@ def _version_address(tensor: Tensor) -> int:
     return _pointers(tensor._cdata + counter, 1)[0] + version
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+def is_lent(tensor: Tensor) -> bool:
+    """Whether a NumPy array shares its memory, through which it may be written at any time."""
+    if is_traceable_wrapper_subclass(tensor):
+        return any(is_lent(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return is_plain(tensor) and storage_id(tensor.untyped_storage()) in lending.lent.values()
 
 
 def _is_same_view(tensor: Tensor, other: Tensor) -> bool:
     """As when a model is converted to the type that it already has."""
-    return other is tensor or (_is_plain(tensor) and _is_plain(other) and view_of(tensor) == view_of(other))
+    return other is tensor or (is_plain(tensor) and is_plain(other) and view_of(tensor) == view_of(other))
 
 
 class _Data:
@@ -71,7 +75,7 @@ class _Data:
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None or (counter := _counters.get(id(tensor))) is None:
             return _DATA.__get__(tensor, owner)
-        if intercepted() or not _is_plain(tensor):
+        if intercepted() or not is_plain(tensor):
             return tensor.detach()  # which shares the tensor's own version
         _DATA.__set__(alias := counter.detach(), _DATA.__get__(tensor))
         return alias
@@ -98,7 +102,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @cache
 def _intercept() -> None:
-    for method in (_Data.__get__, _Data.__set__, _is_same_view, _is_plain, view_of):
+    for method in (_Data.__get__, _Data.__set__, _is_same_view, is_plain, view_of):
         skip_code(method.__code__)  # Dynamo would compile them where a model that it runs uses `.data`
     Tensor.data = _Data()  # type: ignore[assignment]
     register_optimizer_step_post_hook(_after_step)
@@ -128,7 +132,7 @@ class Witness:
     """The words of memory that change when some tensors do. It keeps neither them nor their values alive.
 
     They are each tensor's versions and its storage's address. On a CPU they include a few of its values, which show
-    most writes that bypass torch.
+    most writes that bypass torch. A tensor also counts as changed while NumPy can write it.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -136,8 +140,10 @@ class Witness:
         self._headers: list[int] = []
         self._samples: list[int] = []
         self._parts: list[tuple[dict[str, Any], str, Tensor]] = []  # of a quantised weight, which may be given others
+        self._storages: set[int] = set()
         for tensor in tensors:
             self._add(tensor)
+        self._storages.difference_update(lending.lent.values())  # it has to hold when it is made
         self._at_headers, self._at_samples = _indices(self._headers), _indices(self._samples)
         self._expected = _take_words(self._at_headers).tobytes(), _take_words(self._at_samples).tobytes()
 
@@ -148,8 +154,10 @@ class Witness:
             for name in tensor.__tensor_flatten__()[0]:
                 self._add(part := getattr(tensor, name))
                 self._parts += [(vars(tensor), name, part)] * (name in vars(tensor))
-        elif _is_plain(alias):
-            memory = storage_id(alias.untyped_storage()) + _layout()[2]
+        elif is_plain(alias):
+            self._storages.add(storage := storage_id(alias.untyped_storage()))
+            lending.follow(storage, counter)
+            memory = storage + _layout()[2]
             self._headers += [memory, memory + _WORD]
             self._samples += _sampled_addresses(alias)
             self._owners.append(StorageWeakRef(alias.untyped_storage()))  # whose address is cleared when it is freed
@@ -159,7 +167,8 @@ class Witness:
         """Whether all are unchanged. Values are read only once their memory is known to be where it was."""
         headers, samples = self._expected
         return (
-            _take_words(self._at_headers).tobytes() == headers
+            self._storages.isdisjoint(lending.lent.values())
+            and _take_words(self._at_headers).tobytes() == headers
             and _take_words(self._at_samples).tobytes() == samples
             and all([attributes.get(name) is part for attributes, name, part in self._parts])  # noqa: C419
         )
