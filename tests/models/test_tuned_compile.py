@@ -199,6 +199,31 @@ def test_threads_do_not_share_the_static_cache(monkeypatch):
         assert all(map(torch.equal, threads.map(run, range(4, 10)), expected))
 
 
+def test_two_compiled_forms_of_one_model_take_turns(monkeypatch):
+    model, inputs = language_model("llama"), prompt(1, 60)
+    (first, _), (second, _) = (uncompiled_recipe(model, prompt(1, 8), monkeypatch) for _ in range(2))
+    expected = model.generate(**inputs, max_new_tokens=12)
+    has_begun, has_ended, later = threading.Event(), threading.Event(), []
+
+    def outlast_the_first(tokens, scores):
+        has_begun.set(), has_ended.wait(10)
+        return scores
+
+    def start_the_second(tokens, scores):
+        if not later:
+            later.append(thread.submit(second, **inputs, max_new_tokens=12, logits_processor=[outlast_the_first]))
+            has_begun.wait(0.5)
+        return scores
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            tokens = first(**inputs, max_new_tokens=12, logits_processor=[start_the_second])
+        finally:
+            has_ended.set()
+    assert torch.equal(tokens, expected) and torch.equal(later[0].result(), expected)
+    assert not {"generate", "_compiled_call_impl"} & vars(model).keys()
+
+
 def test_an_encoder_is_covered_and_compiled_with_its_decoder(db, interpreted, capsys):
     model = language_model("t5")
     tuned = tuner.tune_model(model.generate, prompt(1, 20), {"max_new_tokens": 10}, db=db, verify=False)

@@ -3,6 +3,7 @@
 import inspect
 import threading
 import traceback
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from tuner.torch_internals.dynamo import dynamo_config
 
 _MOST_COMPILES = 256  # of one function, which all of transformers' models share, as do a model's variants
 _MOST_OUTSIDE = 0.05  # of a pipeline's FLOPs
+_locks = weakref.WeakKeyDictionary[nn.Module, Any]()  # held while a module has stand-ins
 
 
 def _is_generating(module: nn.Module) -> bool:
@@ -100,15 +102,21 @@ class StandIn(NamedTuple):
 
 
 def in_parts(run: Callable[..., Any], stand_ins: Sequence[StandIn]) -> Callable[..., Any]:
-    """`run`, with the stand-ins in place during each call. Calls take turns, since they share a cache."""
-    lock = threading.Lock()
+    """`run`, with the stand-ins in place during each call.
+
+    Calls take turns, since they share a cache. So do the compiled forms of one module, which replace the same names.
+    """
+    modules = sorted({each.module for each in stand_ins}, key=id)  # in one order, so that no two calls deadlock
+    locks = [_locks.setdefault(module, threading.Lock()) for module in modules]
 
     def dispatch(stand_in: StandIn, thread: int, /, *args: Any, **kwargs: Any) -> Any:
         return (stand_in.call if threading.get_ident() == thread else stand_in.usual)(*args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
-        with lock, many_compiles(), ExitStack() as stack:
+        with ExitStack() as stack:
+            for context in (*locks, many_compiles()):
+                stack.enter_context(context)
             for each in stand_ins:
                 stack.enter_context(patch.object(each.module, each.name, partial(dispatch, each, thread)))
             return run(*args, **kwargs)
