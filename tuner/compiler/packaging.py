@@ -69,6 +69,7 @@ class Packager:
 
     def __init__(self, policy: Policy, example: Workload, served: Sequence[Resolution], calls: Sequence[Call]) -> None:
         self._policy, self._example, self._served = policy, example, served
+        self._lenders = [found for found in served if found.race and policy.may_lend(found.race)]
         self._forms = list(map(_forms, calls))
         self._known: dict[str, Programs] = {}
 
@@ -77,7 +78,7 @@ class Packager:
             return None, None
         workload = workload.replace(frozen=True) if is_frozen(self._example) else workload
         own = resolve(self._policy, workload, self._served[0].device)
-        calls = (kernels.bind(option, arguments) for option in _options(own, workload, self._served))
+        calls = (kernels.bind(option, arguments) for option in _options(own, workload, self._lenders))
         return own, next((call for call in calls if isinstance(call, Program) and _forms(call) in self._forms), None)
 
     def programs(self, arguments: Arguments) -> Programs:

@@ -191,7 +191,7 @@ class Database:
         """The race behind each record: the standing pin, or else the newest race that was not forgotten."""
         return self._matching(Race, "newest_races", "workload, device", {"workload": workload, "device": device})
 
-    def withdrawals(self, workload: str, device: str) -> list[Race]:
+    def withdrawals(self, workload: str | None = None, device: str | None = None) -> list[Race]:
         """The races whose schedules must not be served, whatever was raced or pinned before or since."""
         return self._matching(Race, "withdrawals", "created_at, id", {"workload": workload, "device": device})
 

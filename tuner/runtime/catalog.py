@@ -115,6 +115,15 @@ class Catalog:
             self._races[workload, device] = without_withdrawn(races[0], withdrawn)
         return self._races[workload, device]
 
+    @cached_property
+    def _withdrawals(self) -> list[Race]:
+        return self.read(lambda database: database.withdrawals())
+
+    def may_lend(self, race: Race) -> bool:
+        """A schedule that failed a check at any size serves only the sizes that it has passed at."""
+        lent = race.device, race.candidate, race.source_hash
+        return all((each.device, each.candidate, each.source_hash) != lent for each in self._withdrawals)
+
     def devices_with(self, operator_name: str) -> list[str]:
         return sorted(self._workloads_by_device(operator_name))
 

@@ -192,10 +192,13 @@ class Policy:
         race = self._catalog.race(text, device.key)
         return race if race and _source_is_current(workload, race) and not self._catalog.disables(text) else None
 
+    def may_lend(self, race: Race) -> bool:
+        return self._catalog.may_lend(race)
+
     def _lent(self, workload: Workload, device: Device, races: Iterable[Race]) -> Resolution | None:
         """The first winner that can run here. A schedule that the search would have left out is the last resort."""
         winners = [race for race in races if self._log_speedup(race) > 0 and race.id not in self.vetoed]
-        for heuristics, race in product((True, False), winners):
+        for heuristics, race in product((True, False), filter(self.may_lend, winners)):
             template = _template_for(workload, device, race, heuristics)
             if template and can_be_built_ahead(template, workload, race, device):
                 return Resolution(workload, device, Outcome.BORROWED, race, template)
