@@ -176,13 +176,14 @@ def test_where_one_site_has_no_kernel_the_others_keep_theirs_and_nothing_is_copi
     assert "copy_" not in operators_run_by(partial(fast, rows_of(16)))
 
 
-def test_at_a_size_with_no_record_a_fused_site_runs_inductors_kernel_which_is_compiled_once(db):
+@pytest.mark.parametrize("first_rows", [8, 300])
+def test_at_a_size_with_no_record_a_fused_site_runs_inductors_kernel_which_is_compiled_once(db, first_rows):
     def function(x, scale):
         return F.rms_norm(F.rms_norm(x, (32,), scale), (32,), scale)
 
     plant(db, "rms_norm:rows=8,cols=32")
     (scale,) = tensors((32,))
-    fast, _ = compiled_with_code(function, rows_of(8), scale, db=db)
+    fast, _ = compiled_with_code(function, rows_of(first_rows), scale, db=db)
     for x in map(rows_of, (300, 2, 77)):
         close(fast(x, scale), function(x, scale))
         assert operators_run_by(partial(fast, x, scale)).isdisjoint({"rms_norm", "mean", "mul", "copy_"})

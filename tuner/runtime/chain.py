@@ -22,7 +22,6 @@ from tuner.backends.cache import build, store
 from tuner.definitions import Call
 from tuner.program import executor, first_launch_waits
 from tuner.runtime import kernels
-from tuner.runtime.catalog import lock
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.layouts import Layout
 from tuner.runtime.policy import Outcome, Resolution
@@ -113,8 +112,7 @@ class Chain:
         from tuner.runtime.fused import fused_call  # importing Inductor is slow, and few processes need it here
 
         try:
-            with lock:
-                return fused_call(link, lambda *sizes: self._links(*sizes)[index], sizes, self._device)
+            return fused_call(link, lambda *sizes: self._links(*sizes)[index], sizes, self._device)
         except Exception as error:  # eager torch is right too, and needs no compiler
             cause = f"Inductor could not compile {operator.name} for the sizes that have no record"
             warn_once(("fused", operator), f"{cause}, so they run eager torch: {error}")

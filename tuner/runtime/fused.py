@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from tuner.definitions import Call
 from tuner.runtime.site import Site
 from tuner.runtime.stages import Link
-from tuner.torch_internals.core import FakeTensorMode, without_autocast
-from tuner.torch_internals.dynamo import sources
+from tuner.torch_internals.core import FakeTensorMode, without_autocast, without_dispatch_modes
+from tuner.torch_internals.dynamo import compile_lock, sources
 from tuner.torch_internals.inductor import compile_graph
 
 LinkAt = Callable[..., Link]  # a site's link, at any values of its chain's dynamic sizes
@@ -69,10 +69,13 @@ _compiled: dict[Site, list[_Compiled | None]] = defaultdict(list)
 
 def fused_call(link: Link, link_at: LinkAt, sizes: Sequence[int], torch_device: torch.device) -> Call | None:
     """The first call that needs it compiles it, for all dynamic sizes and for every layer that shares the site."""
-    known = _compiled[link.site]
-    calls = (each.call_for(link, sizes, torch_device) for each in known if each)
-    if (call := next(filter(None, calls), None)) or len(known) >= _MOST_COMPILES:
-        return call
-    known.append(None)  # a failure counts too
-    known[-1] = made = _Compiled(link_at, sizes, torch_device)
-    return made.call_for(link, sizes, torch_device)
+    # Tracing patches torch for the whole process, so it takes turns with Dynamo's. Torch runs a graph's first call
+    # under a dispatch mode that cannot take traced tensors.
+    with compile_lock, without_dispatch_modes():
+        known = _compiled[link.site]
+        calls = (each.call_for(link, sizes, torch_device) for each in known if each)
+        if (call := next(filter(None, calls), None)) or len(known) >= _MOST_COMPILES:
+            return call
+        known.append(None)  # a failure counts too
+        known[-1] = made = _Compiled(link_at, sizes, torch_device)
+        return made.call_for(link, sizes, torch_device)

@@ -7,7 +7,7 @@ from typing import Any
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import eval_frame, pgo, symbolic_convert
 from torch._dynamo import source as sources
-from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.convert_frame import compile_lock, register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, reset_code
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.guards import GuardBuilder, install_guard
