@@ -44,11 +44,11 @@ def test_every_template_builds_under_the_nvrtc_of_a_cuda_12_torch(monkeypatch):
     if not toolkit.nvrtc_wheel():
         pytest.skip("needs nvidia-cuda-nvrtc-cu12")
     options = ["suite:self-test", "--cuda=12", "--defaults", "--sample=1", "--targets=sm_90", "--json"]
-    options += ["--only", "hopper", "portable", "cuda"]
+    options += ["--only", "hopper", "portable", "cuda", "streaming"]
     done = subprocess.run([sys.executable, ROOT / "benchmarks/compile_all.py", *options], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     rows = json.loads(done.stdout)
-    assert len(rows) == 7 and all(row["compiler"].startswith("NVRTC 12.") and row["binaries"] for row in rows)
+    assert len(rows) == 12 and all(row["compiler"].startswith("NVRTC 12.") and row["binaries"] for row in rows)
 
 
 @pytest.fixture

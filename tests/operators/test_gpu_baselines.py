@@ -8,7 +8,7 @@ from host.harness import make_arguments
 from search_spaces.matmul.gpu_baselines import gpu_baselines
 from tuner.backends.discovery import device_at
 from tuner.checking.check import Check
-from tuner.measuring.inductor import races_inductor
+from tuner.workloads.applicability import races_inductor
 from tuner.workloads.workload import parse_workload
 
 MATMUL, CONV = "matmul:m=48,n=64,k=32,", "conv2d:batch=2,channels=16,height=9,width=9,filters=32,window=3,"

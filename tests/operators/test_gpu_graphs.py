@@ -1,5 +1,7 @@
 """What quantised and expert models become on a GPU: each form is matched, or `coverage` says what would be."""
 
+from operator import attrgetter
+
 import pytest
 import torch
 from fake_cuda import on_fake_cuda
@@ -38,10 +40,11 @@ def test_one_row_is_matched_under_max_autotune_and_after_a_default_quantize():
     x, weight, codes, scale = *tensors((1, 32), (48, 32), dtype=torch.bfloat16), *tensors((48, 32), (48, 1))
     config = torch._inductor.list_mode_options("max-autotune")
     assert on_fake_cuda(names, F.linear, x, weight, config=config) == ["matmul:m=1,n=48,k=32"]
-    with torch._inductor.config.patch(coordinate_descent_tuning=False), pytest.MonkeyPatch.context() as patch:
-        for name in ("coordinate_descent_check_all_directions", "force_fuse_int_mm_with_mul", "fx_graph_cache"):
-            patch.setattr(torch._inductor.config, name, getattr(torch._inductor.config, name))
-        patch.setattr(torch._inductor.config.triton, "unique_kernel_names", True)
+    # quantize_ sets these for good. Only the configuration's own patch puts them back: pytest's would delete them.
+    others = ("coordinate_descent_check_all_directions", "force_fuse_int_mm_with_mul", "fx_graph_cache")
+    before = {name: attrgetter(name)(torch._inductor.config) for name in (*others, "triton.unique_kernel_names")}
+    before["coordinate_descent_tuning"] = False
+    with torch._inductor.config.patch(before), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "set_float32_matmul_precision", lambda precision: None)
         ao.quantize_(nn.Linear(32, 48), ao.Int8WeightOnlyConfig())
         assert torch._inductor.config.coordinate_descent_tuning

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import subprocess
-import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
@@ -17,13 +16,14 @@ _FORK_PATIENCE_S = 5
 @contextmanager
 def swept_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A new folder that a shell removes as soon as this process is done with it, or is killed."""
-    folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
+    folder = parent / f"{prefix}{uuid.uuid4().hex[:12]}"
     # After a kill, our child processes may write a last log line before they notice.
     command = ["sh", "-c", 'trap "" HUP INT TERM; read -r _ || { rm -rf "$0"; sleep 2; }; rm -rf "$0"', folder]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
         try:
-            yield Path(folder)
+            folder.mkdir(mode=0o700)  # only now, so that no signal can find it without its shell
+            yield folder
         finally:
             shell.communicate(b"\n")
 
