@@ -1,1 +1,1 @@
-"""Runs CUDA kernels on a CPU, through their real launch code. See docs/cuda-templates.md."""
+"""Runs CUDA kernels on a CPU, through their real launch code. See docs/cuda-testing.md."""
