@@ -100,6 +100,33 @@ def test_a_package_has_a_kernel_for_every_size_of_its_range_and_refuses_others(d
 
 
 @torch.no_grad()
+def test_an_exported_graph_has_the_workloads_that_were_tuned_and_names_those_with_no_record(db):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
+
+        def forward(self, x):
+            return self.down(nn.functional.gelu(self.up(x + self.down(self.up(x))).to(torch.float32)))
+
+    class Stops(tuner.InductorPass):
+        def __call__(self, graph):
+            super().__call__(graph)
+            raise InterruptedError
+
+    model, (x,) = Block().eval(), tensors((2, 5, 32))
+    plant(db)
+    wanted = {request.workload.text for request in tuner.extract(model, x, options={"freezing": True})}
+    torch.compiler.reset()
+    program = torch.export.export(model, (x,), dynamic_shapes=({0: Dim("batch", max=4), 1: Dim("tokens", max=10)},))
+    configs = {"freezing": True, "joint_custom_post_pass": Stops(db)}
+    with pytest.warns(tuner.TunerWarning, match="it has no current record"), pytest.raises(InterruptedError):
+        torch._inductor.aoti_compile_and_package(program, inductor_configs=configs)
+    assert {site.workload for site in tuner.explain_compile()} <= wanted
+    assert sum("gelu" in site.workload or "residual" in site.workload for site in tuner.explain_compile()) == 2
+
+
+@torch.no_grad()
 def test_a_processor_that_lacks_an_instruction_is_refused_by_name(db, monkeypatch, refusal):
     richer = replace(hardware._cpu(), features=("avx1024",))
     monkeypatch.setattr(hardware, "_cpu", lambda: richer)
