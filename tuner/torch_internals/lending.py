@@ -60,7 +60,7 @@ class _Numpy:
 def _intercept() -> None:
     for function in (_Numpy.__get__, _is_watched, _lend, _take_back, _digest, storage_id, current_tracer):
         skip_code(function.__code__)  # Dynamo would compile them where a model that it runs uses NumPy
-    Tensor.numpy = _Numpy()  # type: ignore[method-assign]
+    Tensor.numpy = _Numpy()  # type: ignore[assignment]
 
 
 def follow(storage: int, owner: object) -> None:
