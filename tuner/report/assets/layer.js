@@ -86,7 +86,7 @@ function layerCard({ layer, layer_count, device }) {
     : "";
   const caption =
     `Each is as wide as the time in its record, measured outside the model. ${chainRule}Inductor's side has each ` +
-    "record's fastest baseline, timed alone: Inductor's kernel, or the library's where that was faster.";
+    "record's fastest baseline, timed alone. The table says which: Inductor's own code is not always raced.";
   const layout = card(
     title,
     caption,
