@@ -97,6 +97,7 @@ def test_a_package_has_a_kernel_for_every_size_of_its_range_and_refuses_others(d
     for x in tensors(*((batch, tokens, 32) for batch in range(1, 5) for tokens in range(2, 11))):
         torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
     assert "1 to 4 for dimension 0 of input 0, not 5" in refusal(fast, *tensors((5, 2, 32)))
+    assert "2 to 10 for dimension 1 of input 0, not 1" in refusal(fast, *tensors((4, 1, 32)))
 
 
 @torch.no_grad()

@@ -138,6 +138,16 @@ def write_packaged(wrapper: Any, call: ChainCall, chosen: Sequence[Programs]) ->
     wrapper.writeline(f"{name}.run({index}, {{{buffers}}}, {gpu});")
 
 
+def _declared_least(symbol: sympy.Symbol) -> int:
+    """Torch traces every size as at least 2. A model that branches on a size of 1 is exported with `min=2`."""
+    for tracked in V.graph.sizevars.shape_env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
+            if isinstance(size, torch.SymInt) and size.node.expr == symbol and hasattr(constraint, "vr"):
+                return int(max(constraint.vr.lower, 0))
+    return 0
+
+
 def write_input_checks(wrapper: Any) -> None:
     """By default AOTInductor checks nothing, and reads any input as if it were laid out like the example."""
     _include_package(wrapper)
@@ -148,7 +158,8 @@ def write_input_checks(wrapper: Any) -> None:
         for axis, size in enumerate(tensor.get_size() if isinstance(tensor, ir.IRNode) else [value]):
             for symbol in getattr(size, "free_symbols", ()):
                 if is_new(wrapper, symbol) and (sizes := range_of(symbol, V.graph.sizevars.shape_env)):
-                    bounds = _listed(size.subs(symbol, end) for end in (sizes[0], sizes[-1]))
+                    ends = max(sizes[0], _declared_least(symbol)), sizes[-1]
+                    bounds = _listed(size.subs(symbol, end) for end in ends)
                     what = f'"dimension {axis} of input {position}", {wrapper.codegen_sizevar(size)}'
                     lines.append(f"tuner::require_range({what}, {bounds});")
         if isinstance(tensor, ir.IRNode):
