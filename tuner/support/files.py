@@ -18,7 +18,7 @@ def swept_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A new folder that a shell removes as soon as this process is done with it, or is killed."""
     folder = parent / f"{prefix}{uuid.uuid4().hex[:12]}"
     # After a kill, our child processes may write a last log line before they notice.
-    command = ["sh", "-c", 'trap "" HUP INT TERM; read -r _ || { rm -rf "$0"; sleep 2; }; rm -rf "$0"', folder]
+    command = ["sh", "-c", 'trap "" HUP INT TERM; read -r _ || { rm -rf "$0"; sleep 2; }; rm -rf "$0"', str(folder)]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
         try:
