@@ -22,7 +22,7 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
 from tuner.errors import TunerError
 from tuner.job.clock import Clock
-from tuner.job.driver import Driver, Plan
+from tuner.job.driver import Driver, Setup
 from tuner.job.finalists import diverse_leaders
 from tuner.job.pin import PinTask
 from tuner.job.pipeline import DevicePipeline
@@ -373,8 +373,8 @@ def test_a_job_does_not_wait_for_ever_for_a_dead_workers_replacement(schedule, m
     monkeypatch.setattr(Driver, "_count_slots", lambda self: None)
     monkeypatch.setattr("tuner.job.driver.ray", Mock(cluster_resources=dict))
     (scheduler, clock), warnings = schedule([1], trials=1), []
-    plan = Plan(Mock(id="run"), "cpu", None, lambda device: scheduler, False, Mock(), warnings.append)
-    driver, info = Driver(plan, Mock(), clock, Mock(pending={})), WorkerInfo(cpu_device(), "toolchain", None, None)
+    setup = Setup(Mock(id="run"), "cpu", None, lambda device: scheduler, False, Mock(), warnings.append)
+    driver, info = Driver(setup, Mock(), clock, Mock(pending={})), WorkerInfo(cpu_device(), "toolchain", None, None)
     worker = Mock(info=info, is_starting=False, set_aside=None, receive=lambda: None)
     driver._welcome(worker, info)
     assert driver._step()

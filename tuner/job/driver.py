@@ -30,7 +30,7 @@ _ACTIVITIES = {"start-up": "starting workers", "build": "building kernels", "tim
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     run: Run
     device_kind: str
     open_runner: OpenRunner
@@ -43,8 +43,8 @@ class Plan:
 
 
 class Driver:
-    def __init__(self, plan: Plan, database: Database, clock: Clock, builders: Builders) -> None:
-        self._plan, self._database, self._clock, self._builders = plan, database, clock, builders
+    def __init__(self, setup: Setup, database: Database, clock: Clock, builders: Builders) -> None:
+        self._setup, self._database, self._clock, self._builders = setup, database, clock, builders
         self._workers: dict[cluster.Slot, Worker] = {}
         self._pipelines: dict[str, DevicePipeline] = {}
         self._pipeline_of: dict[Worker, DevicePipeline] = {}
@@ -59,14 +59,14 @@ class Driver:
     def add_pipeline(self, device: Device, scheduler: Scheduler) -> DevicePipeline:
         cores = int(ray.cluster_resources().get("CPU", 1))
         pipeline = self._pipelines[device.key] = DevicePipeline(
-            device, scheduler, self._builders, self._plan.run.id, cores
+            device, scheduler, self._builders, self._setup.run.id, cores
         )
         pipeline.rows.append(DeviceModel.of(device))
         self.tasks += scheduler.tasks
         return pipeline
 
     def run(self) -> None:
-        self._database.add([self._plan.run])
+        self._database.add([self._setup.run])
         self._clock.book({"start-up": 1})
         try:
             while self._step():
@@ -77,7 +77,7 @@ class Driver:
             for pipeline in self._pipelines.values():
                 pipeline.inductor_builders.stop()
             for worker in self._workers.values():
-                if self._plan.keeps_workers and not self._clock.signal:
+                if self._setup.keeps_workers and not self._clock.signal:
                     worker.stand_by()
                 else:
                     worker.stop("the job has ended")
@@ -90,8 +90,8 @@ class Driver:
         self._commit()
         self._count_slots()
         self._stop_awaiting_replacements()
-        self._plan.watch(self.tasks, self._activity())
-        if not self._plan.is_private:
+        self._setup.watch(self.tasks, self._activity())
+        if not self._setup.is_private:
             self._builders.relieve()
         for pipeline in self._pipelines.values():
             if pipeline.overlaps:
@@ -118,7 +118,7 @@ class Driver:
 
     def _awaits_newcomer(self) -> bool:
         """A worker that has yet to say what it is may hold another device model, which needs records of its own."""
-        if self._plan.is_private or self._clock.signal or self._clock.left_s < 0:
+        if self._setup.is_private or self._clock.signal or self._clock.left_s < 0:
             return False
         return self._has_unknown_worker(_WAIT_FOR_A_NEWCOMER_S)
 
@@ -137,29 +137,29 @@ class Driver:
 
     def _note_setback(self, reason: str) -> None:
         self._setbacks[reason] = None
-        self._plan.warn(f"a device was set aside: {reason}")
+        self._setup.warn(f"a device was set aside: {reason}")
 
     def _is_deserted(self, pipeline: DevicePipeline | None) -> bool:
         if (pipeline and pipeline.queues) or self._has_unknown_worker(_WAIT_FOR_A_START_S):
             self._deserted_at.pop(pipeline, None)
             return False
         waited_s = time.monotonic() - self._deserted_at.setdefault(pipeline, time.monotonic())
-        return self._plan.is_private or waited_s > cluster.patience_s(self._plan.device_kind)
+        return self._setup.is_private or waited_s > cluster.patience_s(self._setup.device_kind)
 
     def _count_slots(self) -> None:
         if time.monotonic() - self._counted_at < _CENSUS_S:
             return
         self._counted_at = time.monotonic()
         cluster.require_own_node()
-        slots = cluster.slots(self._plan.device_kind)
+        slots = cluster.slots(self._setup.device_kind)
         if not (slots or self._demand):
-            self._demand = cluster.demand(self._plan.device_kind)
+            self._demand = cluster.demand(self._setup.device_kind)
         elif slots:
             self._withdraw_demand()
-        plan = self._plan
+        setup = self._setup
         for slot in slots:
             if slot not in self._workers:
-                self._workers[slot] = Worker(slot, plan.device_kind, plan.open_runner, plan.standing_by)
+                self._workers[slot] = Worker(slot, setup.device_kind, setup.open_runner, setup.standing_by)
 
     def _withdraw_demand(self) -> None:
         if self._demand:
@@ -235,14 +235,14 @@ class Driver:
 
     def _welcome(self, worker: Worker, info: WorkerInfo) -> None:
         device, before = info.device, self._pipeline_of.get(worker)
-        pipeline = self._pipelines.get(device.key) or self.add_pipeline(device, self._plan.make_scheduler(device))
+        pipeline = self._pipelines.get(device.key) or self.add_pipeline(device, self._setup.make_scheduler(device))
         if before and before.queues[worker]:
             before.handle_crash(worker, info.predecessor)
         if before and before is not pipeline:  # Ray gave the successor another card of the node
             del before.queues[worker]
         if info.caution and info.caution not in self._cautions:
             self._cautions.add(info.caution)
-            self._plan.warn(info.caution)
+            self._setup.warn(info.caution)
         pipeline.queues.setdefault(worker, deque())
         pipeline.scheduler.toolchain = info.toolchain
         self._pipeline_of[worker] = pipeline
@@ -257,5 +257,5 @@ class Driver:
         failures = {task.workload.text: task.failure for task in self.tasks if task.failure}
         outcome = "interrupted" if self._clock.signal else "failed" if failures else "finished"
         self._database.add(
-            [RunEnding(run=self._plan.run.id, outcome=outcome, seconds=self._clock.seconds, failures=failures)]
+            [RunEnding(run=self._setup.run.id, outcome=outcome, seconds=self._clock.seconds, failures=failures)]
         )

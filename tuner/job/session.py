@@ -18,7 +18,7 @@ from tuner.database.rows import Run
 from tuner.database.store import Database
 from tuner.job import preflight
 from tuner.job.clock import Clock
-from tuner.job.driver import Driver, Plan
+from tuner.job.driver import Driver, Setup
 from tuner.job.progress import Progress
 from tuner.job.scheduler import Scheduler
 from tuner.job.settings import Settings
@@ -214,10 +214,10 @@ class Session(ExitStack):
             return Summary(tasks, signal=clock.signal)
 
         opener = open_runner or self._open_runner(database)
-        plan = Plan(run, self.device_kind, opener, make_scheduler, self._is_private, progress.show, progress.say)
+        setup = Setup(run, self.device_kind, opener, make_scheduler, self._is_private, progress.show, progress.say)
         if self._private:
-            plan = replace(plan, standing_by=self._private.standing_by, keeps_workers=self._keeps_workers)
-        driver = Driver(plan, database, clock, builders)
+            setup = replace(setup, standing_by=self._private.standing_by, keeps_workers=self._keeps_workers)
+        driver = Driver(setup, database, clock, builders)
         for device, scheduler in schedulers.items():
             driver.add_pipeline(device, scheduler)
         driver.run()

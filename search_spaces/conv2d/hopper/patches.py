@@ -15,8 +15,8 @@ from search_spaces.hopper import ALIGNED_ELEMENTS, not_hopper
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.hopper import template as matmul
 from search_spaces.matmul.hopper.launch import Epilogue
-from search_spaces.matmul.hopper.plan import make_plan
 from search_spaces.matmul.hopper.space import hopper_space, too_large
+from search_spaces.matmul.hopper.tiling import make_plan
 from search_spaces.portable import LARGEST_SIZE, Divisor, fields
 from search_spaces.strides import has_dense_rows
 from tuner.backends.device import Device
@@ -98,7 +98,7 @@ def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     w, shape = workload, _shape(workload)
-    c, given, plan = Operands(*arguments), inputs_of(Operands(*arguments)), make_plan(shape, schedule, device)
+    c, given, tiling = Operands(*arguments), inputs_of(Operands(*arguments)), make_plan(shape, schedule, device)
     if not has_dense_rows(c.bias):
         return None
     order = (1, 2, 0) if c.x.stride(1) == 1 else (0, 1, 2)  # k follows the image's memory
@@ -111,6 +111,6 @@ def bind(
     a, b = (torch.empty(rows, shape.k, dtype=c.x.dtype, device="meta") for rows in (shape.m, shape.n))
     copies, blocks = [Scratch(a.nbytes), Scratch(b.nbytes)], sum(job.blocks for job in jobs)
     unfold = modules[1].step("unfold", blocks, _THREADS, [given.x, given.weight, *copies, *jobs], dependent=True)
-    maps = [each.over(copy) for each, copy in zip(matmul.operand_maps(plan, a, b.T), copies, strict=True) if each]
+    maps = [each.over(copy) for each, copy in zip(matmul.operand_maps(tiling, a, b.T), copies, strict=True) if each]
     (output,) = map(Output.like, w.operator.problem().allocate(*arguments))
-    return Program([unfold, matmul.step_of(modules[0], plan, maps, Epilogue(output, given.bias))], [output])
+    return Program([unfold, matmul.step_of(modules[0], tiling, maps, Epilogue(output, given.bias))], [output])

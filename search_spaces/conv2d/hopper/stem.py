@@ -44,7 +44,7 @@ class _Stem(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Tiling:
     w: Workload
     s: Any
 
@@ -108,16 +108,16 @@ class _Plan:
 
 
 def declines(workload: Workload, device: Device) -> str | None:
-    w, plan = workload, _Plan(workload, SimpleNamespace(**_SMALLEST))
+    w, tiling = workload, _Tiling(workload, SimpleNamespace(**_SMALLEST))
     reasons = {
         "it takes no groups and no dilation": w["groups"] > 1 or w["dilation"] != (1, 1),
         f"it takes up to {_MOST_CHANNELS} channels": w["channels"] > _MOST_CHANNELS,
         f"it takes up to {_MOST_FILTERS} filters, in eights": (
             w["filters"] > _MOST_FILTERS or w["filters"] % ALIGNED_ELEMENTS
         ),
-        "the window is too large": plan.chunks > _MOST_CHUNKS,
+        "the window is too large": tiling.chunks > _MOST_CHUNKS,
         "the images are too large": (
-            plan.shared_bytes > device.shared_bytes or max(plan.tiles, w["height"] * plan.pitch) > LARGEST_SIZE
+            tiling.shared_bytes > device.shared_bytes or max(tiling.tiles, w["height"] * tiling.pitch) > LARGEST_SIZE
         ),
     }
     return not_hopper(device) or next((reason for reason, applies in reasons.items() if applies), None)
@@ -126,11 +126,11 @@ def declines(workload: Workload, device: Device) -> str | None:
 def space(workload: Workload, device: Device) -> Space:
     pixels = math.prod(output_size(workload))
 
-    def plan(s: Any) -> _Plan:
-        return _Plan(workload, s)
+    def tiling(s: Any) -> _Tiling:
+        return _Tiling(workload, s)
 
     def busiest_share(s: Any) -> float:
-        return ceil_div(plan(s).tiles, device.cores) * device.cores * s.tile_pixels / (workload["batch"] * pixels)
+        return ceil_div(tiling(s).tiles, device.cores) * device.cores * s.tile_pixels / (workload["batch"] * pixels)
 
     wanted = min(512, workload["batch"] * pixels / device.cores / 4)
     return Space(
@@ -141,26 +141,26 @@ def space(workload: Workload, device: Device) -> Space:
             "stages": (3, 2),
         },
         {
-            "the accumulators fit in registers": lambda s: plan(s).registers * plan(s).threads <= 64 << 10,
-            "the stages fit in shared memory": lambda s: plan(s).shared_bytes <= device.shared_bytes,
+            "the accumulators fit in registers": lambda s: tiling(s).registers * tiling(s).threads <= 64 << 10,
+            "the stages fit in shared memory": lambda s: tiling(s).shared_bytes <= device.shared_bytes,
             "a tile is not larger than an image": Heuristic(lambda s: s.tile_pixels < pixels + 64),
         },
-        {"lines for each pixel": lambda s: plan(s).lines / s.tile_pixels, "idle multiprocessors": busiest_share},
+        {"lines for each pixel": lambda s: tiling(s).lines / s.tile_pixels, "idle multiprocessors": busiest_share},
     )
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    w, plan = workload, _Plan(workload, SimpleNamespace(**schedule))
+    w, tiling = workload, _Tiling(workload, SimpleNamespace(**schedule))
     defines = {
         "CHANNELS": w["channels"],
-        "PIXEL_CHANNELS": plan.pixel_channels,
+        "PIXEL_CHANNELS": tiling.pixel_channels,
         "FILTERS": w["filters"],
         "WINDOW_HEIGHT": w["window"][0],
         "WINDOW_WIDTH": w["window"][1],
         "ACTIVATION": ALL_ACTIVATIONS.index(w["activation"]),
-        "CONSUMERS": plan.s.consumers,
-        "LOADERS": plan.s.loaders,
-        "BUFFERS": plan.buffers,
+        "CONSUMERS": tiling.s.consumers,
+        "LOADERS": tiling.s.loaders,
+        "BUFFERS": tiling.buffers,
     }
     return [hopper_source("cuda/hopper_stem.cu", w["dtype"], defines, [(w["filters"], True)])]
 
@@ -168,7 +168,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    w, plan = workload, _Plan(workload, SimpleNamespace(**schedule))
+    w, tiling = workload, _Tiling(workload, SimpleNamespace(**schedule))
     c, given = Operands(*arguments), inputs_of(Operands(*arguments))
     # Offsets within a channel of an image have 32 bits.
     if not has_dense_rows(c.bias) or w["height"] * c.x.stride(2) + w["width"] * c.x.stride(3) >= 2**32:
@@ -178,11 +178,11 @@ def bind(
     maps = panel_maps(output, w["dtype"], (filters, pixels, w["batch"]), (filters, pixels * filters), filters)
     stem = _Stem(
         *(c.x.stride(), c.weight.stride()),
-        *map(Divisor, (plan.tiles_per_image, output_size(w)[1], plan.pitch)),
-        *(plan.tiles, plan.s.tile_pixels, pixels, plan.s.stages, plan.stage_bytes),
+        *map(Divisor, (tiling.tiles_per_image, output_size(w)[1], tiling.pitch)),
+        *(tiling.tiles, tiling.s.tile_pixels, pixels, tiling.s.stages, tiling.stage_bytes),
         *(w["height"], w["width"], *w["stride"], *w["padding"]),
     )
-    grid = min(plan.tiles, modules[0].resident_blocks(_KERNEL, plan.threads, plan.shared_bytes))
+    grid = min(tiling.tiles, modules[0].resident_blocks(_KERNEL, tiling.threads, tiling.shared_bytes))
     slots = [given.x, given.weight, given.bias, *maps, stem]
-    step = modules[0].step(_KERNEL, grid, plan.threads, slots, shared_bytes=plan.shared_bytes, dependent=True)
+    step = modules[0].step(_KERNEL, grid, tiling.threads, slots, shared_bytes=tiling.shared_bytes, dependent=True)
     return Program([step], [output])

@@ -13,8 +13,8 @@ from search_spaces.conv2d.operands import Operands, pixel_stride
 from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL, not_hopper, tma_strides
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.hopper.launch import Epilogue, matmul_step
-from search_spaces.matmul.hopper.plan import Plan, make_plan
 from search_spaces.matmul.hopper.space import hopper_space, too_large
+from search_spaces.matmul.hopper.tiling import Tiling, make_plan
 from search_spaces.portable import LARGEST_SIZE, Divisor, fields
 from search_spaces.strides import has_dense_rows
 from tuner.backends.cuda.tensor_maps import TensorMap, im2col_map, tiled_map
@@ -98,25 +98,25 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 
 def program(
-    module: Any, kernel: str, w: Workload, plan: Plan, arguments: Arguments, image_map: TensorMap, geometry: Slot
+    module: Any, kernel: str, w: Workload, tiling: Tiling, arguments: Arguments, image_map: TensorMap, geometry: Slot
 ) -> Program | None:
     """`image_map` and `geometry`, the kernel's last argument, say how it gathers the windows."""
     c, given = Operands(*arguments), inputs_of(Operands(*arguments))
-    weight_map = _weight_map(w, c.weight, plan.piece_n // plan.b_multicast_blocks)
+    weight_map = _weight_map(w, c.weight, tiling.piece_n // tiling.b_multicast_blocks)
     residual_stride = 0 if c.residual is None else pixel_stride(c.residual)
     if not (weight_map and has_dense_rows(c.bias)) or residual_stride is None or residual_stride % ALIGNED_ELEMENTS:
         return None
     (output,) = map(Output.like, w.operator.problem().allocate(*arguments))
     maps = image_map.over(given.x), weight_map.over(given.weight)
     epilogue = Epilogue(output, given.bias, given.residual, (residual_stride, 0))
-    return Program([matmul_step(module, kernel, plan, maps, epilogue, geometry)], [output])
+    return Program([matmul_step(module, kernel, tiling, maps, epilogue, geometry)], [output])
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    w, plan = workload, make_plan(shape_of(workload), schedule, device)
-    image_map = _image_map(w, Operands(*arguments).x, schedule["tile_m"] // plan.a_multicast_blocks)
+    w, tiling = workload, make_plan(shape_of(workload), schedule, device)
+    image_map = _image_map(w, Operands(*arguments).x, schedule["tile_m"] // tiling.a_multicast_blocks)
     divisors = map(Divisor, (ceil_div(w["channels"], PANEL), w["window"][1], *output_size(w)))
     window = _Convolution(*divisors, *w["stride"], *w["padding"], *w["dilation"])
-    return program(modules[0], _KERNEL, w, plan, arguments, image_map, window) if image_map else None
+    return program(modules[0], _KERNEL, w, tiling, arguments, image_map, window) if image_map else None

@@ -8,8 +8,8 @@ from search_spaces.conv2d.hopper import template as im2col
 from search_spaces.conv2d.operands import Operands, pixel_stride
 from search_spaces.hopper import ALIGNED_ELEMENTS, PANEL
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.hopper.plan import SHIFT_ROWS, make_plan
 from search_spaces.matmul.hopper.space import hopper_space
+from search_spaces.matmul.hopper.tiling import SHIFT_ROWS, make_plan
 from search_spaces.portable import Divisor
 from tuner.backends.cuda.tensor_maps import tiled_map
 from tuner.backends.device import Device
@@ -43,10 +43,12 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
-    w, plan = workload, make_plan(_shape(workload), schedule, device)
+    w, tiling = workload, make_plan(_shape(workload), schedule, device)
     stride = pixel_stride(Operands(*arguments).x)
     if stride is None or stride % ALIGNED_ELEMENTS:
         return None
-    pixels = tiled_map(w["dtype"], (w["channels"], plan.shape.m, 1), (stride, 0), (PANEL, plan.s.tile_m + SHIFT_ROWS))
+    pixels = tiled_map(
+        w["dtype"], (w["channels"], tiling.shape.m, 1), (stride, 0), (PANEL, tiling.s.tile_m + SHIFT_ROWS)
+    )
     image = (Divisor * 2)(Divisor(w["height"]), Divisor(w["width"]))
-    return im2col.program(modules[0], "hopper_conv3x3", w, plan, arguments, pixels, image)
+    return im2col.program(modules[0], "hopper_conv3x3", w, tiling, arguments, pixels, image)

@@ -12,7 +12,7 @@ from search_spaces.matmul.gpu_shape import MatmulShape
 _START_CYCLES, _SPLIT_CYCLES = 3000, 2600
 
 
-class Tiling(NamedTuple):
+class Tile(NamedTuple):
     tile_m: int
     tile_n: int
     split_k: int

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from search_spaces.hopper import PANEL, tma_strides
-from search_spaces.matmul.hopper.plan import Plan
+from search_spaces.matmul.hopper.tiling import Tiling
 from search_spaces.portable import Bands, Divisor, fields
 from tuner.backends.cuda.tensor_maps import UNUSED_MAP, tiled_map
 from tuner.program import Buffer, Input, Settled, Slot, Step, TensorMap
@@ -44,20 +44,20 @@ def panel_maps(buffer: Buffer, dtype: str, sizes: Sequence[int], strides: Sequen
 
 
 def matmul_step(
-    module: Any, kernel: str, plan: Plan, operands: Sequence[TensorMap], epilogue: Epilogue, *extra: Slot
+    module: Any, kernel: str, tiling: Tiling, operands: Sequence[TensorMap], epilogue: Epilogue, *extra: Slot
 ) -> Step:
     """`operands` are the maps of A and of each weight, and `extra` are the kernel's last arguments."""
-    shape, s = plan.shape, plan.s
+    shape, s = tiling.shape, tiling.s
 
     def maps(buffer: Buffer | None, strides: Sequence[int]) -> list[Slot]:
         if buffer is None or s.split_k > 1 or not shape.aligned_output:
             return [UNUSED_MAP, UNUSED_MAP]
-        return panel_maps(buffer, shape.dtype, (shape.n, shape.m, shape.batch), strides, plan.warp_columns)
+        return panel_maps(buffer, shape.dtype, (shape.n, shape.m, shape.batch), strides, tiling.warp_columns)
 
-    grid = plan.blocks
+    grid = tiling.blocks
     if s.split_k == 1:
-        grid = min(grid, module.resident_blocks(kernel, plan.threads, plan.shared_bytes, plan.cluster))
-    order = Divisor(plan.tile_rows * plan.tile_columns), Bands(plan.tile_rows, plan.tile_columns, s.band)
+        grid = min(grid, module.resident_blocks(kernel, tiling.threads, tiling.shared_bytes, tiling.cluster))
+    order = Divisor(tiling.tile_rows * tiling.tile_columns), Bands(tiling.tile_rows, tiling.tile_columns, s.band)
     output, bias, residual, residual_strides = epilogue
     weights = [each.buffer if s.early_loads and isinstance(each.buffer, Input) else None for each in operands[1:]]
     slots = [
@@ -65,11 +65,11 @@ def matmul_step(
         *maps(output, (shape.n, shape.m * shape.n)),
         *maps(residual, residual_strides),
         *(output, bias, residual, (ctypes.c_int64 * 2)(*residual_strides)),
-        _Sizes(shape.m, shape.n, plan.tiles, plan.k_tiles, s.stages, plan.buffers, plan.early_stages, *order),
+        _Sizes(shape.m, shape.n, tiling.tiles, tiling.k_tiles, s.stages, tiling.buffers, tiling.early_stages, *order),
         Settled(*(weights * 3)[:3]),
         *extra,
     ]
     step: Step = module.step(
-        kernel, grid, plan.threads, slots, shared_bytes=plan.shared_bytes, cluster=plan.cluster, dependent=True
+        kernel, grid, tiling.threads, slots, shared_bytes=tiling.shared_bytes, cluster=tiling.cluster, dependent=True
     )
     return step

@@ -11,8 +11,8 @@ from search_spaces.hopper import ALIGNMENT_BYTES, PANEL, PANEL_BYTES, not_hopper
 from search_spaces.matmul import SCALE_BLOCK
 from search_spaces.matmul.gpu_shape import MatmulShape
 from search_spaces.matmul.hopper.launch import Epilogue, matmul_step, matrix_geometry
-from search_spaces.matmul.hopper.plan import Plan, make_plan
 from search_spaces.matmul.hopper.space import hopper_space, too_large
+from search_spaces.matmul.hopper.tiling import Tiling, make_plan
 from search_spaces.matmul.operands import Operands
 from search_spaces.portable import LARGEST_SIZE, fields
 from search_spaces.strides import has_dense_rows
@@ -40,11 +40,11 @@ def _operand_map(shape: MatmulShape, matrix: Tensor, k_contiguous: bool, rows: i
     return tiled_map(shape.inputs or shape.dtype, sizes, strides, box) if strides else None
 
 
-def operand_maps(plan: Plan, a: Tensor, *weights: Tensor) -> list[TensorMap | None]:
-    shape = plan.shape
+def operand_maps(tiling: Tiling, a: Tensor, *weights: Tensor) -> list[TensorMap | None]:
+    shape = tiling.shape
     return [
-        _operand_map(shape, a, shape.a_k_contiguous, plan.s.tile_m, plan.a_multicast_blocks),
-        *(_operand_map(shape, b.mT, shape.b_k_contiguous, plan.piece_n, plan.b_multicast_blocks) for b in weights),
+        _operand_map(shape, a, shape.a_k_contiguous, tiling.s.tile_m, tiling.a_multicast_blocks),
+        *(_operand_map(shape, b.mT, shape.b_k_contiguous, tiling.piece_n, tiling.b_multicast_blocks) for b in weights),
     ]
 
 
@@ -64,7 +64,7 @@ def _scale_layout(x: Operands, k: int) -> _ScaleLayout | None:
 
 def step_of(
     module: Any,
-    plan: Plan,
+    tiling: Tiling,
     maps: Sequence[TensorMap],
     epilogue: Epilogue,
     given: Operands | None = None,
@@ -74,8 +74,10 @@ def step_of(
     b2, b3, *_ = *maps[2:], UNUSED_MAP, UNUSED_MAP
     biases = (given.bias2, given.bias3) if given else (None, None)
     scales = (given.a_scale, given.b_scale, given.b2_scale) if given else (None, None, None)
-    joins = (ctypes.c_int * 2)(*(*plan.shape.joins, _NO_JOIN, 0)[:2])
-    return matmul_step(module, _KERNEL, plan, maps, epilogue, b2, b3, *biases, joins, *scales, layout or _ScaleLayout())
+    joins = (ctypes.c_int * 2)(*(*tiling.shape.joins, _NO_JOIN, 0)[:2])
+    return matmul_step(
+        module, _KERNEL, tiling, maps, epilogue, b2, b3, *biases, joins, *scales, layout or _ScaleLayout()
+    )
 
 
 def declines(workload: Workload, device: Device) -> str | None:
@@ -108,8 +110,8 @@ def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Program | None:
     x, given = Operands(*arguments), inputs_of(Operands(*arguments))
-    plan = make_plan(MatmulShape.of(workload), schedule, device)
-    maps = operand_maps(plan, x.a, x.b, *(b for b in (x.b2, x.b3) if b is not None))
+    tiling = make_plan(MatmulShape.of(workload), schedule, device)
+    maps = operand_maps(tiling, x.a, x.b, *(b for b in (x.b2, x.b3) if b is not None))
     residual_strides = [0, 0] if x.residual is None else matrix_geometry(x.residual)[1]
     layout = _scale_layout(x, workload["k"])
     if not (all(maps) and residual_strides and layout and all(map(has_dense_rows, (x.bias, x.bias2, x.bias3)))):
@@ -119,4 +121,4 @@ def bind(
         each.over(buffer) for each, buffer in zip(maps, (given.a, given.b, given.b2, given.b3), strict=False) if each
     ]
     epilogue = Epilogue(output, given.bias, given.residual, residual_strides)
-    return Program([step_of(modules[0], plan, slots, epilogue, given, layout)], [output])
+    return Program([step_of(modules[0], tiling, slots, epilogue, given, layout)], [output])

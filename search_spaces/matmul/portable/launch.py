@@ -10,7 +10,7 @@ from typing import Any
 
 from search_spaces.common import KERNELS, ceil_div
 from search_spaces.matmul.gpu_shape import MatmulShape
-from search_spaces.matmul.portable.space import Plan
+from search_spaces.matmul.portable.space import Tiling
 from search_spaces.portable import LARGEST_SIZE, Bands, Divisor, fields
 from tuner.backends.device import Device
 from tuner.program import Buffer, Input, Output, Program, Scratch, Step
@@ -70,7 +70,7 @@ def matmul_sources(shape: MatmulShape, schedule: Schedule, device: Device) -> li
     repacking = {"ELEMENT": shape.dtype, "BLOCK_THREADS": _HELPER_THREADS, "CHUNKS_PER_THREAD": _CHUNKS_PER_THREAD}
     return [
         Source.from_file(
-            KERNELS / "cuda/portable_gemm.cu", device.target, Plan(shape, SimpleNamespace(**schedule)).defines
+            KERNELS / "cuda/portable_gemm.cu", device.target, Tiling(shape, SimpleNamespace(**schedule)).defines
         ),
         Source.from_file(KERNELS / "cuda/repack.cu", device.target, repacking),
     ]
@@ -92,7 +92,7 @@ def _matmul_steps(
     sizes = _Sizes(*batch_strides, Bands(down, across, s.band), *counts, *row_strides, shape.m, shape.n, shape.k)
     quads = shape.batch * shape.m * ceil_div(shape.n, 4)
     product = output if s.split_k == 1 else Scratch(s.split_k * quads * 4 * _PARTIAL_BYTES)
-    blocks, shared_bytes = down * across * shape.batch * s.split_k, Plan(shape, s).shared_bytes
+    blocks, shared_bytes = down * across * shape.batch * s.split_k, Tiling(shape, s).shared_bytes
     slots = [*inputs, product, sizes, window]
     steps = [module.step("gemm", blocks, 32 * s.warps, slots, shared_bytes=shared_bytes, dependent=True)]
     if s.split_k > 1:

@@ -44,7 +44,7 @@ def too_large(shape: MatmulShape) -> bool:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Tiling:
     """What follows from a schedule, whose parameters are the attributes of `s`."""
 
     shape: MatmulShape
@@ -144,8 +144,8 @@ def _parameters(shape: MatmulShape, device: Device) -> dict[str, Any]:
 def portable_space(shape: MatmulShape, device: Device) -> Space:
     mma_k = _MMA_K_BYTES // shape.element_bytes
 
-    def plan(s: Any) -> Plan:
-        return Plan(shape, s)
+    def tiling(s: Any) -> Tiling:
+        return Tiling(shape, s)
 
     return Space(
         _parameters(shape, device),
@@ -157,21 +157,24 @@ def portable_space(shape: MatmulShape, device: Device) -> Space:
                 (shape.a_k_contiguous or s.tile_m.bit_count() == 1)
                 and (shape.b_k_contiguous or s.tile_n.bit_count() == 1)
             ),
-            "a warp takes two mmas or more along k from a tile": lambda s: plan(s).mmas_along_k >= 2,
-            "k fills over half of a tile": lambda s: s.tile_k < 2 * shape.k or plan(s).mmas_along_k == 2,
+            "a warp takes two mmas or more along k from a tile": lambda s: tiling(s).mmas_along_k >= 2,
+            "k fills over half of a tile": lambda s: s.tile_k < 2 * shape.k or tiling(s).mmas_along_k == 2,
             "only small tiles are deep": lambda s: s.tile_m * s.tile_n * s.tile_k <= 128 * 256 * 4 * mma_k,
-            "the accumulators and fragments fit in registers": lambda s: plan(s).registers <= 256,
-            "a thread has few accumulators or few copies": lambda s: plan(s).accumulators < 64 or plan(s).copies <= 16,
+            "the accumulators and fragments fit in registers": lambda s: tiling(s).registers <= 256,
+            "a thread has few accumulators or few copies": lambda s: (
+                tiling(s).accumulators < 64 or tiling(s).copies <= 16
+            ),
             "a thread has few accumulators or few TF32 fragments to round": lambda s: (
-                shape.element_bytes < 4 or plan(s).accumulators < 32 or plan(s).mmas_along_k <= 4
+                shape.element_bytes < 4 or tiling(s).accumulators < 32 or tiling(s).mmas_along_k <= 4
             ),
-            "the stages fit in shared memory": lambda s: plan(s).shared_bytes <= device.shared_bytes,
+            "the stages fit in shared memory": lambda s: tiling(s).shared_bytes <= device.shared_bytes,
             "k is split only to fill the device, and into two tiles or more each": lambda s: (
-                s.split_k == 1 or (plan(s).tiles * s.split_k <= 4 * device.cores and plan(s).k_tiles >= 2 * s.split_k)
+                s.split_k == 1
+                or (tiling(s).tiles * s.split_k <= 4 * device.cores and tiling(s).k_tiles >= 2 * s.split_k)
             ),
-            "every stage is used": lambda s: s.stages <= ceil_div(plan(s).k_tiles, s.split_k) + 1,
+            "every stage is used": lambda s: s.stages <= ceil_div(tiling(s).k_tiles, s.split_k) + 1,
             "an unusual band needs several waves and rows of tiles": lambda s: (
-                s.band == _USUAL_BAND or (plan(s).tiles > device.cores and shape.m > s.tile_m)
+                s.band == _USUAL_BAND or (tiling(s).tiles > device.cores and shape.m > s.tile_m)
             ),
         },
         shape.costs(device),

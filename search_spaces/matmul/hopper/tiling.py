@@ -20,7 +20,7 @@ _ACCUMULATORS_WITHOUT_TRADE = 64  # with a producer's warp, a thread has 168 reg
 
 
 @dataclass(frozen=True)
-class Plan:
+class Tiling:
     """The schedule's parameters are the attributes of `s`. A gated tile's `tile_n` counts the columns of B and B2."""
 
     shape: MatmulShape
@@ -162,5 +162,5 @@ class Plan:
         return hopper_source(file, shape.dtype, defines, widths, shape.inputs)
 
 
-def make_plan(shape: MatmulShape, schedule: Schedule, device: Device) -> Plan:
-    return Plan(shape, SimpleNamespace(**schedule), device)
+def make_plan(shape: MatmulShape, schedule: Schedule, device: Device) -> Tiling:
+    return Tiling(shape, SimpleNamespace(**schedule), device)
