@@ -104,6 +104,19 @@ def test_a_veto_holds_for_one_graph_until_it_is_lifted(db):
     assert outcomes(layer, db) == [(FUSED, "hit", True)]
 
 
+def test_a_replaced_attention_is_gone_even_where_random_operators_are_kept(db):
+    def swap(graph):
+        with torch._inductor.config.patch(fallback_random=True):  # as it is while a package is compiled
+            tuner.InductorPass(db)(graph)
+        targets.extend(str(node.target) for node in graph.nodes)
+
+    plant(db, "attention:batch=1,heads=2,queries=8,keys=8,dim=16")
+    inputs, targets, backend = tensors(*[(1, 2, 8, 16)] * 3), [], Interpreted(swap)
+    torch.compiler.reset()
+    torch.compile(lambda *given: F.scaled_dot_product_attention(*given), backend=backend)(*inputs)
+    assert (backend.calls, [target for target in targets if "scaled_dot_product" in target]) == (["attention"], [])
+
+
 def test_backward_matmuls_are_looked_up(db):
     plant(db, BIASED, "matmul:m=16,n=32,k=24,layout=nn", "matmul:m=24,n=32,k=16,layout=tn")
     inputs = [x.clone().requires_grad_() for x in INPUTS]

@@ -1,7 +1,7 @@
 """Puts sites into a graph, in place of the nodes that they compute."""
 
 import hashlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -181,7 +181,16 @@ def _add_site(graph: Graph, decision: Decision, terms: Sequence[Any], constants:
     return node
 
 
-def swap_in(graph: Graph, decisions: Iterable[Decision]) -> None:
+def _erase_replaced(graph: Graph, replaced: Collection[Node]) -> None:
+    """Torch takes attention for a random operator even without dropout, and may keep it when nothing reads it."""
+    graph.eliminate_dead_code()
+    for node in reversed(graph.nodes):
+        if node in replaced and not node.users:
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+
+def swap_in(graph: Graph, decisions: Sequence[Decision]) -> None:
     constants, terms, replacements = _Constants(graph), _Terms(graph), dict[Node, Node]()
     with detect_fake_mode([value_of(node) for node in graph.nodes]) or nullcontext(), without_guards(graph):
         for decision in decisions:  # all before any replacement, because one site's output may be another's argument
@@ -195,5 +204,5 @@ def swap_in(graph: Graph, decisions: Iterable[Decision]) -> None:
         for old, new in replacements.items():
             old.replace_all_uses_with(new)
         stable_topological_sort(graph)  # a site with several outputs stands where the last of them stood
-        graph.eliminate_dead_code()
+        _erase_replaced(graph, {node for decision in decisions for node in decision.subgraph.nodes})
         update_strides(graph, replacements)
