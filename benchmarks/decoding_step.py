@@ -85,7 +85,7 @@ def main() -> None:
     total_us, inside_us = map(statistics.median, zip(*samples, strict=True))
     share = statistics.median(1 - inside / total for total, inside in samples)
     print(f"{cpu_device().key}; {given.model}, {given.dtype}, {given.cache} cache, freezing={given.freezing}\n")
-    print("| A step | In our kernels | Outside (target 20%) | Calls in a step |\n|--:|--:|--:|---|")
+    print("| A step | In our kernels | Outside | Calls in a step |\n|--:|--:|--:|---|")
     listed = ", ".join(f"{count:g} {outcome}" for outcome, count in sorted(calls.items()) if count)
     print(f"| {total_us / 1e3:.2f} ms | {inside_us / 1e3:.2f} ms | {share:.1%} | {listed} |")
 

@@ -2,8 +2,8 @@
 
     python benchmarks/fold_history.py FILE... [--device H100] [--template hopper_matmul] [--workload W]
 
-A FILE is a tuning database, an export, or a sweep: a CSV file with a column for each parameter and then `us`. A sweep
-needs --device and --template. It also needs --workload, unless it is of a plain matmul and named MxNxK.csv.
+A FILE is a tuning database, an export, or a CSV file that sweep.py wrote. A CSV file may also have a column for each
+parameter and then `us`. That needs --device and --template, and --workload unless it is a plain matmul's MxNxK.csv.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tuner.database.exchange import read_rows
 from tuner.database.exporting import export
-from tuner.database.rows import DeviceModel, Row, Trial
+from tuner.database.rows import DeviceModel, Row, Trial, now
 from tuner.errors import BadInputError
 from tuner.search.history import SWEEP, folded, results_folder, shipped_device
 from tuner.search.recordings import read_recordings
@@ -22,22 +22,28 @@ from tuner.workloads.workload import parse_workload
 
 
 def sweep_rows(path: Path, options: argparse.Namespace) -> Iterator[Row]:
-    sizes = re.match(r"(\d+)x(\d+)x(\d+)\.", path.name)
-    if not (options.device and options.template and (options.workload or sizes)):
-        raise BadInputError(f"{path} is a sweep: give its --device, --template and --workload")
-    device = shipped_device(options.device)
-    workload = parse_workload(options.workload or "matmul:m={},n={},k={}".format(*sizes.groups()), device.kind)
-    if options.template not in registry.templates(workload.operator):
-        raise BadInputError(f"{workload.operator.name} has no template {options.template}")
-    yield DeviceModel.of(device)
-    first = Trial(
-        run=SWEEP, workload=workload.text, device=device.key, template=options.template, schedule={},
-        source_hash="", toolchain="", status="ok",
-    )  # fmt: skip
-    for candidate, time_us in read_recordings(path)[0].times_us.items():
-        changes = {"schedule": dict(candidate.schedule), "time_us": time_us, "status": "ok" if time_us else "run_error"}
-        # Nothing says which version of the kernel was swept. This one's date keeps it apart from an earlier sweep.
-        yield Trial(**vars(first) | changes | {"source_hash": first.created_at})
+    sizes, swept_at = re.match(r"(\d+)x(\d+)x(\d+)\.", path.name), now()
+    for recording in read_recordings(path):
+        text = recording.workload or options.workload or (sizes and "matmul:m={},n={},k={}".format(*sizes.groups()))
+        if not (recording.workload or (text and options.device and options.template)):
+            raise BadInputError(f"{path} has only parameters and times: give its --device, --template and --workload")
+        device = shipped_device(options.device or recording.device)
+        workload = parse_workload(text, device.kind)
+        yield DeviceModel.of(device)
+        for candidate, time_us in recording.times_us.items():
+            if (template := candidate.template or options.template) not in registry.templates(workload.operator):
+                raise BadInputError(f"{workload.operator.name} has no template {template}")
+            yield Trial(
+                run=SWEEP,
+                workload=workload.text,
+                device=device.key,
+                template=template,
+                schedule=dict(candidate.schedule),
+                source_hash=swept_at,  # nothing says which version was swept, and this keeps it apart from others
+                toolchain="",
+                status="ok" if time_us else "run_error",
+                time_us=time_us,
+            )
 
 
 def main() -> None:

@@ -88,7 +88,7 @@ def main() -> None:
     toolchains = "; ".join(sorted({race.toolchain for race in races.values()}))
     lines = [
         f"# {device.key}\n",
-        f"Written by `benchmarks/suites.py`, with {options.trials} trials a workload. {toolchains}.",
+        f"Current records, written by `benchmarks/suites.py`, with {options.trials} trials a workload. {toolchains}.",
     ]
     lines += [line for suite in suites for line in section(suite, kind, races)]
     name = re.sub(r"\W+", "-", device.key.lower()).strip("-")
