@@ -41,7 +41,7 @@ def test_it_warns_once_and_still_serves(newer, compiled):
     with pytest.warns(tuner.TunerWarning, match="is newer than 2.0") as caught, calls_counted() as calls:
         for x in (X, X[None]):
             torch.testing.assert_close(fast(x), model(x))
-    assert (sum(each.category is tuner.TunerWarning for each in caught), dict(calls)) == (1, {(LINEAR, "hit"): 2})
+    assert (sum("is newer than" in str(each.message) for each in caught), dict(calls)) == (1, {(LINEAR, "hit"): 2})
 
 
 @pytest.mark.parametrize("broken", [None, "guards._fact_of", "planning.Planner.plan", "freezing.make_safe_to_cache"])

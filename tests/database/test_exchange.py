@@ -269,7 +269,7 @@ def test_a_signal_leaves_no_temporary_file_of_a_merge(source, db, tmp_path):
     process = start("merge", "-", "--db", db, stdin=subprocess.PIPE, env=os.environ | {"TMPDIR": str(folder)})
     process.stdin.write(source.read_bytes() + bytes(1 << 20))  # returns once the command is reading
     process.terminate()
-    assert (process.wait(), process.communicate()[1], list(folder.iterdir()), db.exists()) == (143, b"", [], False)
+    assert (process.communicate()[1], process.returncode, list(folder.iterdir()), db.exists()) == (b"", 143, [], False)
 
 
 @pytest.mark.slow

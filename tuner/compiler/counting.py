@@ -17,8 +17,7 @@ from tuner.compiler.planning import Decision, Plan
 from tuner.compiler.symbolic import SymbolicWorkload, size_arguments
 from tuner.runtime import traffic
 from tuner.runtime.catalog import lock
-from tuner.runtime.policy import Outcome, Policy
-from tuner.runtime.site import resolve
+from tuner.runtime.policy import Outcome, Policy, for_site
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import Workload
 
@@ -33,7 +32,7 @@ class _LeftToInductor:
 
     def __call__(self, workload: Workload, device: Device) -> Outcome:
         with lock:
-            resolution = resolve(self.policy, workload, device)
+            resolution = for_site(self.policy.judge, workload, device)
         return Outcome.MISS if resolution.template else resolution.outcome
 
 

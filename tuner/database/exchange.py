@@ -6,7 +6,6 @@ An export is JSON Lines: a header, then a line for each row with its table and i
 import codecs
 import gzip
 import itertools
-import shutil
 import sys
 import tempfile
 import zlib
@@ -196,7 +195,8 @@ def read_rows(path: Path, records_only: bool = False) -> Iterator[Row]:
                 with tempfile.TemporaryDirectory() as folder:  # SQLite reads only plain files
                     with (unpacked := Path(folder, path.name)).open("wb") as copy:
                         copy.write(first)
-                        shutil.copyfileobj(file, copy)
+                        while chunk := file.read1():  # read() would wait on for a full chunk, and put a signal off
+                            copy.write(chunk)
                     yield from _database_rows(unpacked, records_only)
                 return
     except (OSError, EOFError, zlib.error) as error:
