@@ -79,7 +79,7 @@ class Bench:
     """One workload's arguments on the device."""
 
     def __init__(self, text: str) -> None:
-        timer().make_room()
+        timer().make_room(0)
         self.text, self.workload = text, parse_workload(text, own_device().kind)
         self.problem = self.workload.operator.problem()
         arguments = self.problem.make_arguments(self.workload, torch.Generator(timer().torch_device).manual_seed(0))

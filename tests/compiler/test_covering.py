@@ -91,6 +91,12 @@ def test_the_residual_goes_to_the_norm_where_the_plain_matmul_is_that_much_faste
     assert calls_of_a_layer(db, BERT | plain) == counts(*kept, *plain, *[f"{NORM},residual=true"] * 2)
 
 
+def test_matmuls_that_could_borrow_from_their_joined_one_stay_joined(db):
+    smaller = {"matmul:m=128,n=384,k=768,bias=true,frozen=true": (1.0, 0.61, 2.0)}  # invented, and as fast for its work
+    joined = parse_workload(next(iter(BERT)), "cuda")
+    assert calls_of_a_layer(db, BERT | smaller)[joined] == 1
+
+
 def test_the_sweep_finds_a_cover_that_no_other_beats():
     def compare(graph):
         subgraphs = [each for each in find_subgraphs(graph) if "2304" not in each.workload.text][::3][:12]

@@ -21,7 +21,8 @@ from tuner.definitions import Template
 from tuner.workloads.applicability import usable_templates
 
 Piece = frozenset[Node]
-_TIE_US = 1e-6  # for each node, so that a tie goes to the larger match, and a winner with no rival is always taken
+_TIE_US = 1e-8  # so that a tie goes to the larger match, and a winner with no rival is always taken
+_ECONOMY_OF_SCALE = 0.9  # a third of the work takes more than a third of the time
 _MOST_OF = 0.9
 _MOST_STATES = 256  # matches overlap only nearby, so real graphs need a handful
 
@@ -38,6 +39,7 @@ class Cost(NamedTuple):
         """The record may be of other sizes, and is then scaled by the work."""
         workload = subgraph.workload
         scale = workload.operator.flops(workload) / race.flops if race.flops and race.workload != workload.text else 1
+        scale = max(scale, scale**_ECONOMY_OF_SCALE)
         return cls(scale * race.own_us if is_served else None, scale * race.baseline_us, race.peak_bytes_per_s / 1e6)
 
 
@@ -87,7 +89,7 @@ class Covering:
                 left_us[main] += max(0.0, cost.torch_us - sum(map(left_us.__getitem__, pieces[subgraph])))
             if cost.ours_us is not None:
                 saved_us = sum(map(left_us.__getitem__, pieces[subgraph])) - cost.ours_us
-                savings_us[subgraph] = max(0.0, saved_us) + _TIE_US * len(subgraph.nodes)
+                savings_us[subgraph] = max(0.0, saved_us) + _TIE_US * len(subgraph.nodes) ** 2
         return dict(sorted(savings_us.items(), key=lambda item: min(item[0].nodes)))
 
     @cached_property
