@@ -23,7 +23,7 @@ from tuner.workloads.applicability import usable_templates
 Piece = frozenset[Node]
 _TIE_US = 1e-8  # so that a tie goes to the larger match, and a winner with no rival is always taken
 _ECONOMY_OF_SCALE = 0.9  # a third of the work takes more than a third of the time
-_MOST_OF = 0.9
+_MOST_OF_THE_WORK = 0.9
 _MOST_STATES = 256  # matches overlap only nearby, so real graphs need a handful
 
 
@@ -143,7 +143,8 @@ def _rivals_of(wanted: Sequence[Subgraph], subgraphs: Sequence[Subgraph]) -> set
         added, dropped = set(other) - set(wanted), set(wanted) - set(other)
         covered = {node for subgraph in added for node in subgraph.nodes | subgraph.seen_through}
         is_whole = all(_computed(each.nodes) <= covered for each in dropped) and all(map(templates, added))
-        if is_whole and any(flops(x) > _MOST_OF * flops(fused) and templates(x) - templates(fused) for x in added):
+        main_calls = [each for each in added if flops(each) > _MOST_OF_THE_WORK * flops(fused)]
+        if is_whole and any(templates(each) - templates(fused) for each in main_calls):
             rivals |= added
     return rivals
 

@@ -23,7 +23,7 @@ from tuner.space import Candidate
 from tuner.terminal.phases import phase
 
 _FINALISTS_S = 15  # the most time that goes to choosing among finalists
-_CLOSE = 1.3  # no neighbour has been seen to make up for a finalist that is slower than this
+_CLOSE = 1.3  # a finalist that is slower than this beside the one that runs is not worth timing
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,15 @@ class _Verifier:
         self._variants = Variants(trace, planner, self._timer)
         self._search = GraphSearch(self._contest)
         self._inductor = partial(self._timer.sample_us, self._variants.inductor)
+        options = (option for plan in self._variants.first_plans for option in plan.options)
+        self._winners = {found.race.id: found.race for option in options for found in option.served if found.race}
+
+    def _is_inductors(self, choices: Choices) -> bool:
+        """With every record vetoed and no pin, the model is Inductor's, which needs no compile of its own."""
+        return self._winners.keys() <= choices.keys() and not any(choices.values())
 
     def _sampler(self, choices: Choices) -> Sampler | None:
-        """With every record vetoed and no pin, the model is Inductor's, which needs no compile of its own."""
-        served = (found.race for plan in self._variants.first_plans for x in plan.options for found in x.served)
-        is_inductors = all(race and choices.get(race.id, "") is None for race in served)
-        return self._inductor if is_inductors and not any(choices.values()) else self._variants.sampler(choices)
+        return self._inductor if self._is_inductors(choices) else self._variants.sampler(choices)
 
     def _contest(self, challengers: Sequence[Choices], holder: Choices) -> tuple[Choices, float] | None:
         samplers = {sampler: choices for choices in challengers if (sampler := self._sampler(choices))}
@@ -85,16 +88,14 @@ class _Verifier:
         return result and (samplers[result[0]], result[1])
 
     def _without_any(self) -> moves.Move:
-        races = [found.race for plan in self._variants.first_plans for x in plan.options for found in x.served]
-        used = {race.id: race for race in races if race and not race.pinned}
-        every = moves.without(used.values())
+        every = moves.without([race for race in self._winners.values() if not race.pinned])
         return moves.Move({**dict.fromkeys(self._search.choices), **every.changes}, every.description)
 
     def _search_the_graphs(self) -> None:
         search, variants = self._search, self._variants
         for move in moves.promising_moves(variants.first_plans, self._trace.generated_operators):
             search.try_move(move)
-        if self._sampler(search.choices) is self._inductor:
+        if self._is_inductors(search.choices):
             return
         deadline = time.monotonic() + _FINALISTS_S
         with phase("Choosing schedules by the model's time"):
