@@ -16,7 +16,7 @@ import pytest
 HERE = Path(__file__).parent
 # Fortified builds refuse a _longjmp to another stack.
 _FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions", "-U_FORTIFY_SOURCE"]
-_KERNEL_FLAGS = [*_FLAGS, "-Og", "-fsanitize=alignment", "-Wno-psabi"]
+_KERNEL_FLAGS = [*_FLAGS, "-Og", "-fsanitize=alignment", "-Wno-psabi", f"-I{HERE}"]
 
 
 def _compile(*arguments, folder):
@@ -39,7 +39,8 @@ def _model():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "ready").exists():
             (folder / "whole.cpp").write_text("".join(f'#include "{part}"\n' for part in parts))
-            (folder / "prelude.h").write_text(f'#include "{HERE / "builtins.h"}"\n')
+            # Other checkouts share the folder, so what they read from it must not name this one.
+            (folder / "prelude.h").write_text('#include "builtins.h"\n')
             _compile(*_FLAGS, "-O2", "-ftree-vectorize", "-shared", "whole.cpp", "-o", "model.so", folder=folder)
             _compile(*_KERNEL_FLAGS, "-x", "c++-header", "prelude.h", folder=folder)
             (folder / "ready").touch()
@@ -76,7 +77,7 @@ def build_kernel(source, name):
         folder = Path(temporary)
         for file, text in source.files:
             (folder / file).write_text((HERE / file).read_text() if (HERE / file).exists() else text)
-        options = [*_KERNEL_FLAGS, "-include", model / "prelude.h", "-I.", f"-I{HERE}"]
+        options = [*_KERNEL_FLAGS, "-include", model / "prelude.h", "-I."]
         options += [f"-D{define}={value}" for define, value in defines.items()]
         output = folder / f"{source.digest}-{name}.so"
         linking = ["-shared", "-static-libubsan", model / "model.so", "-o", output]
