@@ -1,5 +1,6 @@
 """AOTInductor packages: what they carry, what they say that they leave out, and what they refuse."""
 
+import io
 import os
 import shutil
 import subprocess
@@ -40,9 +41,9 @@ def linear_of(rows):
 def refusal(capfd):
     """Why a package refuses an input. Torch 2.11 prints the cause, and raises without it."""
 
-    def words(package, x):
+    def words(package, *inputs):
         with pytest.raises(RuntimeError) as raised:
-            package(x)
+            package(*inputs)
         return str(raised.value) + capfd.readouterr().err
 
     return words
@@ -100,6 +101,60 @@ def test_a_package_has_a_kernel_for_every_size_of_its_range_and_refuses_others(d
     assert "2 to 10 for dimension 1 of input 0, not 1" in refusal(fast, *tensors((4, 1, 32)))
 
 
+class Branching(nn.Module):
+    """Export follows each branch only one way."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(32, 24)
+
+    def forward(self, x, y, pairs, unused):
+        sign = 1 if x.shape[0] != 1 and y.shape[0] % 4 and y.shape[0] > 2 and y.shape[0] != x.shape[0] else -1
+        return self.linear(x), y * sign, pairs[0] + 1
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+@torch.no_grad()
+def test_a_package_refuses_the_sizes_that_export_did_not_trace(db, plant_panels, refusal, is_reloaded):
+    def inputs(rows=5, length=7, width=3, halves=6, columns=4):
+        return *tensors((rows, 32), (length, width), (halves, columns)), torch.zeros(2, dtype=torch.int64)
+
+    plant_panels(linear_of(2), linear_of(8))
+    dims = (
+        {0: Dim.DYNAMIC(max=8)},
+        {0: Dim.AUTO, 1: Dim("width", min=1)},
+        {0: 2 * Dim("half", min=1, max=5), 1: Dim("columns", min=2)},
+        None,
+    )
+    program = torch.export.export(model := Branching().eval(), inputs(), dynamic_shapes=dims)
+    if is_reloaded:
+        torch.export.save(program, archive := io.BytesIO())
+        program = torch.export.load(archive)
+    configs = {"freezing": True, "joint_custom_post_pass": tuner.InductorPass(db)}
+    torch.compiler.reset()
+    fast = torch._inductor.aoti_load_package(
+        torch._inductor.aoti_compile_and_package(program, inductor_configs=configs)
+    )
+    assert [site.swapped for site in tuner.explain_compile()] == [True]
+    for given in inputs(2, 3, 1, 2, 2), inputs(8, 101, 40, 10, 33):
+        torch.testing.assert_close(fast(*given), model(*given), rtol=1e-4, atol=1e-4)
+    refusals = [
+        (inputs(rows=1), "2 to 8 for dimension 0 of input 0, not 1; for a size of 1, export it with a named Dim"),
+        (inputs(rows=9), "2 to 8 for dimension 0 of input 0, not 9"),
+        (inputs(length=2), "3 or more for dimension 0 of input 1, not 2"),
+        (inputs(length=8), "exported for inputs with y.size()[0] % 4 != 0"),
+        (inputs(length=5), "exported for inputs with y.size()[0] != x.size()[0]"),
+        (inputs(width=0), "1 or more for dimension 1 of input 1, not 0"),
+        (inputs(halves=7), "input 2 with the shape (6, 4), not (7, 4)"),
+        (inputs(halves=12), "takes 1 to 5 for s"),
+        (inputs(columns=1), "2 or more for dimension 1 of input 2, not 1"),
+        ((*inputs()[:3], torch.zeros(2)), "input 3 of the type int64"),
+        ((torch.ones(32).expand(5, 32), *inputs()[1:]), "strides (32, 1), not (0, 1)"),
+    ]
+    for given, words in refusals:
+        assert words in refusal(fast, *given)
+
+
 @torch.no_grad()
 def test_an_exported_graph_has_the_workloads_that_were_tuned_and_names_those_with_no_record(db):
     class Block(nn.Module):
@@ -141,7 +196,7 @@ def test_a_processor_that_lacks_an_instruction_is_refused_by_name(db, monkeypatc
     ("fault", "reason"),
     [
         ("unbounded", "a dynamic size has no upper bound"),
-        ("wide", "its range has 64 sizes"),
+        ("wide", "its range has 63 sizes"),
         ("untuned", "no record covers 47 of its sizes, such as matmul:m=64"),
         ("lost", "torch is faster over its range"),
         ("python", "its kernel is launched by Python"),
@@ -153,7 +208,7 @@ def test_whatever_a_package_leaves_out_gets_the_true_reason(db, plant_panels, mo
     if fault != "untuned":
         plant_panels(linear_of(32), linear_of(64), won=fault != "lost")
     if fault == "wide":
-        monkeypatch.setattr(packaging, "MOST_SIZES", 63)
+        monkeypatch.setattr(packaging, "MOST_SIZES", 62)
     if fault == "python":
         monkeypatch.setattr(panels, "bind", lambda *_: lambda *given: [])
         choices.clear()  # of the calls that other tests have bound

@@ -24,6 +24,7 @@ from tuner.runtime.neighbours import size_names
 from tuner.runtime.policy import Policy, Resolution, is_frozen
 from tuner.runtime.site import resolve
 from tuner.torch_internals.core import detect_fake_mode, tree_flatten, tree_unflatten
+from tuner.torch_internals.exporting import program_being_packaged
 from tuner.workloads.applicability import template_allowing
 from tuner.workloads.workload import Workload
 
@@ -40,11 +41,20 @@ class Programs:
     why_not: str = ""  # why the package cannot carry the site
 
 
+def least_of(symbol: sympy.Symbol, shape_env: Any) -> int:
+    """Torch traces a size as at least 2. The graph is known to hold at 1 only if the program was exported for that."""
+    traced, program = int(shape_env.var_to_range[symbol].lower), program_being_packaged()
+    exported = (
+        (shape_env.replace(size), bounds) for size, bounds in (program.range_constraints if program else {}).items()
+    )
+    takes_one = any(size.free_symbols == {symbol} and size.subs(symbol, 1) >= bounds.lower for size, bounds in exported)
+    return 1 if takes_one and traced <= 2 else max(traced, 2)
+
+
 def range_of(symbol: sympy.Symbol, shape_env: Any) -> range | None:
-    """None if it has no upper bound. Torch traces a size as at least 2, even where the exported range starts at 1."""
-    bounds = shape_env.var_to_range[symbol]
-    least = 1 if bounds.lower <= 2 else int(bounds.lower)
-    return range(least, int(bounds.upper) + 1) if isinstance(bounds.upper, sympy.Integer) else None
+    """None if it has no upper bound."""
+    most = shape_env.var_to_range[symbol].upper
+    return range(least_of(symbol, shape_env), int(most) + 1) if isinstance(most, sympy.Integer) else None
 
 
 def alignment_bytes(served: Sequence[Resolution]) -> int:

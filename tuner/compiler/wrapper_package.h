@@ -47,10 +47,15 @@ std::string text_of(const int64_t* numbers, size_t count) {
   return "(" + text + ")";
 }
 
-void require_range(const std::string& what, int64_t size, int64_t least, int64_t most) {
-  if (size < least || size > most)
-    throw std::runtime_error("this package takes " + std::to_string(least) + " to " + std::to_string(most) + " for " + what +
-                             ", not " + std::to_string(size));
+void require_range(const char* what, int64_t size, int64_t least, int64_t most) {
+  if (least <= size && size <= most) return;
+  const std::string range = std::to_string(least) + (most == INT64_MAX ? " or more" : " to " + std::to_string(most));
+  const char* advice = size == 1 && least == 2 ? "; for a size of 1, export it with a named Dim whose min is 1" : "";
+  throw std::runtime_error("this package takes " + range + " for " + what + ", not " + std::to_string(size) + advice);
+}
+
+void require(bool holds, const char* condition) {
+  if (!holds) throw std::runtime_error(std::string("this package was exported for inputs with ") + condition);
 }
 
 // The stride of a dimension of size 1 does not count.

@@ -1,7 +1,7 @@
 """Writes the call of a chain into Inductor's wrapper: in Python, in C++, or in the C++ of an AOTInductor package."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +11,13 @@ import torch
 
 from tuner.backends.cpu.compiler import instructions
 from tuner.backends.discovery import device_at
-from tuner.compiler.formulas import function_source
-from tuner.compiler.packaging import Programs, range_of
+from tuner.compiler.formulas import function_source, symbols_in
+from tuner.compiler.packaging import Programs, least_of, range_of
 from tuner.problem import dtype_name
 from tuner.program import Program, executor
 from tuner.runtime import chain
 from tuner.runtime.stages import Link, native, stage_words
+from tuner.torch_internals.exporting import assumptions, program_being_packaged
 from tuner.torch_internals.inductor import V, ir
 
 _OCTAL = [f"\\{byte:o}" for byte in range(256)]
@@ -138,34 +139,35 @@ def write_packaged(wrapper: Any, call: ChainCall, chosen: Sequence[Programs]) ->
     wrapper.writeline(f"{name}.run({index}, {{{buffers}}}, {gpu});")
 
 
-def _declared_least(symbol: sympy.Symbol) -> int:
-    """Torch traces every size as at least 2. A model that branches on a size of 1 is exported with `min=2`."""
-    for tracked in V.graph.sizevars.shape_env.tracked_fakes or ():
-        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-        for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
-            if isinstance(size, torch.SymInt) and size.node.expr == symbol and hasattr(constraint, "vr"):
-                return int(max(constraint.vr.lower, 0))
-    return 0
+def _range_checks(wrapper: Any, position: int, shape: Sequence[Any]) -> Iterator[str]:
+    shape_env = V.graph.sizevars.shape_env
+    for axis, size in enumerate(shape):
+        for symbol in [symbol for symbol in symbols_in(size) if is_new(wrapper, symbol)]:
+            what = f"dimension {axis} of input {position}"
+            what = what if size == symbol else f"{symbol}, where {what} is {size}"
+            most = sizes.stop - 1 if (sizes := range_of(symbol, shape_env)) else "INT64_MAX"
+            yield f'tuner::require_range("{what}", {symbol}, {least_of(symbol, shape_env)}, {most});'
+
+
+def _layout_check(wrapper: Any, position: int, name: str, layout: Any) -> str:
+    dtype, kind = dtype_name(layout.dtype), layout.device.type
+    types = f'aoti_torch_dtype_{dtype}(), "{dtype}", aoti_torch_device_type_{kind}(), "{kind}"'
+    shape, strides = (_listed(map(wrapper.codegen_sizevar, each)) for each in (layout.size, layout.stride))
+    return f'tuner::require_layout("input {position}", {name}, {types}, {{{shape}}}, {{{strides}}});'
 
 
 def write_input_checks(wrapper: Any) -> None:
     """By default AOTInductor checks nothing, and reads any input as if it were laid out like the example."""
     _include_package(wrapper)
-    lines = []
-    inputs: dict[str, Any] = V.graph.graph_inputs
-    for position, (name, value) in enumerate(inputs.items()):
-        tensor = V.graph.graph_inputs_original.get(name)
-        for axis, size in enumerate(tensor.get_size() if isinstance(tensor, ir.IRNode) else [value]):
-            for symbol in getattr(size, "free_symbols", ()):
-                if is_new(wrapper, symbol) and (sizes := range_of(symbol, V.graph.sizevars.shape_env)):
-                    ends = max(sizes[0], _declared_least(symbol)), sizes[-1]
-                    bounds = _listed(size.subs(symbol, end) for end in ends)
-                    what = f'"dimension {axis} of input {position}", {wrapper.codegen_sizevar(size)}'
-                    lines.append(f"tuner::require_range({what}, {bounds});")
-        if isinstance(tensor, ir.IRNode):
-            layout = tensor.get_layout()
-            dtype, kind = dtype_name(layout.dtype), layout.device.type
-            types = f'aoti_torch_dtype_{dtype}(), "{dtype}", aoti_torch_device_type_{kind}(), "{kind}"'
-            shape, strides = (_listed(map(wrapper.codegen_sizevar, each)) for each in (layout.size, layout.stride))
-            lines.append(f'tuner::require_layout("input {position}", {name}, {types}, {{{shape}}}, {{{strides}}});')
+    lines = list[str]()
+    for position, (name, value) in enumerate(V.graph.graph_inputs.items()):
+        if isinstance(tensor := V.graph.graph_inputs_original.get(name), ir.IRNode):
+            lines += _range_checks(wrapper, position, tensor.get_size())
+            lines.append(_layout_check(wrapper, position, name, tensor.get_layout()))
+        else:
+            lines += _range_checks(wrapper, position, [value])
+    if program := program_being_packaged():  # a model that branches on a size was traced through only one branch
+        with V.graph.sizevars.shape_env.suppress_guards():
+            for condition, words in assumptions(program).items():
+                lines.append(f"tuner::require({wrapper.codegen_sizevar(condition)}, {_literal(words.encode())});")
     wrapper.lines[:0] = lines
