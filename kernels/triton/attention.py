@@ -32,6 +32,16 @@ def _load_part(rows, inside, FIRST: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.c
 
 
 @triton.jit
+def _load_mask(addresses, inside):
+    """As in torch, a boolean mask is added too, so that it does not hide a NaN."""
+    if addresses.dtype.element_ty == tl.int8:
+        addend = tl.where(tl.load(addresses, inside, 0) != 0, 0.0, MINUS_INFINITY)
+    else:
+        addend = tl.load(addresses, inside, 0.0).to(tl.float32)
+    return addend
+
+
+@triton.jit
 def _attend_to_keys(
     state, q_body, q_tail, k, k_stride, v, v_stride, mask, query, live, first_key, end_key, keys, scale,
     TILE_KEYS: tl.constexpr, DIM: tl.constexpr, TAIL: tl.constexpr, CAUSAL: tl.constexpr, MASK: tl.constexpr,
@@ -49,9 +59,9 @@ def _attend_to_keys(
             scores = tl.dot(q_tail, _load_part(k_rows, inside, BODY, TAIL, DIM).trans(), scores, input_precision="ieee")
         scores *= scale
         if MASK == "keys":
-            scores += tl.load(mask + key[None, :], key[None, :] < keys, 0.0).to(tl.float32)
+            scores += _load_mask(mask + key[None, :], key[None, :] < keys)
         elif MASK == "full":
-            scores += tl.load(mask + key[None, :], live & (key[None, :] < keys), 0.0).to(tl.float32)
+            scores += _load_mask(mask + key[None, :], live & (key[None, :] < keys))
         if AT_EDGE:
             visible = key[None, :] < keys
             if CAUSAL:

@@ -102,6 +102,7 @@ class Attention(Problem):
             padding = torch.full_like(mask, -torch.inf)
             padding[..., workload["keys"] // 5 : workload["keys"] - workload["keys"] // 3] = 0
             yield q + 1, k, rest[0], padding, *rest[2:]
+            yield q, k, rest[0], mask.isfinite(), *rest[2:]  # models pass boolean masks, which take other code
 
     def ragged(self, workload: Workload) -> Iterator[Workload]:
         for queries, keys in ((3, 5), (0, 5), (0, 8)):

@@ -191,6 +191,15 @@ def test_attention_with_interleaved_heads_any_scale_and_rows_that_see_nothing(sp
     case.check((q, k, v, (mask > 0).expand(2, 2, 5, 72), False, None))
 
 
+@pytest.mark.parametrize("fields", ["keys=75,mask=keys", "keys=75,mask=full", "keys=80,mask=full,dtype=float32"])
+def test_a_boolean_mask_is_read_in_place_by_the_one_kernel(fields):
+    case = Case("triton_attention", f"attention:batch=2,heads=2,queries=21,dim=32,{fields}", splits=1)
+    generator = torch.Generator(case.arguments[0].device).manual_seed(0)
+    *_, boolean = case.workload.operator.problem().probes(case.workload, generator)
+    assert boolean[3].dtype == torch.bool and len(case.call(boolean).steps) == 1
+    case.check(boolean)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize("name", infinities.CASES)

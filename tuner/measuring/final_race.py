@@ -29,6 +29,10 @@ def _blamed_for_a_crash(contender: Contender) -> Candidate | None:
     return contender if isinstance(contender, Candidate) else None
 
 
+def _types(check: Check) -> list[object]:
+    return [getattr(argument, "dtype", None) for argument in check.arguments]
+
+
 class FinalRace:
     def __init__(self, request: RaceRequest, buffers: WorkloadBuffers, timer: Timer, runner: CandidateRunner) -> None:
         self._request, self._buffers, self._timer, self._runner = request, buffers, timer, runner
@@ -67,7 +71,11 @@ class FinalRace:
         )
 
     def _verify(self, where: str, check: Check, entry: Entry) -> None:
-        self._runner.verify(entry.candidate, self._calls[entry.candidate], check, where)
+        """A call is bound to its arguments' types, so a probe that has others gets a call of its own."""
+        buffers, call = self._buffers, self._calls[entry.candidate]
+        if _types(check) != _types(buffers.check):
+            call = self._runner.bind(buffers.workload, entry.candidate, entry.binaries, check)
+        self._runner.verify(entry.candidate, call, check, where)
 
     def _verify_ragged(self, entry: Entry) -> None:
         if not entry.ragged:

@@ -1,11 +1,9 @@
 """The space and launch of triton/attention.py."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from search_spaces.attention.problem import output_strides
 from search_spaces.common import KERNELS, ceil_div, element_bytes
@@ -23,14 +21,13 @@ from search_spaces.triton_kernels import (
 from tuner.backends.cuda.triton_source import Runtime, pointer, triton_source
 from tuner.backends.device import Device
 from tuner.definitions import Arguments
-from tuner.program import Input, Output, Program, Scratch, Step, inputs_of
+from tuner.fields import TYPE_BITS
+from tuner.program import Output, Program, Scratch, inputs_of
 from tuner.source import Source
 from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _KERNEL_FILE = KERNELS / "triton/attention.py"
-_MASK_FILE = KERNELS / "triton/masks.py"
-_MASK_COLUMNS = 1024  # that one block makes additive
 _HEAD_SIZES = range(16, 257, 8)
 _BARRIER_BYTES = 1024
 
@@ -128,10 +125,10 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
+    """Only a call tells whether its mask is boolean, so the last source is `attend` again, for such a mask."""
     w, element, (body, tail) = workload, pointer(workload["dtype"]), _body_and_tail(workload["dim"])
     split, full_mask = schedule["splits"] > 1, w["mask"] == "full"
     stride = stride_like(w["dim"], element_bytes(w))
-    mask_stride = stride_like(w["keys"], element_bytes(w)) if full_mask else Runtime("i64")
     shared = {
         "output": element,
         "partials": pointer("float32") if split else None,
@@ -143,8 +140,6 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
     attending = {
         **dict.fromkeys("qkv", element),
         **{name: stride for tensor in "qkv" for name in _stride_names(tensor)},
-        "mask": None if w["mask"] == "none" else element,
-        **dict.fromkeys(_stride_names("mask"), mask_stride),
         "keys": size_like(w["keys"]) if full_mask else INT32,
         "kv_heads": INT32,
         "group": w["heads"] // w["kv_heads"],
@@ -152,31 +147,20 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
         **{name.upper(): schedule[name] for name in ("tile_rows", "tile_keys")},
         **{"BODY": body, "TAIL": tail, "CAUSAL": w["causal"]},
     }
-    merging = {"heads": INT32, "splits": INT32, "COLUMNS": next_power_of_two(w["dim"])}
-    found = [
-        triton_source(
-            _KERNEL_FILE, "attend", device, shared | attending, schedule["warps"], schedule["stages"], dependent=True
-        )
-    ]
+
+    def attend(mask_type: str) -> Source:
+        mask_stride = stride_like(w["keys"], TYPE_BITS[mask_type] // 8) if full_mask else Runtime("i64")
+        mask = {"mask": None if w["mask"] == "none" else pointer(mask_type)}
+        parameters = shared | attending | mask | dict.fromkeys(_stride_names("mask"), mask_stride)
+        warps, stages = schedule["warps"], schedule["stages"]
+        return triton_source(_KERNEL_FILE, "attend", device, parameters, warps, stages, dependent=True)
+
+    found = [attend(w["dtype"])]
     if split:
+        merging = {"heads": INT32, "splits": INT32, "COLUMNS": next_power_of_two(w["dim"])}
         merging["MOST_SPLITS"] = schedule["splits"]
         found.append(triton_source(_KERNEL_FILE, "merge_splits", device, shared | merging, dependent=True))
-    if w["mask"] != "none":  # only a call tells whether its mask is boolean
-        converting = {"boolean": Runtime("*i8"), "additive": element, "COLUMNS": _MASK_COLUMNS}
-        converting |= dict.fromkeys(_stride_names("boolean"), Runtime("i64"))
-        converting |= dict.fromkeys(("heads", "rows", "columns"), INT32)
-        found.append(triton_source(_MASK_FILE, "make_additive", device, converting, dependent=True))
-    return found
-
-
-def _additive(module: Any, mask: Tensor, given: Input, dtype: torch.dtype) -> tuple[Step | None, Scratch, Tensor]:
-    """The step that makes a boolean mask additive, with its result's memory and layout. What is broadcast stays so."""
-    shape = [size if stride else 1 for size, stride in zip(mask.shape, mask.stride(), strict=True)]
-    additive = Scratch(math.prod(shape) * dtype.itemsize)
-    values = dict(zip(("heads", "rows", "columns"), shape[1:], strict=True), boolean=given, additive=additive)
-    values.update(zip(_stride_names("boolean"), strides_of(mask, 4), strict=False))
-    blocks = math.prod(shape[:-1]) * ceil_div(shape[-1], _MASK_COLUMNS)
-    return module.step((blocks,), values), additive, torch.empty(shape, device="meta")
+    return found if w["mask"] == "none" else [*found, attend("int8")]
 
 
 def bind(
@@ -185,11 +169,8 @@ def bind(
     w, splits, (q, k, v, mask, _, scale) = workload, schedule["splits"], arguments
     if not all(map(has_dense_rows, (q, k, v, mask))):
         return None
-    steps, output = [], Output(tuple(q.shape), tuple(output_strides(q)), q.dtype)
+    output = Output(tuple(q.shape), tuple(output_strides(q)), q.dtype)
     values: dict[str, Any] = dict(zip(("q", "k", "v", "mask"), inputs_of(arguments), strict=False), output=output)
-    if mask is not None and mask.dtype == torch.bool:
-        step, values["mask"], mask = _additive(modules[-1], mask, values["mask"], q.dtype)
-        steps.append(step)
     values |= {name: w[name] for name in ("heads", "kv_heads", "queries", "keys")}
     values |= {"splits": splits, "scale": float(w["dim"] ** -0.5 if scale is None else scale)}
     values.update(zip(_stride_names("output"), output.strides, strict=False))
@@ -197,7 +178,8 @@ def bind(
         values.update(zip(_stride_names(name), strides_of(tensor, 4), strict=False))
     all_rows = w["batch"] * w["heads"] * w["queries"]
     values["partials"] = Scratch(all_rows * splits * (w["dim"] + 4) * torch.float32.itemsize)
-    steps.append(modules[0].step((_row_tiles(w, schedule["tile_rows"]), splits), values))
+    attend = modules[-1 if mask is not None and mask.dtype == torch.bool else 0]
+    steps = [attend.step((_row_tiles(w, schedule["tile_rows"]), splits), values)]
     if splits > 1:
         steps.append(modules[1].step((all_rows,), values))
     return triton_program(steps, output)
