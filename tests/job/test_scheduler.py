@@ -118,6 +118,45 @@ def test_a_gpu_job_ends_its_least_promising_searches_first(schedule, monkeypatch
     assert scheduler.next_for_trials(4).request.count == 10_000
 
 
+def on_a_gpu(scheduler, requests):
+    """A pipeline whose builds end at once, and its one worker."""
+    builders = SimpleNamespace(request=lambda *_: None, result=lambda source: Binary("cpu", "", b"", {}))
+    pipeline = DevicePipeline(cpu_device(), scheduler, builders, "run", 8)
+    pipeline.overlaps, pipeline.inductor_builders = True, Mock(request=lambda _, deliver: deliver(b"built"))
+    worker = Mock(info=WorkerInfo(cpu_device(), "", None, None), set_aside=None, send=lambda r, _: requests.append(r))
+    pipeline.queues[worker] = deque()
+    return pipeline, worker
+
+
+def test_while_a_gpu_gives_first_records_every_search_has_its_next_trials_built(schedule, monkeypatch):
+    monkeypatch.setattr(Task, "is_on_a_gpu", True)
+    scheduler, _ = schedule([1] * 12, limit_s=3600, sampler="random", trials=40)
+    pipeline, _ = on_a_gpu(scheduler, [])
+    while task := scheduler._open_next():
+        task.take_trial(task.trial_row(task.ask(1)[0], 100.0, PROVENANCE, {}))
+    for task in scheduler.open[1:]:
+        task.take_race(made_up_race(task.workload.text))
+    for _ in range(12):
+        pipeline.refill()
+        pipeline.dispatch()
+    assert scheduler.owes_any_record() and min(task.in_flight for task in scheduler.open[1:]) == 4
+
+
+def test_the_wait_for_inductors_first_baseline_does_not_close_a_job(schedule, monkeypatch):
+    monkeypatch.setattr(Task, "is_on_a_gpu", True)
+    monkeypatch.setattr("tuner.job.task.races_inductor", lambda *_: True)
+    scheduler, _ = schedule([1, 2], limit_s=3600, sampler="random", trials=40)
+    requests = []
+    pipeline, _ = on_a_gpu(scheduler, requests)
+    assert [turn(scheduler) for _ in range(3)] == [1, 0, 1]
+    pipeline.dispatch()
+    monkeypatch.setattr(Clock, "left_s", left_s := scheduler._closing_s() + 0.5)
+    pipeline._submit_race(scheduler.tasks[0])
+    pipeline.dispatch()
+    monkeypatch.setattr(Clock, "left_s", left_s - 4)
+    assert requests[-1].with_inductor and not scheduler.is_closing
+
+
 def test_finalists_are_the_leaders_each_close_templates_best_and_a_few_unlike_them():
     def candidate(template, *values):
         return Candidate(template, dict(zip("abc", values, strict=True)))

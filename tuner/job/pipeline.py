@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -132,11 +132,17 @@ class DevicePipeline:
         queued = self._queue_depth * scheduler.workers + _BATCH
         lookahead = min(2 * self._build_cores, max(_MOST_LOOKAHEAD, _BATCH * len(scheduler.open)))
         room = queued + lookahead * bool(self._building)
+        if scheduler.owes_any_record():  # the workers are busy with those, so the builders get a start on later trials
+            self._fill(self._build_cores, _BATCH, lambda: self._building)
         for most_for_a_task in (_BATCH, max(_MOST_LOOKAHEAD, _GPU_QUEUE * scheduler.workers + _BATCH)):
-            while room - sum(not (each.is_race or each.is_for_a_record) for each in self._in_flight) >= _BATCH:
-                if not (task := scheduler.next_for_trials(most_for_a_task)):
-                    break
-                self._ask(task, most_for_a_task)
+            self._fill(room, most_for_a_task, lambda: self._in_flight)
+
+    def _fill(self, room: int, most_for_a_task: int, counted: Callable[[], list[Pending]]) -> None:
+        """Asks for batches of later trials while those that are counted leave room for one."""
+        while room - sum(not (each.is_race or each.is_for_a_record) for each in counted()) >= _BATCH:
+            if not (task := self.scheduler.next_for_trials(most_for_a_task)):
+                return
+            self._ask(task, most_for_a_task)
 
     def _ask(self, task: Task, most_in_flight: int) -> None:
         if not task.wants_trials:
@@ -230,6 +236,8 @@ class DevicePipeline:
         if not pending.is_race:
             return TrialRequest(task.workload.text, pending.entries[0], task.best_us)
         pending.with_inductor = scheduler.is_inductors_turn(task) and not task.awaits_inductor
+        if pending.with_inductor and task.gains_from_inductor:
+            scheduler.before_inductors_race()
         default = task.default_baseline if task.default_baseline in pending.sources else None
         return RaceRequest(
             task.workload.text,
@@ -285,7 +293,7 @@ class DevicePipeline:
             if pending.is_preliminary:
                 self.scheduler.after_preliminary_race(task)
             else:
-                self.scheduler.after_race(task, race, pending.with_inductor and task.gains_from_inductor)
+                self.scheduler.after_race(task, race)
 
     def requeue(self, worker: Worker) -> None:
         """Queues a dead worker's trials again, but holds the one that it was running until its crash report comes."""

@@ -22,7 +22,7 @@ _CLOSING_S = 1.5  # for the trials in flight, and for stopping Ray
 _RAGGED_BUILDS_S, _RAGGED_BUILDS_SHARE = 2, 0.1  # on a GPU, until the first races have their binaries; and of the job
 _RETIRING_S, _MOST_RETIRING = 1, 6  # how much sooner than it must a job begins to end searches, and how many at a time
 # What Inductor's first baseline and each later one cost a worker, which compiles them on a CPU and loads them on a GPU.
-_COMPILING_INDUCTOR_S, _LOADING_INDUCTOR_S = (15.0, 4.0), (4.0, 0.15)
+_COMPILING_INDUCTOR_S, _LOADING_INDUCTOR_S = (15.0, 4.0), (5.0, 0.06)
 
 
 def _urgency(task: Task) -> tuple[bool, int, float]:
@@ -109,7 +109,7 @@ class Scheduler:
         """Whether the workload must have a first record before other workloads get more trials."""
         return bool(self._clock.limit_s) and len(self.tasks) > 1 and not (task.race or task.has_new_race)
 
-    def _owes_any_record(self) -> bool:
+    def owes_any_record(self) -> bool:
         return any(map(self.owes_record, (*self.open, *self._waiting)))
 
     def is_preliminary(self, task: Task) -> bool:
@@ -152,7 +152,7 @@ class Scheduler:
         """
         if self.is_interrupted or not self._clock.limit_s or task in self._owed_inductor:
             return not self.is_interrupted
-        if not self._is_for_a_gpu or self._owes_any_record():
+        if not self._is_for_a_gpu or self.owes_any_record():
             return False
         return not self.is_closing or self._clock.left_s > self._races_s() + self._inductor_s
 
@@ -164,9 +164,11 @@ class Scheduler:
             self.open.remove(task)
             self._waiting.append(task)
 
-    def after_race(self, task: Task, race: Race, met_inductor: bool = False) -> None:
-        if met_inductor:
-            self._inductor_s = self._later_inductor_s
+    def before_inductors_race(self) -> None:
+        """The first one's long wait is no longer ahead. Counted again as it passes, it would close the job early."""
+        self._inductor_s = self._later_inductor_s
+
+    def after_race(self, task: Task, race: Race) -> None:
         if race.without_inductor and task not in self._owed_inductor and not self.is_interrupted:
             self._owed_inductor.append(task)
         else:
@@ -237,7 +239,7 @@ class Scheduler:
 
     def due_for_race(self) -> Iterator[Task]:
         is_closing = self.is_closing
-        if self._is_for_a_gpu and not is_closing and not self._owes_any_record():
+        if self._is_for_a_gpu and not is_closing and not self.owes_any_record():
             self._retire()
         for task in list(self.open):
             if task.is_racing or task.in_flight:
