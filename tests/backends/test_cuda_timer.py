@@ -11,6 +11,7 @@ from host.simulated_stream import NEUTRAL_US, SimulatedStream
 
 from tuner.backends.cuda import timer as cuda_timer
 from tuner.errors import TunerError
+from tuner.program import Program
 
 SETS = [(0,), (1,), (2,)]
 
@@ -63,6 +64,11 @@ def test_a_function_that_synchronizes_is_timed_without_a_graph(stream, timer, ke
     assert timer.sampler(waiting, SETS, racing=True)() >= kernel_us
     assert not stream.overlap_allowed
     assert timer.sampler(lambda _: stream.kernel(7), SETS)() == pytest.approx(7)
+
+
+def test_a_program_is_captured_without_asking_whether_it_waits(stream, timer, monkeypatch):
+    monkeypatch.setattr(cuda_timer, "_waits_for_device", None)
+    assert timer.sampler(Mock(Program, side_effect=lambda _: stream.kernel(3)), SETS)() == pytest.approx(3)
 
 
 def test_one_pause_of_the_host_is_not_taken_for_waiting(stream, timer):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tuner.checking.check import Check, copy_arguments
+from tuner.checking.check import Check, copy_arguments, many_copies
 from tuner.checking.regions import span
 from tuner.problem import Problem
 
@@ -91,6 +91,20 @@ def test_copies_overlap_where_the_originals_do():
     assert apart is arguments[4]
     assert empty is arguments[5]
     assert memory.tolist() == list(range(32))
+
+
+@pytest.mark.parametrize("count", [1, 2, 300])
+def test_many_copies_are_alike_and_apart_and_overlap_within_as_the_originals_do(count):
+    memory = torch.arange(3000.0)
+    arguments = memory[4:2000], None, memory[8:16].view(2, 4).T, torch.tensor(7), memory[:0], torch.tensor([1j]).conj()
+    copies = many_copies(arguments, count)
+    assert len(copies) == count
+    for turn, copy in enumerate(copies):
+        torch.testing.assert_close(copy, arguments, rtol=0, atol=0, check_stride=True)
+        copy[0].fill_(-turn)
+        assert copy[0].data_ptr() % 64 == 0
+    assert all((copy[2] == -turn).all() for turn, copy in enumerate(copies))
+    assert memory.tolist() == list(range(3000))
 
 
 def test_a_schedule_that_is_unsafe_in_place_is_wrong():

@@ -55,6 +55,38 @@ def test_constants_are_prepared_outside_the_timed_calls_of_candidates_and_baseli
     assert len(packs) == 1 + 8 < len(calls)  # one for the check, and one for each rotating set
 
 
+def test_a_workload_that_lost_its_buffers_does_not_time_its_baselines_again(runner, monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        Doubling, "baselines", lambda *_: {"eager": lambda x: calls.append(1) or [2 * x]}, raising=False
+    )
+    monkeypatch.setattr(runner, "_memory_bytes", 1)
+    first, other = doubling("fast", "slow"), doubling("slow", "fast").replace(size=65)
+
+    def trial(workload):
+        return runner.perform(TrialRequest(workload.text, entry(runner, workload, "fast"), None), workload)
+
+    before, _ = trial(first), trial(other)
+    calls.clear()
+    assert list(runner._resident) == [other.text]
+    assert (trial(first).reference_times.baseline_us, calls) == (before.reference_times.baseline_us, [])
+    assert runner.perform(RaceRequest(first.text, [entry(runner, first, "fast")], 0, False), first).figures.baseline
+    runner._evicted.clear()
+
+
+def test_a_finalist_is_bound_anew_for_a_probe_of_other_types(runner, monkeypatch):
+    def bind(self, modules, workload, schedule, device, arguments):
+        factor = 2 if arguments[0].dtype == torch.float32 else 3
+        return lambda x: [factor * x]
+
+    monkeypatch.setattr(Implementation, "bind", bind)
+    monkeypatch.setattr(Doubling, "probes", lambda *_: iter([(torch.ones(64).double(),)]), raising=False)
+    workload = doubling("fast", baseline_s=0)
+    race = runner.perform(RaceRequest(workload.text, [entry(runner, workload, "fast")], 0, False), workload)
+    runner._resident.clear()
+    assert [fault.status for fault in race.rejected.values()] == ["wrong"]
+
+
 def test_the_best_limit_that_was_ever_measured_holds(runner):
     workload, limits = doubling("fast"), {(runner.device.key, "float32"): (1e18, 2e18)}
     buffers = WorkloadBuffers(workload, hardware("cpu").timer(runner.device), 1 << 30, limits)

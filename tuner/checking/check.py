@@ -1,12 +1,13 @@
 """Decides whether a call is right: every element, against a reference in higher precision."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tuner.checking.bounds import bounds_of
-from tuner.checking.guards import Guards
+from tuner.checking.guards import BAND_BYTES, Guards
 from tuner.checking.regions import Region, regions_of, replaced
 from tuner.checking.writes import Write
 from tuner.definitions import Arguments, Call
@@ -21,6 +22,20 @@ def copy_arguments(arguments: Arguments, positions: Collection[int] | None = Non
     regions = [each for each in regions_of(arguments) if positions is None or each.views.keys() & set(positions)]
     memories = (region.fill(guards.allocate(region.size, region.torch_device), arguments) for region in regions)
     return replaced(arguments, regions, memories)
+
+
+def many_copies(arguments: Arguments, count: int) -> list[Arguments]:
+    """As `copy_arguments`, that many times. A timing takes hundreds, so each region's copies share one allocation."""
+    columns: list[Sequence[object]] = [[argument] * count for argument in arguments]
+    for region in regions_of(arguments):
+        pitch = region.size + -region.size % BAND_BYTES + BAND_BYTES
+        memory = torch.empty(BAND_BYTES + count * pitch, dtype=torch.uint8, device=region.torch_device)[BAND_BYTES:]
+        copies = memory.view(count, pitch)[:, : region.size]
+        copies[1:] = region.fill(copies[0], arguments)
+        for position, view in region.views.items():
+            stacked = replace(view, shape=(count, *view.shape), strides=(pitch // view.dtype.itemsize, *view.strides))
+            columns[position] = stacked.over(memory).unbind()
+    return [tuple(column[turn] for column in columns) for turn in range(count)]
 
 
 def _same_bytes(first: Tensor, second: Tensor) -> bool:

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from tuner.checking.regions import View, span
 from tuner.torch_internals.core import function_modes
 
-__all__ = ["POISON", "Guards", "is_checking", "span"]
+__all__ = ["BAND_BYTES", "POISON", "Guards", "is_checking", "span"]
 
 POISON = 0xFF  # NaN in the usual floating-point types, and neither True nor False
-_BAND_BYTES = 4096  # a multiple of every alignment
+BAND_BYTES = 4096  # a multiple of every alignment
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
 
 
@@ -35,10 +35,10 @@ class Guards(TorchFunctionMode):
 
     def allocate(self, size: int, torch_device: torch.device) -> Tensor:
         """Uninitialised bytes between two guard bands."""
-        buffer = torch.empty(size + 2 * _BAND_BYTES, dtype=torch.uint8, device=torch_device)
-        bands = buffer[:_BAND_BYTES], buffer[-_BAND_BYTES:]
+        buffer = torch.empty(size + 2 * BAND_BYTES, dtype=torch.uint8, device=torch_device)
+        bands = buffer[:BAND_BYTES], buffer[-BAND_BYTES:]
         self._bands.setdefault(torch_device, []).extend(band.fill_(POISON) for band in bands)
-        return buffer[_BAND_BYTES:-_BAND_BYTES]
+        return buffer[BAND_BYTES:-BAND_BYTES]
 
     def intact(self) -> bool:
         return all(int(torch.cat(bands).min()) == POISON for bands in self._bands.values())

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tuner.backends import Timer
-from tuner.checking.check import Check, copy_arguments
+from tuner.checking.check import Check, copy_arguments, many_copies
 from tuner.definitions import Arguments, Call, preparations_of
 from tuner.measuring.preparing import KEPT_LAYOUTS, PreparedSets, preparing
 from tuner.measuring.requests import ReferenceTimes
@@ -23,6 +24,14 @@ from tuner.workloads.workload import Workload
 Limits = Mapping[tuple[str, str], tuple[float, float]]  # FLOP/s and bytes/s, by device key and arithmetic
 _COPIES_IN_A_CHECK = 3
 _FEW_SETS = 8
+_CUDNN_LAST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
+
+
+class Rivals(NamedTuple):
+    """The baselines that proved right, and the best one's time. They are small, so they outlast the buffers."""
+
+    calls: dict[str, Call]
+    best_us: float | None
 
 
 def _multiplied_dtype(arguments: Arguments) -> torch.dtype:
@@ -35,7 +44,12 @@ class WorkloadBuffers:
     """`limits` are those that earlier jobs measured. The device's own measurement counts only where it is higher."""
 
     def __init__(
-        self, workload: Workload, timer: Timer, memory_bytes: int, limits: Limits = MappingProxyType({})
+        self,
+        workload: Workload,
+        timer: Timer,
+        memory_bytes: int,
+        limits: Limits = MappingProxyType({}),
+        rivals: Rivals | None = None,
     ) -> None:
         start = time.perf_counter()
         self.workload, self.problem, self._timer = workload, workload.operator.problem(), timer
@@ -48,10 +62,10 @@ class WorkloadBuffers:
 
         tensor_bytes = sum(x.nbytes for x in arguments if isinstance(x, Tensor))
         self._set_bytes = max(1, tensor_bytes, int(workload.operator.bytes_moved(workload)))
-        self.sets = [copy_arguments(arguments) for _ in range(self._count_sets(memory_bytes))]
+        self.sets = many_copies(arguments, self._count_sets(memory_bytes))
         self.sets_for = PreparedSets(self.sets)
-        self.baselines: dict[str, Call] = {}
-        baseline_us = self._time_baselines()
+        self.rivals = rivals or self._time_baselines()
+        self.baselines, baseline_us = self.rivals
 
         dtype = _multiplied_dtype(arguments)
         self.arithmetic = "tf32" if workload.values.get("tf32") else dtype_name(dtype)
@@ -81,19 +95,20 @@ class WorkloadBuffers:
             self.notes.append(f"the memory limit left {afforded} of {wanted} rotating buffers, so caches were warmer")
         return min(wanted, afforded)
 
-    def _time_baselines(self) -> float | None:
+    def _time_baselines(self) -> Rivals:
         """Keeps those that are right and can be timed: torch may refuse a workload, and a user's may be wrong."""
         offered, fault, best_us = self.problem.baselines(self.workload), None, None
+        right: dict[str, Call] = {}
         for name, call in offered.items():
             try:
                 if not (fault := self.check.fault(preparing(call))):
                     best_us = min(self.time(call, best_us).median_us, best_us or math.inf)
-                    self.baselines[name] = call
+                    right[name] = call
             except Exception as error:
                 fault = str(error)
-        if offered and not self.baselines:
+        if offered and not right:
             raise RuntimeError(f"the baseline is not right: {fault}")
-        return best_us
+        return Rivals(right, best_us)
 
     def _settled(self, sets: Sequence[Arguments]) -> AbstractContextManager[Any]:
         positions = self.problem.settled()
@@ -127,8 +142,8 @@ class WorkloadBuffers:
         return Check(self.problem, self.problem.make_arguments(workload, self._generator))
 
     def check_at(self, nearby: Workload) -> Check:
-        """A check at another size. It does without cuDNN, which would first tune itself for that size."""
-        with torch.backends.cudnn.flags(enabled=False):
+        """A check at another size. It avoids cuDNN, which would first tune itself, or compile an attention, for it."""
+        with torch.backends.cudnn.flags(enabled=False), sdpa_kernel(_CUDNN_LAST, set_priority=True):
             return self._fresh_check(nearby)
 
     def harder_checks(self) -> Iterator[tuple[str, Check]]:

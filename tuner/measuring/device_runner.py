@@ -11,7 +11,7 @@ from types import MappingProxyType
 import torch
 
 from tuner.backends import hardware, toolchain
-from tuner.measuring.buffers import Limits, WorkloadBuffers
+from tuner.measuring.buffers import Limits, Rivals, WorkloadBuffers
 from tuner.measuring.candidate_runner import SETUP_TIMEOUT_S, CandidateError, CandidateRunner, timeout_for
 from tuner.measuring.final_race import FinalRace
 from tuner.measuring.journal import Journal
@@ -55,6 +55,7 @@ class DeviceRunner:
         self._journal, self._timeout_s, self._limits = journal, timeout_s, limits
         self._memory_bytes = memory_bytes or devices.memory_bytes(self._timer.torch_device) // 4
         self._resident: dict[str, WorkloadBuffers] = {}  # least recently used first
+        self._evicted: dict[str, Rivals] = {}
         ones = torch.ones(8, 8, device=self._timer.torch_device)
         if float((ones @ ones).sum()) != 8**3:
             raise RuntimeError("torch's own matmul is wrong on this device")
@@ -79,13 +80,17 @@ class DeviceRunner:
             self._resident.clear()  # the cause may be a lack of memory
             return WorkloadFailure(f"{type(error).__name__}: {error}".strip().splitlines()[0])
 
+    def _evict(self, text: str) -> None:
+        self._evicted[text] = self._resident.pop(text).rivals
+
     def _buffers_of(self, workload: Workload) -> WorkloadBuffers:
         buffers = self._resident.pop(workload.text, None)
         if buffers is None:
             while self._resident and sum(s.held_bytes for s in self._resident.values()) > self._memory_bytes * 3 / 4:
-                del self._resident[next(iter(self._resident))]
+                self._evict(next(iter(self._resident)))
             self._timer.make_room(self._memory_bytes // 4)
-            prepare = partial(WorkloadBuffers, workload, self._timer, self._memory_bytes, self._limits)
+            rivals = self._evicted.pop(workload.text, None)
+            prepare = partial(WorkloadBuffers, workload, self._timer, self._memory_bytes, self._limits, rivals)
             with self._phase("check"):
                 buffers = CandidateRunner(self._timer, self._journal, SETUP_TIMEOUT_S).watched(
                     None, SETUP_TIMEOUT_S, prepare

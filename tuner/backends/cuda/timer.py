@@ -17,7 +17,7 @@ from tuner.backends.cuda.hardware import lock_name
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
 from tuner.errors import TunerError
-from tuner.program import first_launch_waits
+from tuner.program import Program, first_launch_waits
 from tuner.torch_internals.core import int_mm, scaled_mm, spin_gpu
 
 _SAMPLE_US = 200  # an event resolves about half a microsecond
@@ -146,6 +146,8 @@ class CudaTimer:
 
     def _capturable(self, call: Call, arguments: Arguments) -> bool:
         call(*arguments)  # the first call may load or compile something
+        if isinstance(call, Program):  # the executor never waits
+            return True
         self.synchronize()
         return not _waits_for_device(partial(call, *arguments))
 
