@@ -65,6 +65,11 @@ INLINE void dot_tile(const DotsPlan* plan, const float* words, long top, int hei
 // Streams beyond the last column repeat it.
 OUTLINED void dot_part(const DotsPlan* plan, const float* words, const char* b, long count, float* sums) {
   const long stream_columns = ceil_div(count, STREAMS);
+  // The prefetches in the loop begin this far into each stream.
+  const long stream_bytes = stream_columns * plan->b_column_stride * VALUE_BYTES(WEIGHTS);
+  for (long offset = 0; offset < MIN(plan->prefetch_bytes, stream_bytes); offset += LINE_BYTES)
+    UNROLL for (int stream = 0; stream < STREAMS; ++stream) __builtin_prefetch(b + stream * stream_bytes + offset);
+
   for (long first = 0; first < stream_columns; ++first) {
     long places[STREAMS];
     const char* columns[STREAMS];

@@ -198,3 +198,9 @@ def test_where_launches_overlap_a_finalist_is_checked_with_early_loads_and_timed
         runner._resident.clear()
     else:
         assert race.figures.chained_us[finalist.candidate] > 0
+
+
+def test_small_weights_come_from_memory_unless_many_rows_share_them(runner):
+    timer = hardware("cpu").timer(replace(runner.device, l3_bytes=2 << 20))
+    sets = [len(WorkloadBuffers(parse_workload(f"matmul:m={m},n=128,k=128"), timer, 1 << 30).sets) for m in (1, 64)]
+    assert sets == [64, 8]

@@ -24,6 +24,8 @@ from tuner.workloads.workload import Workload
 Limits = Mapping[tuple[str, str], tuple[float, float]]  # FLOP/s and bytes/s, by device key and arithmetic
 _COPIES_IN_A_CHECK = 3
 _FEW_SETS = 8
+_MOST_SETS_OF_WEIGHTS = 256
+_NEARLY_ALL = 0.95
 _CUDNN_LAST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
 
 
@@ -62,7 +64,7 @@ class WorkloadBuffers:
 
         tensor_bytes = sum(x.nbytes for x in arguments if isinstance(x, Tensor))
         self._set_bytes = max(1, tensor_bytes, int(workload.operator.bytes_moved(workload)))
-        self.sets = many_copies(arguments, self._count_sets(memory_bytes))
+        self.sets = many_copies(arguments, self._count_sets(arguments, memory_bytes))
         self.sets_for = PreparedSets(self.sets)
         self.rivals = rivals or self._time_baselines()
         self.baselines, baseline_us = self.rivals
@@ -84,10 +86,17 @@ class WorkloadBuffers:
         self._timer.synchronize()
         return time.perf_counter() - start
 
-    def _count_sets(self, memory_bytes: int) -> int:
+    def _is_nearly_all_weights(self, arguments: Arguments) -> bool:
+        """As in decoding. However small one layer's weights are, the other layers' push them out of the cache."""
+        sizes = {at: x.nbytes for at, x in enumerate(arguments) if isinstance(x, Tensor)}
+        return sum(sizes.get(at, 0) for at in self.problem.settled()) > _NEARLY_ALL * sum(sizes.values())
+
+    def _count_sets(self, arguments: Arguments, memory_bytes: int) -> int:
         """Enough copies of the arguments that they cannot stay in the last cache."""
         wanted = math.ceil(2 * self._timer.device.last_cache_bytes / self._set_bytes)
         most = self._timer.most_argument_sets
+        if self._is_nearly_all_weights(arguments):
+            most = max(most, _MOST_SETS_OF_WEIGHTS)
         wanted = min(wanted, most if wanted <= 2 * most else _FEW_SETS)  # tiny ones stay cached, however many there are
         forms = 1 + KEPT_LAYOUTS * bool(self.workload.values.get("frozen"))  # in which each set may be held
         afforded = max(1, (memory_bytes // self._set_bytes - _COPIES_IN_A_CHECK) // forms)

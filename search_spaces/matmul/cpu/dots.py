@@ -50,7 +50,7 @@ def space(workload: Workload, device: Device) -> Space:
     if workload["weights"] == "int8" and m < _ROWS_THAT_REPAY_PAIRING:
         usable = [name for name in usable if INSTRUCTIONS[name].inputs != "bfloat16"]
     return Space(
-        {"instruction": usable, "tile_rows": (4, 3, 2, 1), "streams": (4, 3, 2, 6, 8), **STREAM_PARAMETERS},
+        {"instruction": usable, "tile_rows": (4, 3, 2, 1), "streams": (3, 2, 4, 6, 8), **STREAM_PARAMETERS},
         {
             "the tile has no spare row, and one row only if there is no other": Heuristic(
                 lambda s: min(m, 2) <= s.tile_rows <= m

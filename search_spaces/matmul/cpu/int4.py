@@ -18,8 +18,6 @@ from tuner.workloads.workload import Workload
 
 _MOST_ROWS = 8  # beyond this, unpacking once into panels is quicker
 _BLOCK_VECTORS = 4
-# A byte takes so many instructions that the processor itself looks only a few lines ahead.
-_PREFETCH_BYTES = (4096, 8192, 2048, 1024)
 
 
 class Int4Plan(Plan):
@@ -38,7 +36,7 @@ def declines(workload: Workload, device: Device) -> str | None:
 
 def space(workload: Workload, device: Device) -> Space:
     return Space(
-        {"tile_rows": (4, 3, 2, 1), "streams": (1, 2, 3, 4), **STREAM_PARAMETERS, "prefetch_bytes": _PREFETCH_BYTES},
+        {"tile_rows": (4, 3, 2, 1), "streams": (1, 2, 3, 4), **STREAM_PARAMETERS},
         {
             "the tile has no spare row, and one row only if there is no other": Heuristic(
                 lambda s: min(workload["m"], 2) <= s.tile_rows <= workload["m"]

@@ -21,8 +21,8 @@ from tuner.workloads.workload import Workload
 
 # For the templates that stream the weights. Parts are long streams, and yet many enough that a fast thread can help.
 STREAM_PARAMETERS: dict[str, Sequence[Value]] = {
-    "prefetch_bytes": (1024, 0, 256, 512, 2048, 4096),
-    "part_kib": (512, 128, 2048),
+    "prefetch_bytes": (4096, 8192, 2048, 1024, 256),
+    "part_kib": (2048, 512, 128),
 }
 
 
