@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from search_spaces.attention.pattern_decompositions import DECOMPOSITIONS
+from search_spaces.attention.pattern_masks import drop_idle_masks
 from search_spaces.nodes import aten, has_shape, parts
 from tuner.compiler.matching import Computed, Match, Output, Term, value_of
 
-decompositions = DECOMPOSITIONS  # the compiler looks for this name on every pattern
+decompositions, simplify = DECOMPOSITIONS, drop_idle_masks  # the compiler looks for these names on every pattern
 _HIDDEN_FOR_CUDNN = (-65504, -65536)  # torch 2.11 gives it float16's lowest value, which bfloat16 rounds
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.functional import ScalingType
 
 import tuner
+from tuner.compiler.compiling import compile_through
 from tuner.compiler.left_matmuls import reduce_vector_products
 from tuner.compiler.sites import find_subgraphs, without_overlap
 
@@ -50,6 +51,39 @@ def test_one_row_is_matched_under_max_autotune_and_after_a_default_quantize():
         assert torch._inductor.config.coordinate_descent_tuning
         found = on_fake_cuda(names, int8_linear, x, codes.to(torch.int8), scale)
     assert found == ["matmul:m=1,n=48,k=32,weights=int8,float32_scales=true"]
+
+
+@pytest.mark.parametrize(
+    ("device", "visible", "is_dropped"),
+    [
+        ("meta", lambda queries: queries >= 0, True),
+        ("cpu", lambda queries: queries >= 0, False),
+        ("meta", lambda queries: queries >= 1, False),
+        ("meta", lambda queries: queries + -1 >= 0, False),
+        ("meta", lambda queries: (queries.sub_(1), queries >= 0)[1], False),
+    ],
+)
+def test_the_mask_that_transformers_makes_up_for_an_encoder_is_dropped_off_a_cpu(
+    device, visible, is_dropped, monkeypatch
+):
+    def two_layers(x):
+        length = x.shape[2]
+        mask = visible((torch.arange(length, device=x.device) + 0)[None, None, :, None]).expand(2, -1, length, length)
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+        return x
+
+    def backend(module, inputs):
+        compile_through(None, module, inputs, {})
+        calls = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+        dropped.extend(call.kwargs["attn_mask"] is None for call in calls)
+        return module
+
+    dropped = []
+    monkeypatch.setattr("tuner.compiler.compiling.compile_fx", lambda *_: None)
+    torch.compiler.reset()
+    torch.compile(two_layers, backend=backend, fullgraph=True, dynamic=True)(torch.ones(2, 3, 5, 8, device=device))
+    assert dropped == [is_dropped] * 2
 
 
 def test_the_one_row_matmuls_that_stay_with_inductor_become_its_reductions():

@@ -48,6 +48,9 @@ def _run_inductor(
 
     Two rewrites of matmuls would hide them from the matcher, and so wait for it: see `left_matmuls`.
     """
+    for _, pattern in patterns():
+        if simplify := getattr(pattern, "simplify", None):  # on Dynamo's graph, before torch decomposes anything
+            simplify(module)
     fix_epsilons(module)
     added = {op: rule for _, pattern in patterns() for op, rule in getattr(pattern, "decompositions", {}).items()}
     with inductor_config.patch(dict(config)):
