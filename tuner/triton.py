@@ -14,6 +14,7 @@ from tuner.database.rows import Trial
 from tuner.errors import BadInputError, TunerError, unknown
 from tuner.own_kernels import keys, tracing
 from tuner.own_kernels.adapter import UserCode
+from tuner.own_kernels.describing import value_text
 from tuner.own_kernels.examples import distinct_tensors, tensors_in, torch_device_of
 from tuner.own_kernels.fingerprint import SourceFingerprint, code_text
 from tuner.own_kernels.front import OwnCall, Where, declared_space, declared_tolerance
@@ -126,7 +127,7 @@ class Autotuner(triton.runtime.Autotuner):
         """Triton's key for `cache`."""
         given = {name: value for name, value in named.items() if name in self.arg_names}
         keyed = (given[name] for name in self.keys if name in given)
-        key = [keys.value_text(value) if isinstance(value, Tensor) or not value.__hash__ else value for value in keyed]
+        key = [value_text(value) if isinstance(value, Tensor) or not value.__hash__ else value for value in keyed]
         return *key, *(str(value.dtype) for value in given.values() if hasattr(value, "dtype"))
 
     def _choose_and_remember(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Config:
@@ -148,7 +149,7 @@ class Autotuner(triton.runtime.Autotuner):
         options = self._options
         code = UserCode(self.fn, configs.space, options.reference, tolerance=options.tolerance)
         fingerprint = SourceFingerprint([self.fn, options.tolerance, options.reference, options.compare])
-        name, texts = keys.operator_name(self.base_fn.__name__), keys.field_texts(values, by_value=True)
+        name, texts = keys.operator_name(self.base_fn.__name__), keys.field_texts(values, self.base_fn, by_value=True)
         return OwnCall(name, texts, torch_device, code, fingerprint, TritonProblem)
 
     def searched(self, candidates: Sequence[Config]) -> ListedConfigs | SpaceConfigs:

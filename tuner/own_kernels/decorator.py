@@ -157,7 +157,7 @@ class Tunable:
         names, written = list(named), {*self._mutates, *self._outputs}
         groups = ([names[at] for at in group] for group in keys.overlapping(named.values()))
         values += [("overlapping", group) for group in groups if written.intersection(group)]
-        texts = keys.field_texts(values, by_value=bool(self._key))
+        texts = keys.field_texts(values, self._code.function, by_value=bool(self._key))
         return OwnCall(keys.operator_name(self._name), texts, torch_device, self._code, self._fingerprint())
 
     def _fingerprint(self) -> SourceFingerprint:

@@ -83,8 +83,8 @@ def _package_of(namespace: dict[str, Any]) -> str:
     return str(namespace.get("__name__")).partition(".")[0]
 
 
-def _namespace_of(kind: type) -> dict[str, Any]:
-    return getattr(sys.modules.get(kind.__module__), "__dict__", {"__spec__": "unknown"})
+def namespace_of(defined: type | FunctionType) -> dict[str, Any]:
+    return getattr(sys.modules.get(defined.__module__), "__dict__", {"__spec__": "unknown"})
 
 
 def _members(kind: type) -> Iterator[Any]:
@@ -162,7 +162,7 @@ class SourceFingerprint:
         elif isinstance(value, MethodType):
             self._visit((value.__func__, value.__self__))
         elif isinstance(value, type):
-            followed = (kind for kind in value.__mro__ if self._is_followed(_namespace_of(kind)))
+            followed = (kind for kind in value.__mro__ if self._is_followed(namespace_of(kind)))
             self._visit(tuple(member for kind in followed for member in _members(kind)))
         elif isinstance(value, list | dict):  # what they hold may be state, so only code counts
             self._visit(tuple(filter(callable, value.values() if isinstance(value, dict) else value)))

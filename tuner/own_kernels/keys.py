@@ -1,23 +1,16 @@
 """The key of a call to an own kernel: as text for the database, and as a cheap tuple for warm calls."""
 
-import enum
-import hashlib
 import inspect
-import numbers
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tuner import fields
 from tuner.checking.regions import regions_of
-from tuner.own_kernels.examples import is_tritons, tensors_in
-from tuner.own_kernels.fingerprint import code_text
+from tuner.own_kernels.describing import Describer, forget_definitions, value_text
+from tuner.own_kernels.examples import tensors_in
 from tuner.runtime.dispatch import call_key
 from tuner.runtime.settings import fingerprint
 from tuner.workloads import registry
@@ -31,84 +24,16 @@ def operator_name(wanted: str) -> str:
     return f"own.{name}" if name.lower() in registry.operators() else name
 
 
-def _sizes(values: Iterable[int]) -> str:
-    return "x".join(map(str, values))
-
-
-def _is_named_by_its_text(value: Any, by_value: bool) -> bool:
-    """Types such as `tl.float16` always are. With `by_value`, so is whatever can be a dictionary's key by its value."""
-    if hasattr(value, "__name__") or tensors_in(value):
-        return False
-    is_type = is_tritons(value) or isinstance(value, torch.layout | torch.memory_format)
-    return (is_type or (by_value and type(value).__hash__ not in (None, object.__hash__))) and " at 0x" not in str(
-        value
-    )
-
-
-def _state_of(value: Any) -> Any:
-    """What tells the object from others of its name or class: what a closure holds, or what pickling would send."""
-    if inspect.ismethod(value):
-        return value.__self__
-    if inspect.isfunction(value) and (value.__closure__ or not value.__qualname__.isidentifier()):
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        return code_text(value.__code__), held, value.__defaults__, value.__kwdefaults__
-    if inspect.ismodule(value) or (callable(value) and hasattr(value, "__name__")):
-        return None
-    if isinstance(value, np.ndarray):
-        return value.shape, value.strides, value.dtype.str
-    if isinstance(reduced := value.__reduce_ex__(2), str):
-        return reduced
-    _, arguments, *rest = reduced
-    parts = [[each for each in arguments if each is not type(value)], *rest]
-    return [held for part in parts if (held := list(part) if isinstance(part, Iterator) else part)] or None
-
-
-def _object_text(value: Any, owners: tuple[int, ...]) -> str:
-    name, state = quote(str(getattr(value, "__name__", type(value).__name__)), safe=""), None
-    with suppress(Exception):  # what cannot be pickled cannot be tuned, so it has no record to be mistaken for
-        state = _state_of(value)
-    if state is None:
-        return name
-    return f"{name}:{hashlib.sha256(value_text(state, False, owners).encode()).hexdigest()[:12]}"
-
-
-def value_text(value: Any, by_value: bool = False, owners: tuple[int, ...] = ()) -> str:
-    """The text holds no comma, space or equals sign. An object counts by its name or class, and a digest of its state.
-
-    `owners` are the ids of what holds the value, which the value may hold in turn.
-    """
-    if isinstance(value, Tensor):
-        strides = "" if value.is_contiguous() else f":strides{_sizes(value.stride())}"
-        return f"{_sizes(value.shape) or 'scalar'}:{value_text(value.dtype)}{strides}"
-    if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
-    if value is None:
-        return "none"
-    if isinstance(value, numbers.Number | str | enum.Enum | torch.device):
-        return quote(fields.write(value), safe="") or "empty"
-    if id(value) in owners:
-        return "cycle"
-    within = (*owners, id(value))
-    if isinstance(value, Mapping):
-        items = [f"{value_text(name)}:{value_text(item, by_value, within)}" for name, item in value.items()]
-    elif isinstance(value, tuple | list | set | frozenset):
-        items = [value_text(item, by_value, within) for item in value]
-    elif isinstance(value, bytes) or _is_named_by_its_text(value, by_value):
-        return quote(str(value), safe="")
-    else:
-        return _object_text(value, within)
-    text = "+".join(sorted(items) if isinstance(value, set | frozenset) else items) or "empty"
-    return f"[{text}]" if owners else text
-
-
-def field_texts(named: Iterable[tuple[str, Any]], by_value: bool = False) -> dict[str, str]:
+def field_texts(named: Iterable[tuple[str, Any]], kernel: Any, by_value: bool = False) -> dict[str, str]:
     """`by_value` is for a key that the user gave."""
+    describer = Describer(by_value, getattr(inspect.unwrap(kernel), "__globals__", {}))
+    forget_definitions()
     texts: dict[str, str] = {}
     for name, value in named:
         name = re.sub(r"\W", "_", str(name).lower())
         while name in texts:  # N and n are both arguments
             name += "_"
-        texts[name] = value_text(value, by_value)
+        texts[name] = describer.text(value)
     return texts
 
 
