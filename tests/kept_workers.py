@@ -6,6 +6,7 @@ import sys
 import time
 
 import psutil
+import pytest
 import ray
 import torch
 import triton
@@ -13,7 +14,7 @@ import triton.language as tl
 
 import tuner.triton
 from tuner.workers import standby
-from tuner.workers.local_ray import private_ray
+from tuner.workers.local_ray import PrivateRay
 
 
 @tuner.triton.autotune([triton.Config({"BLOCK": block}) for block in (64, 128)], key=["n"])
@@ -36,6 +37,16 @@ def tune_key(n):
     return {"seconds": time.monotonic() - start, "workers": workers()}
 
 
+def fork_and_exit():
+    """`sys.exit` frees whatever Ray has left, unlike the `os._exit` of multiprocessing."""
+    if not (child := os.fork()):
+        if not ray.is_initialized():
+            with pytest.raises(tuner.TunerError, match="forked after a job"):
+                tuner.tune("softmax:rows=1,cols=1", trials=1)
+        sys.exit(7)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
 tuner.use(sys.argv[1])
 seen = {"first": tune_key(100), "later": tune_key(101)}
 psutil.Process(seen["later"]["workers"][0]).kill()
@@ -47,12 +58,12 @@ while psutil.Process().children():
     time.sleep(0.1)
 standby.IDLE_S = 600
 seen["before a fork"] = tune_key(104)
-if not (child := os.fork()):
-    os._exit(0)
-assert os.waitpid(child, 0)[1] == 0
+fork_and_exit()
 seen["before its own Ray"] = tune_key(105)
-with private_ray():
-    assert workers() == [] and ray.get(ray.put(1)) == 1
+(own := PrivateRay()).wait_until_started()
+fork_and_exit()
+assert workers() == [] and ray.get(ray.remote(lambda: 1).remote()) == 1
+own.stop()
 seen["before a shutdown"] = tune_key(106)
 ray.shutdown()
 seen["at exit"] = tune_key(107)

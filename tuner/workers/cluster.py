@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 
 from tuner.backends import DEVICE_KINDS, backend
 from tuner.errors import BadInputError, TunerError
+from tuner.workers import forks
 
 _CONNECT_TIMEOUT_S = 5
 _WAIT_FOR_A_NODE_S, _WAIT_FOR_THE_AUTOSCALER_S = 60, 600
@@ -33,6 +34,7 @@ class Slot:
 
 def init_quietly(address: str, **options: Any) -> None:
     """Calls `ray.init` without the side effects that no option turns off."""
+    forks.before_connecting()
     with (
         mock.patch("ray._private.worker.listen_error_messages"),  # reports each dead worker on stdout, which is data
         mock.patch("ray._private.utils.set_sigterm_handler"),  # the job answers signals itself
@@ -73,7 +75,7 @@ def joined(address: str) -> Iterator[None]:
             raise BadInputError(f"cannot join the Ray cluster at {address}: {cause}") from None
         yield
     finally:
-        ray.shutdown()
+        forks.disconnect(ray._private.worker._global_node)
 
 
 def require_own_node() -> None:

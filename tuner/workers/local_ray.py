@@ -27,6 +27,7 @@ from tuner.backends.cpu.cgroups import cpu_quota
 from tuner.errors import BadInputError, TunerError
 from tuner.support.files import swept_folder
 from tuner.workers.cluster import init_quietly
+from tuner.workers.forks import disconnect
 
 OBJECT_STORE_BYTES = 200 << 20
 _CHECKED_RELEASE = "2.61"
@@ -187,7 +188,7 @@ class PrivateRay:
     def _shut_down(self) -> None:
         self._hiding.close()
         ray._private.worker._global_node = None
-        ray.shutdown()
+        disconnect(self._node)
         _forget_token()
         if self._node:
             _kill(self._node)
