@@ -8,7 +8,6 @@ import warnings
 import weakref
 from contextlib import nullcontext
 
-import numpy as np
 import panels
 import pytest
 import torch
@@ -19,7 +18,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import tuner
-from tuner.compiler import attaching, freezing
+from tuner.compiler import freezing
 from tuner.runtime import weights
 
 pytestmark = pytest.mark.slow
@@ -101,6 +100,7 @@ CHANGES = {
     "one value through .data": lambda m, g: (t := any_tensor(m, g)).data.__setitem__(one_element(t, g), 3.0),
     "values through NumPy": lambda m, g: m.linear.weight.detach().view(torch.uint8).numpy().fill(g.randrange(60, 63)),
     "one value through NumPy": lambda m, g: m.linear.weight.data.view(torch.uint8).numpy()[1:2, 8:12].fill(64),
+    "one value through DLPack": lambda m, g: torch.from_dlpack(m.linear.weight.detach())[1, 2].add_(3),
     "other .data": lambda m, g: setattr(t := any_tensor(m, g), "data", torch.rand_like(t) + 0.5),
     "a reload": lambda m, g: m.load_state_dict(Mixed().state_dict()),
     "a reload by assignment": lambda m, g: m.load_state_dict(Mixed().to(m.shift.dtype).state_dict(), assign=True),
@@ -111,21 +111,6 @@ CHANGES = {
     "a fused optimiser": train_a_step,
     "running statistics": update_statistics,
 }
-
-
-@pytest.fixture
-def folded():
-    """Stands in for Inductor, at a hundredth of its time: the graph keeps copies of its attributes, as they were."""
-
-    def compile_copy(module, inputs):
-        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-            delattr(module, name)
-            module.register_buffer(name, tensor.clone())
-        return module.forward
-
-    return lambda model: torch.compile(
-        model, backend=lambda *graph: attaching.with_weights_attached(compile_copy, *graph)
-    )
 
 
 def follow_random_changes(compile_model, seed, steps):
@@ -176,28 +161,6 @@ def test_what_changes_nothing_compiles_nothing(folded):
     model.context.add_(1), model.linear.weight.detach().numpy().sum()
     agrees(fast, model, X)
     assert compiles() == 1
-
-
-@pytest.mark.parametrize("lend", [lambda weight: weight.detach().numpy(), lambda weight: np.asarray(weight.data)[1:]])
-def test_a_weight_is_read_on_each_call_while_numpy_can_write_it(folded, lend):
-    (fast := folded(model := Mixed()))(X)
-    array = lend(model.linear.weight)
-    for array[2, 3] in (5.0, -7.0, 9.0):
-        agrees(fast, model, X)
-    assert compiles() == 2
-
-
-def test_numpy_is_traced_as_ever(folded):
-    def broken(x):
-        array = x.numpy()
-        torch._dynamo.graph_break()
-        return torch.from_numpy(array + 1)
-
-    folded(model := Mixed())(X)
-    for x in (X, model.shift):
-        assert torch.equal(torch.compile(lambda x: torch.from_numpy(x.numpy()), backend="eager", fullgraph=True)(x), x)
-        assert torch.equal(torch.compile(broken, backend="eager")(x), x + 1)
-    assert torch.Tensor.numpy is torch._C.TensorBase.numpy
 
 
 def test_checkpoints_that_differ_in_a_scalar_or_in_their_sharing_get_code_of_their_own(frozen):

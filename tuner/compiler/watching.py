@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tuner.runtime import settings
 from tuner.torch_internals.core import is_fake, without_dispatch_modes
 from tuner.torch_internals.dynamo import on_reset
-from tuner.torch_internals.writes import Witness, is_lent
+from tuner.torch_internals.writes import Witness, follow, is_lent
 
 _MOST_RELOADS = 2  # each costs a compile, and Dynamo allows a function only eight
 
@@ -49,6 +49,16 @@ def _note_changes(weights: Sequence[Tensor]) -> None:
         history.reloads = max(history.reloads, reloads)
 
 
+def _obstacle(weight: Tensor) -> str | None:
+    if _is_real(weight) and weight.is_inference():
+        cause = "torch does not count the writes to weights that were made under torch.inference_mode()"
+        return f"{cause}, so they are not frozen: load the model outside it"
+    if _is_real(weight) and is_lent(weight):
+        cause = "an array or another library shares the memory of some weights, and could write them"
+        return f"{cause}, so they are not frozen: give it copies, or free it and call torch.compiler.reset()"
+    return None
+
+
 def can_freeze(weights: Sequence[Tensor]) -> list[bool]:
     """For each parameter or buffer of a graph that is about to be compiled. The others are read on each call."""
     on_reset(_histories, _histories.clear)
@@ -57,12 +67,13 @@ def can_freeze(weights: Sequence[Tensor]) -> list[bool]:
         advice = "call torch.compiler.reset() after a change to freeze them again"
         settings.warn_once("reloads", f"a frozen model's weights keep changing, so they are no longer frozen: {advice}")
         return [False] * len(weights)
-    uncounted = [_is_real(weight) and weight.is_inference() for weight in weights]
-    if any(isinstance(weight, nn.Parameter) and lacks for weight, lacks in zip(weights, uncounted, strict=True)):
-        cause = "torch does not count the writes to weights that were made under torch.inference_mode()"
-        settings.warn_once("inference", f"{cause}, so they are not frozen: load the model outside it")
-    pairs = zip(weights, uncounted, strict=True)
-    return [not (lacks or _history(weight).is_state or is_lent(weight)) for weight, lacks in pairs]
+    with without_dispatch_modes():
+        follow(list(filter(_is_real, weights)))
+        obstacles = [_obstacle(weight) for weight in weights]
+    for weight, obstacle in zip(weights, obstacles, strict=True):
+        if obstacle and isinstance(weight, nn.Parameter):
+            settings.warn_once(obstacle, obstacle)
+    return [not (obstacle or _history(weight).is_state) for weight, obstacle in zip(weights, obstacles, strict=True)]
 
 
 def watch(groups: Collection[Sequence[Tensor]]) -> tuple[Witness, list[Witness]]:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import TensorBase
 from torch._dynamo.eval_frame import skip_code
 from torch.autograd.graph import increment_version
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -21,12 +20,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tuner.torch_internals import lending
 from tuner.torch_internals.core import intercepted, is_plain, is_traceable_wrapper_subclass, storage_id, view_of
+from tuner.torch_internals.lending import DATA
 
 _WORD = 4  # bytes
-_DATA: Any = vars(TensorBase)["data"]
 # The process's memory as an array that starts at the second word, since NumPy refuses address 0.
 _take_words = np.frombuffer(memoryview((ctypes.c_uint32 * (1 << 56)).from_address(_WORD)), np.uint32).take
-_counters: dict[int, Tensor] = {}  # by the id of a watched tensor: an empty one, whose version its `.data` shares
+_counters: dict[
+    int, Tensor
+] = {}  # by the id of a watched tensor: an empty one, whose version counts what torch does not
 
 
 def was_written(tensor: Tensor) -> bool:
@@ -43,7 +44,7 @@ def _layout() -> tuple[int, int, int]:
     """Offsets, found by experiment: of a tensor's version counter, the version in that, and a storage's memory."""
     with torch.inference_mode(False):
         tensor = torch.ones(1, device="cpu")
-        own, sharing, apart = (_pointers(each._cdata, 8) for each in [tensor, tensor.detach(), _DATA.__get__(tensor)])
+        own, sharing, apart = (_pointers(each._cdata, 8) for each in [tensor, tensor.detach(), DATA.__get__(tensor)])
         (counter,) = (at for at in range(8) if own[at] == sharing[at] != apart[at])
         for _ in range(77):
             increment_version(tensor)
@@ -57,11 +58,20 @@ def _version_address(tensor: Tensor) -> int:
     return _pointers(tensor._cdata + counter, 1)[0] + version
 
 
-def is_lent(tensor: Tensor) -> bool:
-    """Whether a NumPy array shares its memory, through which it may be written at any time."""
+def _plain_parts(tensor: Tensor) -> list[Tensor]:
     if is_traceable_wrapper_subclass(tensor):
-        return any(is_lent(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
-    return is_plain(tensor) and storage_id(tensor.untyped_storage()) in lending.lent.values()
+        return [part for name in tensor.__tensor_flatten__()[0] for part in _plain_parts(getattr(tensor, name))]
+    plain = tensor if is_plain(tensor) else tensor.detach()  # as for a subclass of Parameter
+    return [plain] * is_plain(plain)
+
+
+def follow(tensors: Iterable[Tensor]) -> None:
+    lending.follow([part for tensor in tensors for part in _plain_parts(tensor)])
+
+
+def is_lent(tensor: Tensor) -> bool:
+    """Whether a tensor that is followed has an export, through which it may be written at any time."""
+    return any(storage_id(part.untyped_storage()) in lending.lent.values() for part in _plain_parts(tensor))
 
 
 def _is_same_view(tensor: Tensor, other: Tensor) -> bool:
@@ -73,24 +83,25 @@ class _Data:
     """Stands in for `Tensor.data`, and behaves as it does."""
 
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
-        if tensor is None or (counter := _counters.get(id(tensor))) is None:
-            return _DATA.__get__(tensor, owner)
-        if intercepted() or not is_plain(tensor):
+        counter = lending.counter_of(tensor)
+        if tensor is None or (counter is None and id(tensor) not in _counters):
+            return DATA.__get__(tensor, owner)
+        if counter is None or intercepted():
             return tensor.detach()  # which shares the tensor's own version
-        _DATA.__set__(alias := counter.detach(), _DATA.__get__(tensor))
+        DATA.__set__(alias := counter.detach(), DATA.__get__(tensor))
         return alias
 
     def __set__(self, tensor: Tensor, value: Tensor) -> None:
         if (counter := _counters.get(id(tensor))) is not None and not _is_same_view(tensor, value):
             increment_version(counter)
-        _DATA.__set__(tensor, value)
+        lending.adopt(tensor, value)
 
     def __eq__(self, other: object) -> bool:
         """Dynamo compares the two, to learn whether a subclass has overridden `data`."""
-        return other is self or other is _DATA
+        return other is self or other is DATA
 
     def __hash__(self) -> int:
-        return hash(_DATA)
+        return hash(DATA)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -111,8 +122,7 @@ def _intercept() -> None:
 def _counter_of(tensor: Tensor) -> Tensor:
     _intercept()
     if id(tensor) not in _counters:
-        with torch.inference_mode(False):
-            _counters[id(tensor)] = torch.empty(0, device="cpu")
+        _counters[id(tensor)] = lending.new_counter()
         weakref.finalize(tensor, _counters.pop, id(tensor))
     return _counters[id(tensor)]
 
@@ -125,17 +135,18 @@ def _sampled_addresses(tensor: Tensor) -> Iterator[int]:
 
 
 def _indices(addresses: Iterable[int]) -> np.ndarray:
-    return np.fromiter(addresses, np.intp) // _WORD - 1
+    return np.fromiter(dict.fromkeys(addresses), np.intp) // _WORD - 1
 
 
 class Witness:
     """The words of memory that change when some tensors do. It keeps neither them nor their values alive.
 
     They are each tensor's versions and its storage's address. On a CPU they include a few of its values, which show
-    most writes that bypass torch. A tensor also counts as changed while NumPy can write it.
+    most writes that bypass torch. A tensor also counts as changed while it is lent.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
+        follow(tensors := list(tensors))
         self._owners: list[object] = []  # of the headers' memory
         self._headers: list[int] = []
         self._samples: list[int] = []
@@ -148,20 +159,20 @@ class Witness:
         self._expected = _take_words(self._at_headers).tobytes(), _take_words(self._at_samples).tobytes()
 
     def _add(self, tensor: Tensor) -> None:
-        self._owners += [alias := tensor.detach(), counter := _counter_of(tensor)]
-        self._headers += [_version_address(each) for each in (alias, counter) if not each.is_inference()]
+        versions = [alias := tensor.detach(), _counter_of(tensor)]
         if is_traceable_wrapper_subclass(tensor):
             for name in tensor.__tensor_flatten__()[0]:
                 self._add(part := getattr(tensor, name))
                 self._parts += [(vars(tensor), name, part)] * (name in vars(tensor))
         elif is_plain(alias):
             self._storages.add(storage := storage_id(alias.untyped_storage()))
-            lending.follow(storage, counter)
+            versions = [lending.version_of(alias), _counter_of(tensor), *lending.versions_of(alias)]
             memory = storage + _layout()[2]
             self._headers += [memory, memory + _WORD]
             self._samples += _sampled_addresses(alias)
             self._owners.append(StorageWeakRef(alias.untyped_storage()))  # whose address is cleared when it is freed
-            _DATA.__set__(alias, counter)  # the alias keeps only the version
+        self._owners += versions
+        self._headers += [_version_address(each) for each in versions if not each.is_inference()]
 
     def __call__(self) -> bool:
         """Whether all are unchanged. Values are read only once their memory is known to be where it was."""
