@@ -50,6 +50,29 @@ def test_wide_rows(torch_device, operator, cols, cluster, lanes, most_held):
 
 
 @everywhere
+@pytest.mark.parametrize(
+    ("operator", "cols", "cluster", "lanes", "block_rows", "most_held"),
+    [
+        ("softmax", 61, 1, 8, 16, 8),
+        ("softmax", 392, 1, 8, 8, 2),
+        ("layer_norm", 1201, 1, 16, 4, 4),
+        ("softmax", 3, 1, 128, 2, 8),
+        ("rms_norm", 1000, 2, 128, 1, 8),
+        ("layer_norm", 30001, 1, 1024, 1, 16),
+    ],
+    ids=["too few lanes", "8 lanes in rounds", "16 lanes in rounds", "idle warps", "idle block", "too few registers"],
+)
+def test_a_schedule_is_right_at_any_width_that_borrows_it(
+    torch_device, operator, cols, cluster, lanes, block_rows, most_held
+):
+    bench = Bench(BY_OPERATOR[operator], torch_device)
+    if cluster > 1 and bench.device.capability < 90:
+        pytest.skip("clusters need sm_90")
+    schedule = {"cluster": cluster, "lanes": lanes, "block_rows": block_rows, "most_held": most_held}
+    bench.check(cuda_workload(operator, rows=3, cols=cols), schedule)
+
+
+@everywhere
 @pytest.mark.parametrize(("cols", "addend"), [(1104, True), (301, True), (1104, False)])
 def test_gemmas_norms(torch_device, cols, addend):
     bench = Bench(BY_OPERATOR["rms_norm"], torch_device)

@@ -21,6 +21,9 @@ SITES = {
     "weights on the right": lambda b, t: f"matmul:m={b * t},n=384,k=768,layout=nn",
     "norm": lambda b, t: f"layer_norm:rows={b * t},cols=384",
     "softmax": lambda b, t: f"softmax:rows={b * t},cols=1000",
+    "softmax of scores": lambda b, t: f"softmax:rows={12 * b * t},cols={t}",
+    "softmax of long rows": lambda b, t: f"softmax:rows={b},cols={37 * t},dtype=float32",
+    "norm of any width": lambda b, t: f"layer_norm:rows={b},cols={20 * t},residual=true",
     "attention": lambda b, t: f"attention:batch={b},heads=12,queries={t},keys={t},dim=64",
     "masked": lambda b, t: f"attention:batch={b},heads=12,queries={t},keys={t},dim=32,mask=full",
     "decoding": lambda b, t: f"attention:batch={b},heads=12,queries=1,keys={8 * t},dim=64,kv_heads=4",
@@ -91,6 +94,24 @@ def test_a_triton_winner_serves_odd_lengths_with_binaries_that_are_listed_ahead(
     assert {found.outcome for found in between} == {"borrowed"}
     assert set(map(sources, between)) <= ahead
     assert len(ahead) <= 10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gpus_softmax_serves_every_row_length_with_binaries_that_are_listed_ahead(db, seed):
+    def softmax(columns):
+        return parse_workload(f"softmax:rows=4096,cols={columns}", "cuda")
+
+    def sources(found):
+        return tuple(found.template.implementation().sources(found.workload, found.race.schedule, H100))
+
+    rng = random.Random(seed)
+    least = rng.randint(1, 40) * 8**seed
+    store(db, [random_race(softmax(columns), H100, rng) for columns in (least, 9 * least)])
+    policy = Policy.open(db)
+    reachable = policy.reachable(softmax(least), {"cols": (least, 9 * least)}, H100)
+    ahead = {sources(each) for found in reachable for each in (found, *found.variants(["cols"]))}
+    assert {sources(policy.resolve(softmax(rng.randint(least, 9 * least)), H100)) for _ in range(300)} <= ahead
+    assert len(ahead) <= 2 * 32
 
 
 def test_a_template_that_compiles_every_size_anew_lends_only_to_a_few(db, monkeypatch):

@@ -1,7 +1,7 @@
 """The space and launch of rows.cu, for all three row operators."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from tuner.backends.device import Device
 from tuner.definitions import Arguments
 from tuner.program import Output, Program, Slot, Step, inputs_of
 from tuner.source import Source
-from tuner.space import Schedule, Space
+from tuner.space import Heuristic, Schedule, Space
 from tuner.workloads.workload import Workload
 
 _SHARED_BYTES = 16 * (32 + 8)  # a summary for each warp, and for each block of a cluster
@@ -48,8 +48,14 @@ def _whole_vectors(workload: Workload) -> bool:
     return workload["cols"] * element_bytes(workload) % VECTOR_BYTES == 0
 
 
+def _fewest_lanes(workload: Workload) -> int:
+    """Each element at an edge needs a thread."""
+    return 8 if _whole_vectors(workload) else 16
+
+
 def _tuned(workload: Workload, lanes: int, cluster: int, block_rows: int, most_held: int) -> _Variant:
     """A row that is too wide to hold is read in the fewest rounds possible, all of one size."""
+    lanes = max(lanes, _fewest_lanes(workload))
     needed = ceil_div(_row_vectors(workload), lanes * cluster)
     rounds = ceil_div(needed, most_held)
     return _Variant(lanes, cluster, block_rows, ceil_div(needed, rounds), rounds > 1, _whole_vectors(workload))
@@ -61,6 +67,10 @@ def _registers(workload: Workload, variant: _Variant) -> int:
     fixed, for_ragged = {"softmax": (26, 2), "rms_norm": (32, 16), "layer_norm": (42, 20)}[like]
     held = variant.vectors * (9 if workload.values.get("residual") else 5)
     return ceil_div(fixed + held + for_ragged * (not variant.aligned) + 8 * variant.in_rounds, 8) * 8
+
+
+def _fits(workload: Workload, variant: _Variant) -> bool:
+    return _registers(workload, variant) <= min(255, _REGISTERS // (variant.lanes * variant.block_rows))
 
 
 def _resident_blocks(workload: Workload, variant: _Variant) -> int:
@@ -76,8 +86,7 @@ def declines(workload: Workload, device: Device) -> str | None:
 
 
 def space(workload: Workload, device: Device) -> Space:
-    row_vectors, rows = _row_vectors(workload), workload["rows"]
-    fewest_lanes = 8 if _whole_vectors(workload) else 16  # each element at an edge needs a thread
+    row_vectors, rows, fewest_lanes = _row_vectors(workload), workload["rows"], _fewest_lanes(workload)
     # With too few rows to fill the device, a row goes to as many threads as it can use.
     team = row_vectors / (4 if rows >= device.cores else 1)
     clusters = (1, 2, 4, 8) if device.capability >= 90 else (1,)
@@ -95,30 +104,37 @@ def space(workload: Workload, device: Device) -> Space:
             "most_held": (_USUAL_HELD, 16, 4, 2),
         },
         {
-            "most of a row's threads have work": lambda s: (
-                s.lanes >= fewest_lanes and s.lanes * s.cluster < max(2 * row_vectors, fewest_lanes + 1)
+            "most of a row's threads have work": Heuristic(
+                lambda s: s.lanes >= fewest_lanes and s.lanes * s.cluster < max(2 * row_vectors, fewest_lanes + 1)
             ),
             "a block has 64 to 512 threads, or one row": lambda s: 64 <= s.lanes * s.block_rows <= max(512, s.lanes),
             "a cluster's blocks have one row, and 128 threads or more": lambda s: (
                 s.cluster == 1 or (s.block_rows == 1 and s.lanes >= 128)
             ),
-            "only the largest blocks read a row twice": lambda s: s.lanes >= 512 or not variant(s).in_rounds,
-            "an unusual most_held makes a difference": lambda s: (
-                s.most_held == _USUAL_HELD or variant(s) != variant(s, most_held=_USUAL_HELD)
+            "only the largest blocks read a row twice": Heuristic(lambda s: s.lanes >= 512 or not variant(s).in_rounds),
+            "an unusual most_held makes a difference": Heuristic(
+                lambda s: s.most_held == _USUAL_HELD or variant(s) != variant(s, most_held=_USUAL_HELD)
             ),
-            "what a thread holds fits in its registers": lambda s: (
-                _registers(workload, variant(s)) <= min(255, _REGISTERS // (s.lanes * s.block_rows))
-            ),
+            "what a thread holds fits in its registers": Heuristic(lambda s: _fits(workload, variant(s))),
         },
     )
 
 
 def _variants(workload: Workload, schedule: Schedule) -> list[_Variant]:
-    """The builds that a schedule needs. The last takes any address and stride, as a fallback for unaligned calls."""
-    tuned = _tuned(workload, **schedule)
-    lanes, block_rows = (32, 4) if _row_vectors(workload) <= 128 else (256, 1)
+    """The builds that a schedule needs. The last takes any address and stride, as a fallback for unaligned calls.
+
+    A schedule that is borrowed for longer rows takes more rounds, where it could not otherwise hold its vectors.
+    """
+    choices = [_tuned(workload, **{**schedule, "most_held": held}) for held in range(schedule["most_held"], 0, -1)]
+    tuned = next((each for each in choices if _fits(workload, each)), choices[-1])
+    lanes, block_rows = (32, 4) if tuned.lanes * tuned.cluster * tuned.vectors <= 128 else (256, 1)
     reserve = _Variant(lanes, 1, block_rows, vectors=2, in_rounds=True, aligned=False)
     return [tuned, reserve] if tuned.aligned else [tuned]
+
+
+def size_steps(workload: Workload, schedule: Schedule) -> Mapping[str, int]:
+    """Each further vector that a thread holds takes another binary."""
+    return {"cols": schedule["lanes"] * schedule["cluster"] * VECTOR_BYTES // element_bytes(workload)}
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
