@@ -82,12 +82,7 @@ struct LineWalk {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-hopper_conv3x3(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,
-               const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap out_tail,
-               const __grid_constant__ TensorMap residual_map, const __grid_constant__ TensorMap residual_tail,
-               Element* out, const Element* bias, const Element* residual, ResidualStrides strides, Matmul matmul,
-               u32 settled, Image image) {
-  const Output output{{out_map, out_tail}, {residual_map, residual_tail}, out, bias, residual, strides};
-  multiply(LineWalk{x, image}, {weight, weight, weight, settled}, {}, output, matmul);
-}
+#define ENTRY hopper_conv3x3
+using Walk = LineWalk;
+using Geometry = Image;
+#include "hopper_convolution.cuh"
