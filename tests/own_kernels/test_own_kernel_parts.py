@@ -17,6 +17,7 @@ from tuner.database.records import record_of
 from tuner.database.store import Database
 from tuner.own_kernels.examples import Caller, Example, distinct_tensors
 from tuner.own_kernels.fingerprint import SourceFingerprint
+from tuner.own_kernels.pickling import PickledCode
 from tuner.own_kernels.probing import holds_addresses, poison_outputs
 from tuner.own_kernels.unused import unused_parameters
 from tuner.space import Space
@@ -363,3 +364,22 @@ def test_an_edit_of_a_class_or_a_helper_changes_the_version_wherever_the_code_is
         return SourceFingerprint([module.root]).digest
 
     assert version("1") == version("1") != version("2")
+
+
+def test_a_module_goes_to_a_worker_without_what_torch_compiled_in_it(monkeypatch):
+    class Launched:
+        def __init__(self, graph, inputs):
+            self.graph = graph
+
+        def __call__(self, *inputs):
+            return self.graph(*inputs)
+
+        def __getstate__(self):
+            raise AssertionError("pickle should not be called with after make_launchers()")
+
+    monkeypatch.setitem(sys.modules, "helpers", helpers := ModuleType("helpers"))
+    exec("FACTOR = 2\ndef scale(x): return FACTOR * x\ndef other(x): return x.sin()", vars(helpers))
+    torch.compile(helpers.other, backend=Launched)(X)
+    code = PickledCode(lambda x: helpers.scale(x) + helpers.FACTOR)
+    code.seal()
+    assert code.fresh_copy()(3) == 8

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 from tuner.errors import BadInputError
 from tuner.own_kernels.fingerprint import is_users
 from tuner.support.files import fork_safe_lock
+from tuner.torch_internals.core import DYNAMOS_GLOBALS
 
 Contents = TypeVar("Contents")
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -44,6 +45,12 @@ def _reduce_jit(kernel: Any) -> tuple[Any, ...]:
     return _jit_again, (_JIT_DECORATORS[type(kernel).__name__], kernel.fn, lines, options)
 
 
+def _reduce_module(module: ModuleType) -> tuple[Any, ...]:
+    """Dynamo leaves its graphs, with their loaded kernels, among the globals of each function that it has compiled."""
+    state = {name: value for name, value in vars(module).items() if not name.startswith(DYNAMOS_GLOBALS)}
+    return ModuleType, (module.__name__,), state
+
+
 def _pack(contents: object) -> bytes:
     from ray import cloudpickle
 
@@ -64,6 +71,8 @@ def _pack(contents: object) -> bytes:
             ):
                 cloudpickle.register_pickle_by_value(module)
                 by_value.add(module)
+                if value is module:
+                    return _reduce_module(module)
             return super().reducer_override(value)
 
     packed = io.BytesIO()

@@ -117,3 +117,7 @@ def has_primary_context(device_index: int) -> bool:
 
 def spin_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+# How the names begin that Dynamo adds to a module whose function it compiles.
+DYNAMOS_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins", "__import_", "___")
