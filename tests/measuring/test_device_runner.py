@@ -74,17 +74,19 @@ def test_a_workload_that_lost_its_buffers_does_not_time_its_baselines_again(runn
     runner._evicted.clear()
 
 
-def test_a_finalist_is_bound_anew_for_a_probe_of_other_types(runner, monkeypatch):
+@pytest.mark.parametrize(("other_call", "statuses"), [(lambda x: [3 * x], ["wrong"]), (None, [])])
+def test_a_finalist_is_bound_anew_for_a_probe_of_other_types_and_may_refuse_it(
+    runner, monkeypatch, other_call, statuses
+):
     def bind(self, modules, workload, schedule, device, arguments):
-        factor = 2 if arguments[0].dtype == torch.float32 else 3
-        return lambda x: [factor * x]
+        return (lambda x: [2 * x]) if arguments[0].dtype == torch.float32 else other_call
 
     monkeypatch.setattr(Implementation, "bind", bind)
     monkeypatch.setattr(Doubling, "probes", lambda *_: iter([(torch.ones(64).double(),)]), raising=False)
     workload = doubling("fast", baseline_s=0)
     race = runner.perform(RaceRequest(workload.text, [entry(runner, workload, "fast")], 0, False), workload)
     runner._resident.clear()
-    assert [fault.status for fault in race.rejected.values()] == ["wrong"]
+    assert [fault.status for fault in race.rejected.values()] == statuses
 
 
 def test_the_best_limit_that_was_ever_measured_holds(runner):

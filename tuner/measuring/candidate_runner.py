@@ -76,19 +76,24 @@ class CandidateRunner(ExitStack):
         return module
 
     def bind(self, workload: Workload, candidate: Candidate, binaries: Sequence[Binary], check: Check) -> Call:
+        if (call := self.bind_if_taken(workload, candidate, binaries, check)) is None:
+            raise CandidateError(candidate, "run_error", "the template refuses the workload's own strides")
+        return call
+
+    def bind_if_taken(
+        self, workload: Workload, candidate: Candidate, binaries: Sequence[Binary], check: Check
+    ) -> Call | None:
         implementation = registry.templates(workload.operator)[candidate.template].implementation()
 
-        def bound() -> Call:
+        def bound() -> Call | None:
             modules = list(map(self._load, binaries))
             call = implementation.bind(modules, workload, candidate.schedule, self._timer.device, check.arguments)
-            if call is None:
-                raise ValueError("the template refuses the workload's own strides")
             if shared_bytes := max((getattr(module, "dynamic_shared_bytes", 0) for module in modules), default=0):
                 self.launch_resources.setdefault(candidate, {"dynamic_shared_bytes": shared_bytes})
             return call
 
         call = self.watched(candidate, SETUP_TIMEOUT_S, bound)
-        if getattr(implementation, "builds_on_first_call", False):
+        if call is not None and getattr(implementation, "builds_on_first_call", False):
             with self._timer.unpinned():
                 self.watched(candidate, max(self.timeout_s, 120), lambda: check.fault(preparing(call)))
         return call

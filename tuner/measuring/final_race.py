@@ -71,11 +71,13 @@ class FinalRace:
         )
 
     def _verify(self, where: str, check: Check, entry: Entry) -> None:
-        """A call is bound to its arguments' types, so a probe that has others gets a call of its own."""
-        buffers, call = self._buffers, self._calls[entry.candidate]
+        """A call is bound to its arguments' types, so a probe that has others gets a call of its own, if any."""
+        buffers = self._buffers
+        call: Call | None = self._calls[entry.candidate]
         if _types(check) != _types(buffers.check):
-            call = self._runner.bind(buffers.workload, entry.candidate, entry.binaries, check)
-        self._runner.verify(entry.candidate, call, check, where)
+            call = self._runner.bind_if_taken(buffers.workload, entry.candidate, entry.binaries, check)
+        if call is not None:
+            self._runner.verify(entry.candidate, call, check, where)
 
     def _verify_ragged(self, entry: Entry) -> None:
         if not entry.ragged:
