@@ -101,6 +101,20 @@ def test_a_package_has_a_kernel_for_every_size_of_its_range_and_refuses_others(d
     assert "2 to 10 for dimension 1 of input 0, not 1" in refusal(fast, *tensors((4, 1, 32)))
 
 
+@torch.no_grad()
+def test_a_site_of_fixed_sizes_may_read_the_end_of_an_input_of_any_length(db, plant_panels):
+    class LastRows(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[-4:])
+
+    plant_panels(linear_of(4))
+    model, inputs = LastRows(32, 24).eval(), tensors((9, 32), (5, 32), (300, 32))
+    fast = torch._inductor.aoti_load_package(packaged(model, inputs[0], db, {0: Dim("rows", min=5)}))
+    assert [site.swapped for site in tuner.explain_compile()] == [True]
+    for x in inputs:
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+
+
 class Branching(nn.Module):
     """Export follows each branch only one way."""
 

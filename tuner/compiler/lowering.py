@@ -193,7 +193,9 @@ def _strides_to_ask_for(planned: Planned, tensors: Sequence[Any], sizes: Sequenc
 def _in_buffer(tensor: Any, fake: Tensor, decision: Decision) -> Any:
     """A chain is given whole buffers and views them itself, so the tensor must have its buffer's type."""
     tensor = ir.ExternKernel.realize_input(ir.ExternKernel.require_exact_strides(tensor, fake.stride()))
-    if V.graph.get_dtype(tensor.get_name()) != tensor.get_dtype() or not _is_aligned(tensor, decision):
+    # A package's table has only the sizes of the site's arguments, so where they start may depend on no other.
+    moves = V.graph.aot_mode and set(symbols_in(tensor.get_layout().offset)) - set(symbols_in(Layout.of(fake)))
+    if moves or V.graph.get_dtype(tensor.get_name()) != tensor.get_dtype() or not _is_aligned(tensor, decision):
         tensor = ir.ExternKernel.require_exact_strides(ir.ExternKernel.copy_input(tensor), fake.stride())
     return tensor
 
