@@ -22,7 +22,7 @@ def _onednn(*arguments: Any) -> Sequence[Tensor]:
     c, convolve = Operands(*arguments), torch.ops.mkldnn._convolution_pointwise
     x, rest = c.padded_x, (c.weight, c.bias, c.padding, c.stride, c.dilation, c.groups)
     if c.residual is None:
-        return [convolve(x, *rest, *ONEDNN_ACTIVATIONS[c.activation])]
+        return [convolve.default(x, *rest, *ONEDNN_ACTIVATIONS[c.activation])]
     fused, after = ("relu", "none") if c.activation == "relu" else (None, c.activation)
     return [ACTIVATE[after](convolve.binary(x, c.residual, *rest, "add", 1.0, fused, [], None))]
 

@@ -21,11 +21,11 @@ _INT8_ALIGNMENT_BYTES = 32
 def _onednn(*arguments: Any) -> Sequence[Tensor]:
     """B is a plain matrix, or oneDNN's packed one."""
     x, linear = Operands(*arguments), torch.ops.mkldnn._linear_pointwise
-    b, b2 = (weight if weight is None or weight.is_mkldnn else weight.t() for weight in (x.b, x.b2))
+    b = x.b if x.b.is_mkldnn else x.b.t()
     if x.residual is not None:
         return [ACTIVATE[x.activation](linear.binary(x.a, x.residual, b, x.bias, "add"))]
-    result = linear(x.a, b, x.bias, *ONEDNN_ACTIVATIONS[x.activation])
-    return [result if b2 is None else linear.binary(x.a, result, b2, None, "mul")]
+    result = linear.default(x.a, b, x.bias, *ONEDNN_ACTIVATIONS[x.activation])
+    return [result if x.b2 is None else linear.binary(x.a, result, x.b2 if x.b2.is_mkldnn else x.b2.t(), None, "mul")]
 
 
 def _packed_onednn(workload: Workload) -> Call:

@@ -185,7 +185,7 @@ def test_inductor_gives_each_op_its_layout_and_the_caller_eagers_strides(db, mon
     torch.manual_seed(0)
     model, inputs = Mixed().eval(), tensors((2, 3, 10, 10))
     plant(db, *(request.workload.text for request in tuner.extract(model, inputs)))
-    monkeypatch.setattr("tuner.runtime.chain._run_in_python", lambda *_: pytest.fail("an op fell back to torch"))
+    monkeypatch.setattr("tuner.runtime.chain._in_python", lambda *_: pytest.fail("an op fell back to torch"))
     result, code = run(model, inputs, backend="tuner", options={"db": db})
     torch.testing.assert_close(result, model(*inputs), rtol=1e-4, atol=1e-4, check_stride=True)
     assert code.count("# tuner: ") == 6

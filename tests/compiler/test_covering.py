@@ -22,7 +22,6 @@ from tuner.compiler.planning import Planner
 from tuner.compiler.sites import find_subgraphs, wanted_among
 from tuner.database.store import Database
 from tuner.runtime import finalists, kernels
-from tuner.runtime.policy import Policy
 from tuner.space import Candidate
 from tuner.workloads.workload import parse_workload
 
@@ -118,8 +117,6 @@ def test_a_graph_takes_the_finalist_that_is_fastest_in_a_chain_and_a_lone_call_t
     assert finalists.in_graph(race, race.candidate, 1.5).own_us == 1.9
     withdrawn = finalists.without_withdrawn(race, [replace(race, schedule=other["schedule"])])
     assert finalists.in_graph(withdrawn, Candidate(race.template, other["schedule"]), 1.5).schedule == race.schedule
-    policy = Policy.open(db).for_graph({"a": None, "b": race.candidate})
-    assert Policy.from_text(policy.text) == policy
 
 
 def test_a_narrow_loss_to_a_call_that_no_graph_makes_is_a_win_in_a_graph():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from itertools import count, starmap
 
 import panels
 import pytest
@@ -16,7 +17,12 @@ from torch.nn import functional as F
 
 import tuner
 from tuner.runtime import chain, fused, kernels
+from tuner.runtime.layouts import Layout
+from tuner.runtime.policy import Policy
+from tuner.runtime.site import Description, site
+from tuner.runtime.stages import Link, View
 from tuner.workloads import registry
+from tuner.workloads.workload import parse_workload
 
 pytestmark = pytest.mark.slow
 plant_panels = panels.plant_panels
@@ -31,8 +37,8 @@ def close(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
-def rows_of(count):
-    (x,) = tensors((count, 32))
+def rows_of(rows):
+    (x,) = tensors((rows, 32))
     torch._dynamo.mark_dynamic(x, 0)
     return x
 
@@ -78,7 +84,7 @@ def test_a_warm_graph_runs_no_python_of_ours_for_a_site_and_follows_the_switches
             ran = our_functions_run_by(lambda got=got: got.append(fast(*inputs)))
         close(got[0], expected)
         assert calls[linear_of(16), outcome] == 1
-        assert ("run_kernel" in ran, "_run_in_python" in ran) == (outcome == "hit", True)
+        assert ("run_kernel" in ran, "run_in_python" in ran) == (outcome == "hit", True)
 
 
 @pytest.mark.parametrize("cpp_wrapper", [False, True])
@@ -188,6 +194,41 @@ def test_at_a_size_with_no_record_a_fused_site_runs_inductors_kernel_which_is_co
         close(fast(x, scale), function(x, scale))
         assert operators_run_by(partial(fast, x, scale)).isdisjoint({"rms_norm", "mean", "mul", "copy_"})
     assert [len(each) for site, each in fused._compiled.items() if str(db) in site.text] == [1]
+
+
+def test_each_width_that_shares_a_site_gets_inductors_kernel_with_no_wrapper_around_it(db, monkeypatch):
+    def function(x):
+        return x[:, :8].softmax(-1), x[:, 8:].softmax(-1)
+
+    monkeypatch.setattr(fused, "_MOST_COMPILES", 1)
+    plant(db, "softmax:rows=8,cols=8", "softmax:rows=8,cols=24")
+    fast, code = compiled_with_code(function, rows_of(8), db=db)
+    close(fast(x := rows_of(300)), function(x))
+    with torch.profiler.profile() as profile:
+        fast(x)
+    names = [event.name for event in profile.events()]
+    assert (code.count("# tuner: "), "aten::softmax" in names) == (2, False)
+    assert sum("CompiledFxGraph" in name for name in names) == 1
+
+
+def test_inductors_kernel_for_a_site_writes_its_cache(db):
+    def arguments_at(keys):
+        workload = parse_workload(f"decode_attention:batch=2,heads=4,kv_heads=2,dim=8,keys={keys}", "cpu")
+        return problem.make_arguments(workload, torch.Generator().manual_seed(0))
+
+    def link_at(keys):
+        layouts = [Layout.of(x) for x in arguments_at(5) if isinstance(x, torch.Tensor)]
+        layouts[3:5] = [Layout(torch.float32, (2, 2, keys, 8), (16 * keys, 8 * keys, 8, 1))] * 2
+        layouts[7] = Layout(torch.bool, (2, keys), (keys, 1))
+        return Link(own, tuple(starmap(View, enumerate(layouts))), (), (), (), waits=False)
+
+    problem, numbers = registry.operator("decode_attention").problem(), count()
+    described = [{"tensor": next(numbers)} if isinstance(x, torch.Tensor) else x for x in arguments_at(5)]
+    own = site(Description("decode_attention", Policy.open(db).to_json(), described, [], False, False, "").text)
+    for keys in (40, 23):
+        ours, eager = arguments_at(keys), arguments_at(keys)
+        call = fused.fused_call(link_at(keys), link_at, [keys], torch.device("cpu"))
+        close([call(*ours), ours[:7]], [problem.compute(*eager), eager[:7]])
 
 
 def test_experts_with_no_record_do_not_read_their_offsets(db, monkeypatch):

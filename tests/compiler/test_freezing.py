@@ -138,17 +138,26 @@ def test_a_graph_keeps_its_records_until_it_is_compiled_again(db, plant_panels, 
     assert outcome_of_a_call() == ["hit" if newer.get("won", True) else "torch won"]
 
 
-def test_discarded_parameters_are_freed_and_the_kernel_then_stays(db, plant_panels, monkeypatch):
-    plant_panels(linear_of(16))
-    model, (x,) = nn.Sequential(nn.Linear(32, 24)).eval(), tensors((16, 32))
-    expected = model(x)
+@pytest.mark.parametrize("switch", ["TUNER_DISABLE", "TUNER_VERIFY"])
+def test_discarded_parameters_are_freed_and_each_size_then_keeps_its_kernel(db, plant_panels, monkeypatch, switch):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(32, 24), nn.Linear(32, 24)
+
+        def forward(self, x, y):
+            return self.first(x), self.second(y)
+
+    plant_panels(linear_of(16), linear_of(4))
+    model, inputs = Twice().eval(), tensors((16, 32), (4, 32))
+    expected = model(*inputs)
     torch.compiler.reset()
     with inductor_config.patch(freezing=True, freezing_discard_parameters=True):
         fast, recipes = torch.compile(model, backend="tuner", options={"db": db}), set(weights._recipes)
-        close(fast(x), expected)
+        close(fast(*inputs), expected)
         assert set(weights._recipes) <= recipes
-        monkeypatch.setenv("TUNER_DISABLE", "1")
-        close(fast(x), expected)
+        monkeypatch.setenv(switch, "1")
+        close(fast(*inputs), expected)
 
 
 def interpreted(model, x, db):
@@ -166,11 +175,12 @@ def test_a_frozen_workload_uses_the_unfrozen_record_until_it_has_its_own(db, pla
     assert interpreted(model, x, db) == [(linear_of(16), "torch won")]
 
 
-def test_a_template_may_refuse_the_values_of_one_layer(db, plant_panels):
-    plant_panels("matmul:m=16,n=32,k=32,bias=true,frozen=true")
+@pytest.mark.parametrize(("rows", "pinned"), [([16], False), ([16], True), ([8, 32], True)])
+def test_a_template_may_refuse_the_values_of_one_layer_even_if_it_is_pinned(db, plant_panels, rows, pinned):
+    plant_panels(*(f"matmul:m={m},n=32,k=32,bias=true,frozen=true" for m in rows), pinned=pinned)
     model, (x,) = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).eval(), tensors((16, 32))
     model[1].weight[0, 0] = torch.inf
-    assert [outcome for _, outcome in interpreted(model, x, db)] == ["hit", "vetoed"]
+    assert [outcome for _, outcome in interpreted(model, x, db)] == ["hit" if rows == [16] else "borrowed", "vetoed"]
 
 
 def test_a_buffer_that_the_graph_writes_is_not_frozen(db, plant_panels):
@@ -253,3 +263,19 @@ def test_a_size_with_no_record_runs_onednn_on_packed_weights_that_follow_the_mod
         names = [event.name for event in profile.events() if event.name.startswith("mkldnn::")]
         assert names == ["mkldnn::_convolution_pointwise" if is_conv else "mkldnn::_linear_pointwise"] * 2
         model[0].weight.mul_(2)
+
+
+def test_slices_of_one_weight_are_packed_apart_for_a_size_with_no_record(db):
+    class Nested(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight[:8]), nn.functional.linear(x.sin(), self.weight[:16])
+
+    def example(rows):
+        (x,) = tensors((rows, 32))
+        torch._dynamo.mark_dynamic(x, 0)
+        return x
+
+    plant(db, "matmul:m=4,n=8,k=32", "matmul:m=4,n=16,k=32")  # an unfrozen record reads the weights in place
+    fast, code = compiled_with_code(model := Nested(32, 24).eval(), example(4), db=db, freezing=True)
+    assert code.count("# tuner: ") == 2
+    close(fast(x := example(100)), model(x))

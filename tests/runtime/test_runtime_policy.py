@@ -17,7 +17,8 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.database.store import Database
 from tuner.problem import Problem
 from tuner.runtime.policy import Policy
-from tuner.space import Heuristic
+from tuner.runtime.site import Description, site
+from tuner.space import Candidate, Heuristic
 from tuner.workloads.applicability import usable_templates
 from tuner.workloads.workload import parse_workload
 
@@ -28,8 +29,8 @@ def matmul(m, more=""):
     return f"matmul:m={m},n=64,k=64,{more}dtype=float32"
 
 
-def resolve(db, text, **options):
-    return Policy.open(db, **options).resolve(parse_workload(text), cpu_device())
+def resolve(db, text, vetoed=(), **options):
+    return replace(Policy.open(db, **options), vetoed=frozenset(vetoed)).resolve(parse_workload(text), cpu_device())
 
 
 def test_lookup_finds_the_newest_record_however_the_workload_is_written(db):
@@ -136,7 +137,7 @@ def test_a_size_between_tuned_ones_is_judged_by_their_races(db):
 
 def test_a_pin_is_served_whatever_its_race_and_the_vetoes_say(db):
     (pin,) = plant(db, matmul(32), pinned=True, own_us=900.0, wins_eagerly=False)
-    policy = replace(Policy.open(db, [pin.id]), counts_host_time=True)
+    policy = replace(Policy.open(db), vetoed=frozenset([pin.id]), counts_host_time=True)
     assert policy.resolve(parse_workload(matmul(32)), cpu_device()).outcome == "hit"
 
 
@@ -207,10 +208,14 @@ def test_reachable_lists_the_records_in_a_range_and_those_that_lend_into_it(db):
     assert reachable(1200, math.inf) == set()
 
 
-def test_a_policy_survives_as_text(tmp_path):
-    policy = Policy.open(tmp_path / 'a "b" & c\\d.db', ["x", "y"], borrow=False)
-    assert Policy.from_text(policy.text) == policy
-    assert not set(policy.text) & set("\"'\\")
+def test_a_policy_survives_in_the_text_of_a_site(tmp_path):
+    policy = Policy.open(tmp_path / 'a "b" & c\\d.db', borrow=False)
+    policy = replace(policy, counts_host_time=True, unsafe=frozenset("u")).for_graph(
+        {"x": None, "y": Candidate("rows", {"unroll": 2})}
+    )
+    text = Description("softmax", policy.to_json(), [], [], frozen=False, final=False, context="").text
+    assert Policy.from_json(site(text).description.policy) == policy
+    assert not set(text) & set("\"'\\")
 
 
 def missing(db):

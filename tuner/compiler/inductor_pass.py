@@ -15,7 +15,8 @@ from tuner.backends.cpu.hardware import cpu_device
 from tuner.compiler import explain, freezing
 from tuner.compiler.matching import value_of
 from tuner.compiler.planning import Decision, Plan, Planner
-from tuner.compiler.rewriting import swap_in
+from tuner.compiler.rewriting import serving_digest, swap_in
+from tuner.compiler.sites import patterns
 from tuner.compiler.tables import store_tables
 from tuner.errors import TunerError, TunerWarning
 from tuner.runtime import settings
@@ -33,15 +34,10 @@ _EVERY_ROW = "SELECT " + ", ".join(
 
 
 @cache
-def _code_digest() -> str:
-    """Of the packages that decide what a graph becomes: this one, and those of the operators."""
-    patterns = [operator.pattern() for operator in registry.operators().values() if operator.pattern]
-    files = {
-        *Path(__file__).parent.glob("*.py"),
-        *Path(__file__).parent.glob("*.h"),
-        *Path(settings.__file__).parent.glob("*.py"),
-    }
-    for module in filter(None, map(inspect.getmodule, patterns)):
+def _patterns_digest() -> str:
+    """Of the operators' packages, which have a say in what a graph becomes."""
+    files = set()
+    for module in filter(None, (inspect.getmodule(pattern) for _, pattern in patterns())):
         package = sys.modules[module.__name__.partition(".")[0]]
         files.add(Path(inspect.getfile(module)))
         files.update(file for folder in getattr(package, "__path__", ()) for file in Path(folder).rglob("*.py"))
@@ -122,5 +118,5 @@ class InductorPass(CustomGraphPass):
         rows = catalog(policy.database).read(lambda database: list(database.query(_EVERY_ROW)))
         templates = [t for operator in registry.operators().values() for t in registry.templates(operator).values()]
         sources = [template.source_hash for template in templates]
-        evidence = _code_digest(), policy.text, rows, sources, settings.fingerprint(), cpu_device().key
+        evidence = serving_digest(), _patterns_digest(), policy, rows, sources, settings.fingerprint(), cpu_device().key
         return hashlib.sha256(repr(evidence).encode()).hexdigest()

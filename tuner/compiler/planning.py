@@ -1,9 +1,9 @@
 """Chooses which matched subgraphs are replaced by tuned kernels."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from math import inf
 from typing import Any
 
@@ -38,7 +38,7 @@ from tuner.torch_internals.inductor import V, inductor_config
 @dataclass(frozen=True)
 class Decision:
     subgraph: Subgraph
-    policy: Policy  # the graph's, plus this site's vetoes and whether it pays for a call through Python
+    policy: Policy  # the graph's, plus this site's unsafe templates and whether it pays for a call through Python
     resolution: Resolution  # at the sizes of the example inputs
     served: Sequence[Resolution] = ()  # the records that it may run, at any size; with none, Inductor keeps the site
     passed_over: Sequence[Resolution] = ()  # larger fusions, or the frozen workload, skipped for lack of a record
@@ -127,42 +127,33 @@ def _decide(subgraph: Subgraph, policy: Policy) -> Decision:
     return decision if is_paid_for else _decide(subgraph, replace(policy, counts_host_time=True))
 
 
-def _unsafe_records(subgraph: Subgraph, served: Sequence[Resolution]) -> frozenset[str]:
-    """The ids of records whose kernel is unsafe with the values of these frozen weights, as Winograd can be."""
-    checks = {
-        found.race.id: partial(check, found.workload)
-        for found in (served if is_frozen(subgraph.workload) else ())
-        if found.race and found.template
-        if (check := getattr(found.template.implementation(), "suits_constants", None))
-    }
+def _unsafe_templates(decision: Decision) -> set[str]:
+    """Those that the site would run, and that are wrong with the values of its frozen weights, as Winograd can be."""
+    subgraph = decision.subgraph
+    checks = [
+        (found.template.name, partial(check, found.workload))
+        for found in (decision.served if is_frozen(subgraph.workload) else ())
+        if found.template and (check := getattr(found.template.implementation(), "suits_constants", None))
+    ]
     if not checks:
-        return frozenset()
+        return set()
     arguments = with_values(subgraph, {position: recipe() for position, recipe in recipes_of(subgraph).items()})
     with real_tensors():
-        return frozenset(race for race, suits in checks.items() if not suits(arguments))
+        return {name for name, suits in checks if not suits(arguments)}
 
 
-class _Decider:
-    """Decides once for all the repeated layers of a model."""
+def _decider(graphs_policy: Policy) -> Callable[[Subgraph], Decision]:
+    """Decides once for all the repeated layers of a model, unless their weights rule out different templates."""
+    known: dict[Hashable, Decision] = {}
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._by_geometry: dict[Hashable, Decision] = {}
-        self._by_subgraph: dict[Subgraph, Decision] = {}
-
-    def _cached_decision(self, policy: Policy, subgraph: Subgraph) -> Decision:
+    def decide(subgraph: Subgraph, policy: Policy = graphs_policy) -> Decision:
         key = policy, subgraph.workload, subgraph.torch_device, str(kernels.geometry(subgraph.arguments))
-        if key not in self._by_geometry:
-            self._by_geometry[key] = _decide(subgraph, policy)
-        return replace(self._by_geometry[key], subgraph=subgraph)
+        if key not in known:
+            known[key] = _decide(subgraph, policy)
+        unsafe = _unsafe_templates(decision := replace(known[key], subgraph=subgraph))
+        return decide(subgraph, replace(policy, unsafe=policy.unsafe | unsafe)) if unsafe else decision
 
-    def __call__(self, subgraph: Subgraph) -> Decision:
-        if subgraph not in self._by_subgraph:
-            vetoed = self._policy.vetoed | _unsafe_records(
-                subgraph, self._cached_decision(self._policy, subgraph).served
-            )
-            self._by_subgraph[subgraph] = self._cached_decision(replace(self._policy, vetoed=vetoed), subgraph)
-        return self._by_subgraph[subgraph]
+    return cache(decide)
 
 
 def _with_passed_over(decisions: list[Decision], wanted: Sequence[Subgraph], policy: Policy) -> list[Decision]:
@@ -200,7 +191,7 @@ class Planner:
         if not (subgraphs := find_subgraphs(graph)):
             return Plan(key, policy)
         policy = policy.for_graph(_stored_choices(policy, key) if self.choices is None else self.choices)
-        decide, wanted = _Decider(policy), wanted_among(subgraphs)
+        decide, wanted = _decider(policy), wanted_among(subgraphs)
         with without_guards(graph):
             costs = {subgraph: cost for subgraph in subgraphs if (cost := _cost(decide(subgraph)))}
             covering = Covering(costs)

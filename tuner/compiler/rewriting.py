@@ -33,15 +33,12 @@ from tuner.torch_internals.inductor import (
     stable_topological_sort,
 )
 
-aten = torch.ops.aten
-
 
 @cache
-def _lowering_digest() -> str:
-    """Inductor's cache holds code that these files wrote, or that calls them."""
-    compiler, runtime = Path(__file__).parent, Path(weights.__file__).parent
-    files = [compiler / name for name in ("formulas.py", "lowering.py", "tables.py", "wrappers.py", "wrapper_chain.h")]
-    files += runtime / "chain.py", runtime / "stages.py"
+def serving_digest() -> str:
+    """Inductor's cache holds code that the compiler wrote, and that calls the runtime."""
+    folders = Path(__file__).parent, Path(weights.__file__).parent
+    files = sorted(file for folder in folders for file in folder.iterdir() if file.suffix in (".py", ".h"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
@@ -168,11 +165,9 @@ def _add_site(graph: Graph, decision: Decision, terms: Sequence[Any], constants:
     nodes = {form: constants.node(tensor, fakes[0]) for form, tensor in prepared.items()}
     forms = [[*form, given.add(node, value_of(node))["tensor"]] for form, node in nodes.items()]
 
-    context = f"{decision.resolution.device.key} {fp32_precision('cuda', 'matmul')} {_lowering_digest()}"
+    context = f"{decision.resolution.device.key} {fp32_precision('cuda', 'matmul')} {serving_digest()}"
     frozen = is_frozen(subgraph.workload)
-    description = Description(
-        operator.name, policy.text, arguments, forms, frozen, policy.counts_host_time, final, context
-    )
+    description = Description(operator.name, policy.to_json(), arguments, forms, frozen, final, context)
     site = new_site(description, policy, subgraph.workload, decision.resolution)
     operands, written = (site.text, given.tensors, given.sizes), [given.tensors[index] for index in site.written]
     node = graph.call_function(WRITING_SITE, (*operands, written)) if written else graph.call_function(SITE, operands)

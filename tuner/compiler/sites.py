@@ -275,12 +275,3 @@ def wanted_among(subgraphs: Sequence[Subgraph]) -> list[Subgraph]:
     """What the backend would use if every workload that a template takes had a winning record, and then the rest."""
     has_template = cache(lambda workload, torch_device: usable_templates(workload, device_at(torch_device)))
     return without_overlap(subgraphs, lambda subgraph: has_template(subgraph.workload, subgraph.torch_device), bool)
-
-
-def wanted_subgraphs(module: GraphModule, inputs: Sequence[Any]) -> list[Subgraph]:
-    """The wanted subgraphs of a graph that `compile_through` hands over, and of the graphs nested in it."""
-    subgraphs = [
-        subgraph for graph in prepared_graphs(module, inputs) for subgraph in wanted_among(find_subgraphs(graph))
-    ]
-    module.recompile()
-    return subgraphs

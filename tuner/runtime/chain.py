@@ -6,12 +6,11 @@ the chain meets a size, and where some site has no program. The programs around 
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
-from itertools import groupby, zip_longest
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,13 +19,14 @@ from torch import Tensor
 
 from tuner.backends.cache import build, store
 from tuner.definitions import Call
-from tuner.program import executor, first_launch_waits
+from tuner.program import executor
 from tuner.runtime import kernels
 from tuner.runtime.dispatch import Kernel
 from tuner.runtime.layouts import Layout
-from tuner.runtime.policy import Outcome, Resolution
+from tuner.runtime.policy import Outcome
+from tuner.runtime.runners import runner
 from tuner.runtime.settings import fingerprint, warn_once
-from tuner.runtime.site import Runner, generation, site
+from tuner.runtime.site import generation, site
 from tuner.runtime.stages import Link, NativeLink, View, last_uses, native, stage_words
 from tuner.source import Source
 from tuner.torch_internals.core import (
@@ -64,16 +64,12 @@ def evaluated(source: str) -> Any:
     return eval(source, {each.__name__: each for each in (math, torch, site, Chain, Layout, Link, View)})
 
 
-class _Stage(NamedTuple):
-    """Adjacent links that either C or Python runs."""
+class _Step(NamedTuple):
+    """Either a stage, which C runs, or one link that Python runs."""
 
-    words: bytes  # empty if Python runs them
-    links: Sequence[Link]
-    kernels: Sequence[Kernel | None]  # which keep alive what the words point to
-    runners: Sequence[Runner]  # empty if C runs them
-    last_used: Sequence[Sequence[int]]  # by each link: the chain's own buffers that are not needed afterwards
-    tensors: Sequence[int] = ()  # the buffers that C is given
-    made: Sequence[View] = ()  # those of them that are the chain's own, and that a later stage reads
+    words: bytes  # of the stage; chain.c reads them from here
+    run: Callable[[dict[int, Tensor]], None]  # adds its outputs to the buffers, and keeps alive what the words point to
+    last_used: Sequence[int]  # the chain's own buffers that are not needed afterwards
 
 
 class Chain:
@@ -88,8 +84,8 @@ class Chain:
         """The first chain of a graph reads the switches, for all of them."""
         self._links, self._device = links, torch.device(device)
         self._outputs = range(inputs, inputs + outputs)
-        self._table: dict[Key, _Stage] = {}  # where one stage runs the whole chain
-        self._stages: dict[Key, list[_Stage]] = {}
+        self._table: dict[Key, _Step] = {}  # where one stage runs the whole chain
+        self._steps: dict[Key, list[_Step]] = {}
         self._extension = extension()
         call = partial(self._extension.call if self._extension else _call_in_python, self._table, is_first, sizes)
         self.call = partial(call, self._run)
@@ -102,10 +98,15 @@ class Chain:
             return kernel, None
         return kernel, native(link, kernel.call, kernel.misalignment, kernel.tally.address)
 
-    def _as_inductor_would(self, link: Link, index: int, sizes: Sequence[int], found: Resolution) -> Call | None:
-        """What the graph would have run for the site without us, if that is not eager torch."""
-        operator, on_cpu = link.site.operator, self._device.type == "cpu"
-        if on_cpu and (baseline := operator.problem().inductors_cpu_baseline(found.workload)):
+    def _baseline(self, link: Link, index: int, sizes: Sequence[int], kernel: Kernel | None) -> Call | None:
+        """What the graph would have run for a site that has no kernel, if that is not eager torch.
+
+        A switch or a fault that sends a site to torch must not also make it compile or pack anything.
+        """
+        if not (sizes and kernel) or kernel.call or kernel.resolution.outcome == Outcome.DISABLED:
+            return None
+        operator, found = link.site.operator, kernel.resolution
+        if self._device.type == "cpu" and (baseline := operator.problem().inductors_cpu_baseline(found.workload)):
             return baseline
         if not races_inductor(found.workload, found.device) or kernels.capturing(self._device):
             return None
@@ -118,61 +119,58 @@ class Chain:
             warn_once(("fused", operator), f"{cause}, so they run eager torch: {error}")
             return None
 
-    def _runner(self, link: Link, index: int, sizes: Sequence[int], kernel: Kernel | None) -> Runner:
-        """A switch or a fault that sends a site to torch must not also make it compile or pack anything."""
-        call = None
-        if sizes and kernel and not kernel.call and kernel.resolution.outcome != Outcome.DISABLED:
-            call = self._as_inductor_would(link, index, sizes, kernel.resolution)
-        return link.site.runner(kernel, link.sizes, call or link.site.operator.problem().compute)
+    def _stage(self, chosen: Sequence[Any], last_used: Sequence[int], is_whole: bool) -> _Step:
+        """`chosen` has what `_choose` gave for each link. The whole chain's stage takes all the chain's buffers."""
+        natives, given = [each for _, each in chosen], range(self._outputs.stop)
+        own = [view for each in natives for view in each.link.outputs if view.buffer not in given]
+        made = [view for view in own if view.buffer not in last_used]  # for a later step to read
+        inside = {view.buffer for view in own if view.buffer in last_used}
+        tensors = given if is_whole else sorted(last_uses([each.link for each in natives]).keys() - inside)
+        programs = [each.program.handle(self._device.index or 0) for each in natives]
+        words = stage_words(natives, programs, tensors, self._device)
 
-    def _split(self, sizes: Sequence[int]) -> list[_Stage]:
-        links, given, stages = self._links(*sizes), range(self._outputs.stop), []
-        chosen, last_use, last_used = list(map(self._choose, links)), last_uses(links), [list[int]() for _ in links]
-        for buffer in last_use.keys() - given:
-            last_used[last_use[buffer]].append(buffer)
+        def run(buffers: dict[int, Tensor]) -> None:
+            for buffer, layout, _ in made:
+                buffers[buffer] = torch.empty(layout.extent, dtype=layout.dtype, device=self._device)
+            if not self._extension.run(words, *[buffers[each] for each in tensors]):  # an address is misaligned
+                for kernel, each in chosen:
+                    _in_python(each.link, kernel)(buffers)
+
+        return _Step(words, run, last_used)
+
+    def _split(self, sizes: Sequence[int]) -> Iterator[_Step]:
+        links = self._links(*sizes)
+        chosen, last_used = list(map(self._choose, links)), [list[int]() for _ in links]
+        for buffer, index in last_uses(links).items():
+            if buffer >= self._outputs.stop:
+                last_used[index].append(buffer)
         for is_native, group in groupby(range(len(links)), lambda index: bool(chosen[index][1])):
             indices = list(group)
-            part = slice(indices[0], indices[-1] + 1)
-            found, natives = zip(*chosen[part], strict=True)
-            stage = _Stage(b"", links[part], found, (), last_used[part])
-            if not is_native:
-                stage = stage._replace(runners=[self._runner(links[at], at, sizes, chosen[at][0]) for at in indices])
+            if is_native:
+                ending = [buffer for index in indices for buffer in last_used[index]]
+                yield self._stage([chosen[index] for index in indices], ending, len(indices) == len(links))
             else:
-                own = [view for link in stage.links for view in link.outputs if view.buffer not in given]
-                made = [view for view in own if last_use[view.buffer] >= part.stop]
-                inside = {view.buffer for view in own} - {view.buffer for view in made}
-                tensors = given if len(indices) == len(links) else sorted(last_uses(stage.links).keys() - inside)
-                programs = [each.program.handle(self._device.index or 0) for each in natives]
-                words = stage_words(natives, programs, tensors, self._device)
-                stage = stage._replace(words=words, tensors=tensors, made=made)
-            stages.append(stage)
-        return stages
+                for index in indices:
+                    link, kernel = links[index], chosen[index][0]
+                    run = _in_python(link, kernel, self._baseline(link, index, sizes, kernel))
+                    yield _Step(b"", run, last_used[index])
 
-    def _stages_for(self, key: Key) -> list[_Stage]:
-        if stages := self._stages.get(key):
-            return stages
-        stages = self._split(key[1:])
+    def _new_steps(self, key: Key) -> list[_Step]:
+        steps = list(self._split(key[1:]))
         if kernels.capturing(self._device):  # nothing was built or loaded, so a later call may do better
-            return stages
-        if len(self._stages) >= MOST_SIZES:
-            self._stages.clear()
+            return steps
+        if len(self._steps) >= MOST_SIZES:
+            self._steps.clear()
             self._table.clear()
-        if len(stages) == 1 and stages[0].words:
-            self._table[key] = stages[0]
-        return self._stages.setdefault(key, stages)
+        if len(steps) == 1 and steps[0].words:
+            self._table[key] = steps[0]
+        return self._steps.setdefault(key, steps)
 
     def _run(self, key: Key, tensors: Sequence[Tensor]) -> list[Tensor]:
-        buffers = dict(enumerate(tensors))
-        for stage in self._stages_for(key):
-            for buffer, layout, _ in stage.made:
-                buffers[buffer] = torch.empty(layout.extent, dtype=layout.dtype, device=self._device)
-            runners = stage.runners
-            if stage.words and not self._extension.run(stage.words, *[buffers[each] for each in stage.tensors]):
-                pairs = zip(stage.links, stage.kernels, strict=True)  # an address is misaligned
-                runners = [self._runner(link, 0, (), kernel) for link, kernel in pairs]
-            for link, runner, last_used in zip_longest(stage.links, runners, stage.last_used):
-                if runner:
-                    _run_in_python(link, runner, buffers)
+        buffers, steps = dict(enumerate(tensors)), self._steps.get(key) or self._new_steps(key)
+        with without_autocast():
+            for _, run, last_used in steps:
+                run(buffers)
                 for buffer in last_used:
                     buffers.pop(buffer, None)
         return [buffers[each] for each in self._outputs]
@@ -189,10 +187,14 @@ def _call_in_python(table: object, is_first: bool, size_count: int, otherwise: C
     return otherwise((hash((generation.value, fingerprint())), *values[:size_count]), values[size_count:])
 
 
-def _run_in_python(link: Link, runner: Runner, buffers: dict[int, Tensor]) -> None:
+def _in_python(link: Link, kernel: Kernel | None, baseline: Call | None = None) -> Callable[[dict[int, Tensor]], None]:
     """Each result becomes the buffer of its output, with no copy if it is laid out as the graph expects."""
-    tensors = [reinterpret_tensor(buffers[at], *layout[1:], offset) for at, layout, offset in link.inputs]
-    with first_launch_waits() if link.waits else nullcontext(), without_autocast():
-        results = runner(tensors)
-    for (buffer, layout, _), result in zip(link.outputs, results, strict=True):
-        buffers[buffer] = reinterpret_tensor(layout.holding(result), (layout.extent,), (1,), 0)
+    run, outputs = runner(link, kernel, baseline), [(at, layout, (layout.extent,)) for at, layout, _ in link.outputs]
+
+    def run_in_python(buffers: dict[int, Tensor]) -> None:
+        if kernel:
+            kernel.tally.calls.value += 1
+        for (buffer, layout, flat), result in zip(outputs, run(buffers), strict=True):
+            buffers[buffer] = reinterpret_tensor(layout.holding(result), flat, (1,), 0)
+
+    return run_in_python

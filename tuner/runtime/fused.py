@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -14,17 +15,32 @@ from tuner.definitions import Call
 from tuner.runtime.site import Site
 from tuner.runtime.stages import Link
 from tuner.torch_internals.core import FakeTensorMode, without_autocast, without_dispatch_modes
-from tuner.torch_internals.dynamo import compile_lock, sources
-from tuner.torch_internals.inductor import compile_graph
+from tuner.torch_internals.dynamo import aot_config, compile_lock, sources
+from tuner.torch_internals.inductor import compile_fx, compile_fx_inner
 
 LinkAt = Callable[..., Link]  # a site's link, at any values of its chain's dynamic sizes
-_OPTIONS: dict[str, Any] = {"triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False}
+_OPTIONS: dict[str, Any] = {"triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False, "size_asserts": False}
 _OPTIONS |= dict.fromkeys(("post_grad_custom_pre_pass", "joint_custom_post_pass"))  # where InductorPass may be set
-_MOST_COMPILES = 4  # for one site, after which it runs eager torch at the sizes that none of them takes
+_MOST_COMPILES = (
+    4  # for one site and one geometry, after which it runs eager torch at the sizes that none of them takes
+)
 
 
 def _geometry(link: Link) -> Hashable:
     return link.sizes, tuple((view.layout, link.inputs.index(view)) for view in link.inputs)
+
+
+def _generated(module: GraphModule, examples: list[Any]) -> Callable[[list[Any]], Sequence[Tensor]]:
+    """Inductor's generated function itself. The wrappers around it take longer than a small kernel does."""
+    graphs: list[Any] = []
+
+    def compile_and_keep(*arguments: Any, **keywords: Any) -> Any:
+        graphs.append(compile_fx_inner(*arguments, **keywords))
+        return graphs[0]
+
+    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        compile_fx(module, examples, compile_and_keep, _OPTIONS)
+    return graphs[0].current_callable
 
 
 class _Compiled:
@@ -48,7 +64,7 @@ class _Compiled:
             return list(link.site.operator.problem().compute(*(traced.get(id(each), each) for each in arguments)))
 
         with torch.no_grad(), without_autocast():
-            self._run = compile_graph(make_fx(compute, tracing_mode="symbolic")(*examples), examples, _OPTIONS)
+            self._run = _generated(make_fx(compute, tracing_mode="symbolic")(*examples), examples)
         self._guards = self._shapes.produce_guards_expression(symbols) or "True"
 
     def _symbol(self, index: int, size: int) -> Any:
@@ -56,26 +72,30 @@ class _Compiled:
         symbol = self._shapes.create_symbol(size, name, DimDynamic.DYNAMIC)
         return self._shapes.create_symintnode(symbol, hint=size, source=name)
 
-    def call_for(self, link: Link, sizes: Sequence[int], torch_device: torch.device) -> Call | None:
-        """None if the link breaks anything that the compile assumed."""
-        is_alike = self._place == (len(sizes), torch_device) and self._geometry_at(*sizes) == _geometry(link)
-        if not (is_alike and self._shapes.evaluate_guards_expression(self._guards, sizes)):
+    def is_for(self, link: Link, sizes: Sequence[int], torch_device: torch.device) -> bool:
+        """Layers of other widths may share the site."""
+        return self._place == (len(sizes), torch_device) and self._geometry_at(*sizes) == _geometry(link)
+
+    def call_at(self, sizes: Sequence[int]) -> Call | None:
+        """None if the sizes break anything that the compile assumed."""
+        if not self._shapes.evaluate_guards_expression(self._guards, sizes):
             return None
-        return lambda *arguments: self._run(*sizes, *[arguments[at] for at in self._positions])
+        return lambda *arguments: self._run([*sizes, *[arguments[at] for at in self._positions]])
 
 
 _compiled: dict[Site, list[_Compiled | None]] = defaultdict(list)
 
 
 def fused_call(link: Link, link_at: LinkAt, sizes: Sequence[int], torch_device: torch.device) -> Call | None:
-    """The first call that needs it compiles it, for all dynamic sizes and for every layer that shares the site."""
+    """The first call that needs it compiles it, for all dynamic sizes and for every layer that is alike."""
     # Tracing patches torch for the whole process, so it takes turns with Dynamo's. Torch runs a graph's first call
     # under a dispatch mode that cannot take traced tensors.
     with compile_lock, without_dispatch_modes():
         known = _compiled[link.site]
-        calls = (each.call_for(link, sizes, torch_device) for each in known if each)
-        if (call := next(filter(None, calls), None)) or len(known) >= _MOST_COMPILES:
+        alike = [each for each in known if not each or each.is_for(link, sizes, torch_device)]
+        calls = (each.call_at(sizes) for each in alike if each)
+        if (call := next(filter(None, calls), None)) or len(alike) >= _MOST_COMPILES:
             return call
         known.append(None)  # a failure counts too
         known[-1] = made = _Compiled(link_at, sizes, torch_device)
-        return made.call_for(link, sizes, torch_device)
+        return made.call_at(sizes)

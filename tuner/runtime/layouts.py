@@ -39,6 +39,6 @@ class Layout(NamedTuple):
 
     def holding(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it is laid out like this, and otherwise a copy that is."""
-        if self.matches(self.of(tensor)):
+        if self == (tensor.dtype, tensor.shape, tensor.stride()) or self.matches(self.of(tensor)):
             return tensor
         return tensor.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(tensor)

@@ -1,6 +1,7 @@
 """Defines `torch.ops.tuner.NAME` for each registered operator, on import, and the ops that stand for sites."""
 
 from contextlib import nullcontext
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from torch.fx.node import has_side_effect
 from tuner.definitions import Arguments, Operator
 from tuner.runtime import settings
 from tuner.runtime.dispatch import PLAIN_TENSORS, Kernel, as_declared, choose_kernel, find
+from tuner.runtime.layouts import Layout
 from tuner.runtime.policy import Policy
+from tuner.runtime.runners import runner
 from tuner.runtime.site import site
+from tuner.runtime.stages import Link, View
 from tuner.torch_internals.core import (
     OpOverload,
     any_requires_grad,
@@ -19,6 +23,7 @@ from tuner.torch_internals.core import (
     detect_fake_mode,
     intercepted,
     schema_of,
+    without_autocast,
 )
 from tuner.workloads import registry
 
@@ -59,7 +64,15 @@ def _define(operator: Operator) -> OpOverload:
 
 
 def _run_site(text: str, tensors: list[Tensor], sizes: list[int], *_written: list[Tensor]) -> list[Tensor]:
-    return list(site(text)(tensors, sizes))
+    """For a graph that is interpreted rather than lowered."""
+    own, layouts = site(text), tuple(map(Layout.of, tensors))
+    link = Link(own, tuple(starmap(View, enumerate(layouts))), (), tuple(sizes), (), waits=False)
+    if kernel := own.choose(layouts, link.sizes, tensors[0].device):
+        kernel.tally.calls.value += 1
+    with without_autocast():
+        results = runner(link, kernel)(dict(enumerate(tensors)))
+    declared = own.operator.problem().allocate(*own.arguments(tensors, sizes))
+    return [Layout.of(each).holding(result) for each, result in zip(declared, results, strict=True)]
 
 
 def _allocate_outputs(text: str, tensors: list[Tensor], sizes: list[int], *_written: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Decides what a workload gets: its own record, a neighbour's schedule, or torch."""
 
-import json
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +8,7 @@ from functools import cache, partial
 from itertools import islice, product
 from operator import truediv
 from pathlib import Path
-from typing import Self
-from urllib.parse import parse_qs, urlencode
+from typing import Any, Self
 
 from tuner.backends import backend
 from tuner.backends.device import Device
@@ -68,7 +66,7 @@ class Resolution:
 
 @dataclass(frozen=True)
 class Policy:
-    """Which records may be served. It is written into a compiled graph as `text`, so a cached graph keeps it."""
+    """Which records may be served. It is written into a compiled graph as JSON, so a cached graph keeps it."""
 
     database: Path
     vetoed: frozenset[str] = frozenset()  # ids of races
@@ -77,33 +75,30 @@ class Policy:
     records: Catalog | None = None  # those that a compiled graph keeps; by default, the process's current ones
     in_graph: bool = False  # whether the calls have neighbours, as in a compiled graph
     chosen: frozenset[tuple[str, Candidate]] = frozenset()  # ids of races, each with the finalist to run
+    unsafe: frozenset[str] = frozenset()  # the templates that would be wrong with a site's frozen weights
 
     @classmethod
-    def open(cls, db: PathLike | None = None, vetoed: Iterable[str] = (), borrow: bool = True) -> Self:
+    def open(cls, db: PathLike | None = None, borrow: bool = True) -> Self:
         """For a new graph, which sees the database as it is now."""
         path = settings.served_database(db)
         refresh_if_changed(path)
-        return cls(path, frozenset(vetoed), borrow)
+        return cls(path, borrow=borrow)
 
     def for_graph(self, choices: Choices) -> Self:
         vetoed = frozenset(race for race, choice in choices.items() if choice is None)
         chosen = frozenset((race, choice) for race, choice in choices.items() if choice)
         return replace(self, in_graph=True, vetoed=vetoed, chosen=chosen)
 
-    @property
-    def text(self) -> str:
-        """Free of quotes and backslashes, since it becomes a literal in generated code."""
-        chosen = sorted(json.dumps([race, each.template, each.schedule], sort_keys=True) for race, each in self.chosen)
-        parts = {"db": str(self.database), "veto": sorted(self.vetoed), "borrow": int(self.borrow)}
-        return urlencode(parts | {"graph": int(self.in_graph), "chosen": chosen}, True, "/")
+    def to_json(self) -> list[Any]:
+        choices = dict.fromkeys(self.vetoed) | {race: [each.template, each.schedule] for race, each in self.chosen}
+        return [str(self.database), self.borrow, self.counts_host_time, sorted(self.unsafe), choices]
 
     @classmethod
-    def from_text(cls, text: str) -> Self:
-        parts = parse_qs(text)
-        path = settings.served_database(parts.get("db", [None])[0])
-        chosen = frozenset((race, Candidate(*rest)) for race, *rest in map(json.loads, parts.get("chosen", ())))
-        vetoed, in_graph = frozenset(parts.get("veto", ())), parts.get("graph") == ["1"]
-        return cls(path, vetoed, parts.get("borrow") != ["0"], in_graph=in_graph, chosen=chosen)
+    def from_json(cls, value: Sequence[Any]) -> Self:
+        """Only a graph's policy is ever stored."""
+        path, borrow, counts_host_time, unsafe, choices = value
+        policy = cls(Path(path), borrow=borrow, counts_host_time=counts_host_time, unsafe=frozenset(unsafe))
+        return policy.for_graph({race: choice and Candidate(*choice) for race, choice in choices.items()})
 
     @property
     def _catalog(self) -> Catalog:
@@ -168,15 +163,18 @@ class Policy:
     def _wins(self, race: Race) -> bool:
         return race.served and (race.wins_eagerly or not self.counts_host_time)
 
+    def _is_vetoed(self, race: Race) -> bool:
+        return race.id in self.vetoed or race.template in self.unsafe
+
     def _from_own_record(self, workload: Workload, device: Device, race: Race) -> Resolution:
-        """A pinned schedule is served even where it lost its race or was vetoed."""
+        """A pinned schedule is served even where it lost its race or slows the graph, but never where it is unsafe."""
         unserved = Resolution(workload, device, Outcome.STALE, race)
         if _source_is_current(workload, race):
             race = self._as_served(race, device)
-            if not (race.pinned and race.served):
+            if not (race.pinned and race.served) or race.template in self.unsafe:
                 if not self._wins(race):
                     return replace(unserved, outcome=Outcome.TORCH_WON)
-                if race.id in self.vetoed:
+                if self._is_vetoed(race):
                     return replace(unserved, outcome=Outcome.VETOED)
             if template := _template_for(workload, device, race):
                 return Resolution(workload, device, Outcome.HIT, race, template)
@@ -197,7 +195,7 @@ class Policy:
 
     def _lent(self, workload: Workload, device: Device, races: Iterable[Race]) -> Resolution | None:
         """The first winner that can run here. A schedule that the search would have left out is the last resort."""
-        winners = [race for race in races if self._log_speedup(race) > 0 and race.id not in self.vetoed]
+        winners = [race for race in races if self._log_speedup(race) > 0 and not self._is_vetoed(race)]
         for heuristics, race in product((True, False), filter(self.may_lend, winners)):
             template = _template_for(workload, device, race, heuristics)
             if template and can_be_built_ahead(template, workload, race, device):
@@ -213,7 +211,7 @@ class Policy:
         if not (distances := tuned.around(workload, usable)):
             return None
         races = [self._as_served(race, device) for race in map(usable, distances) if race]
-        if vetoed := next((race for race in races if race.id in self.vetoed), None):
+        if vetoed := next(filter(self._is_vetoed, races), None):
             return Resolution(workload, device, Outcome.VETOED, vetoed)
         speedups = list(map(self._log_speedup, races))
         if self._wins(races[0]) and sum(map(truediv, speedups, distances.values())) > 0:

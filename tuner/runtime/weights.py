@@ -39,5 +39,5 @@ def keep_recipes(prepared: Tensor, recipes: Mapping[int, Recipe]) -> None:
     _recipes[address] = _recipes.get(address, {}) | {position: cache(recipe) for position, recipe in recipes.items()}
 
 
-def original(prepared: Tensor, position: int) -> Tensor:
-    return _recipes[prepared.data_ptr()][position]()
+def original(prepared_address: int, position: int) -> Tensor:
+    return _recipes[prepared_address][position]()
