@@ -116,7 +116,8 @@ def test_a_layer_is_drawn_to_scale_with_its_breaks(page, sample, monkeypatch):
     expect(page.locator("#layer")).to_contain_text(re.compile("chain before 1.*lose 10.0 µs.*own code for add"))
 
 
-def test_one_call_of_generate_is_described_throughout(page, db, monkeypatch):
+@pytest.mark.parametrize(("longest_us", "tokens"), [(1e12, 64), (1, 8)], ids=["whole", "cut short"])
+def test_one_call_of_generate_is_described_throughout(page, db, monkeypatch, longest_us, tokens):
     def tune(requests, db, **_):
         limits = {"peak_flops_per_s": 1e11, "peak_bytes_per_s": 1e11, "own_us": 10.0}
         plant(db, *(request.workload.text for request in requests), **limits)
@@ -125,13 +126,14 @@ def test_one_call_of_generate_is_described_throughout(page, db, monkeypatch):
     monkeypatch.setattr("tuner.models.tuning.tune", tune)
     monkeypatch.setattr("tuner.models.verification._Verifier._search_the_graphs", lambda _: None)
     monkeypatch.setattr("tuner.models.timing._MOST_BUDGET_S", 0.01)
+    monkeypatch.setattr("tuner.models.verification._LONGEST_CALL_US", longest_us)
     model, steps = decoder("Llama", torch.float32), []
     model.generation_config.cache_implementation = None
     note = {"logits_processor": [lambda tokens, scores: steps.append(tokens.shape[1]) or scores]}
     tuned = tuner.tune_model(model.generate, torch.ones(1, 20, dtype=torch.long), {"max_new_tokens": 64, **note}, db=db)
     stored = open_model(page, db)
-    tokens = len(set(steps))
-    expect(page.locator("main")).to_contain_text(f"generating {tokens} tokens (the first of 64)")
+    assert steps[-tokens:] == list(range(20, 20 + tokens))
+    expect(page.locator("main")).to_contain_text(f"generating {tokens} tokens{' (the first of 64)' * (tokens < 64)} ·")
     expect(figure(page, "After tuning").locator("strong")).to_have_text(format_us(tuned.tuned_us))
     calls = card(page, "Operators").locator("tr", has_text="decode_attention").locator("td").nth(2)
     expect(calls).to_have_text(str(2 * (tokens - 1)))

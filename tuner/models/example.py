@@ -80,12 +80,9 @@ class Example:
         module = _module_of(self.model)
         return getattr(module, "__name__", type(module).__name__)
 
-    def __str__(self) -> str:
+    def describe(self, steps_timed: float) -> str:
         shapes = "; ".join(map(str, self.calls))
-        if not isinstance(self.model, Generation):
-            return shapes
-        taken, left_out = self.model.steps.taken, self.model.steps.left_out
-        return f"{shapes}, generating {taken} tokens" + f" (the first of {taken + left_out})" * bool(left_out)
+        return f"{shapes}, {self.model.steps.describe(steps_timed)}" if isinstance(self.model, Generation) else shapes
 
     def compiled(self, backend: Callable[..., Any]) -> Model:
         return self.recipe.compile(self.model, backend, {})

@@ -54,8 +54,18 @@ def _generate_without_values(model: Any, input_ids: Tensor, attention_mask: Tens
 class Steps:
     """How far the latest call came. The compiled forms of one `generate` share it."""
 
+    limit: int = STEPS
     taken: int = 0
-    left_out: int = 0
+    wanted: int = 0  # the tokens that the call asked for, where that is known
+
+    @property
+    def left_out(self) -> int:
+        return max(0, self.wanted - self.limit)
+
+    def describe(self, timed: float) -> str:
+        tokens = self.wanted or self.taken
+        is_cut_short = timed < self.wanted
+        return f"generating {timed} tokens (the first of {tokens})" if is_cut_short else f"generating {tokens} tokens"
 
 
 @dataclass(frozen=True)
@@ -76,17 +86,16 @@ class Generation:
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
         """Returns the logits of the first step and of the first decoding step, whose token is always the same."""
-        self.steps.taken = self.steps.left_out = 0
+        self.steps.taken = 0
         if getattr(self.module, "generation_config", None):
-            new_tokens = _new_tokens(self.module, args, kwargs)
-            self.steps.left_out = max(0, new_tokens - STEPS)
+            self.steps.wanted = _new_tokens(self.module, args, kwargs)
             # An early end of the text would hide the decoding steps, and on a GPU transformers compiles them itself.
-            kwargs = {**kwargs, "min_new_tokens": min(new_tokens, STEPS + 1), "disable_compile": True}
+            kwargs = {**kwargs, "min_new_tokens": min(self.steps.wanted, self.steps.limit + 1), "disable_compile": True}
         forward = getattr(self.module, COMPILED_CALL) or uncompiled_call(self.module)
         logits: list[Tensor] = []
 
         def step(*inputs: Any, **named: Any) -> Any:
-            if self.steps.left_out and self.steps.taken == STEPS:
+            if self.steps.left_out and self.steps.taken == self.steps.limit:
                 raise _EnoughStepsError
             self.steps.taken += 1
             tokens = {name: ids for name in _TOKENS if (ids := named.get(name)) is not None and ids.shape[-1] == 1}

@@ -18,8 +18,9 @@ from tuner.workloads.workload import parse_workload
 
 
 def _as_timed(graph: TracedGraph, found: Verification) -> TracedGraph:
-    """The trace lists the most fused cover, and the steps of `generate` that were never run."""
-    graph = replace(graph, runs=graph.runs[: len(graph.runs) - graph.runs_left_out])
+    """The trace lists the most fused cover, and every step of `generate`."""
+    untimed = sum(step > found.steps for step in graph.spared_steps)
+    graph = replace(graph, runs=graph.runs[: len(graph.runs) - untimed])
     wanted = [site["workload"] for site in graph.outline]
     for plan, outline in found.plans:
         if [subgraph.workload.text for subgraph in plan.wanted] == wanted:
@@ -61,7 +62,7 @@ def model_row(
     return ModelResult(
         name=trace.example.name,
         device=device.key,
-        inputs=str(trace.example),
+        inputs=trace.example.describe(found.steps),
         options={name: value for name, value in options.items() if isinstance(value, str | int) and name != "db"},
         eager_us=found.times_us.get("eager"),
         inductor_us=found.times_us.get("inductor"),

@@ -50,7 +50,7 @@ class TracedGraph:
     runs: list[Values] = field(default_factory=list)  # its dynamic sizes, each time that it ran
     rivals: Counter[SymbolicWorkload] = field(default_factory=Counter)  # the sites of other covers that could win
     outline: list[LayerSite] = field(default_factory=list)
-    runs_left_out: int = 0  # how many of `runs` stand for the steps that `generate` was spared
+    spared_steps: list[int] = field(default_factory=list)  # of `generate`, for which some of `runs` stand
 
 
 class _Run(NamedTuple):
@@ -185,7 +185,8 @@ class Trace:
         for run, earlier in zip(last, before if len(before) == len(last) else last, strict=True):
             growth = {symbol: size - earlier.values.get(symbol, size) for symbol, size in run.values.items()}
             for step in range(1, model.steps.left_out + 1):
-                yield run._replace(values={symbol: run.values[symbol] + step * by for symbol, by in growth.items()})
+                values = {symbol: run.values[symbol] + step * by for symbol, by in growth.items()}
+                yield _Run(run.graph, values, run.step + step)
 
     def run_examples(self) -> None:
         for index, inputs in enumerate(self.example.calls):
@@ -200,7 +201,7 @@ class Trace:
                 ) from None
             later = list(self._later_steps())
             for run in later:
-                run.graph.runs_left_out += 1
+                run.graph.spared_steps.append(run.step)
             for run in [*self._runs, *later]:
                 if not run.graph.runs:
                     self.graphs.append(run.graph)

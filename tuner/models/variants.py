@@ -47,12 +47,18 @@ class Variants:
         self._compiled: dict[Hashable, _Compiled] = {}
         self._swaps: Hashable = frozenset()  # those in force
         self._has_swapped = False
+        self._warm: set[Hashable] = set()  # compiled models, each with a set of swaps
         self.first_plans = self._compile({}).plans
 
     def _recorded_for_each_swap(self, cudagraphify: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
         """A CUDA graph replays the programs that it recorded, so each set of swaps gets a recording of its own."""
         recording = cache(lambda swaps: cudagraphify())
         return lambda inputs: recording(self._swaps)(inputs)
+
+    def _warm_up(self, model: Model) -> None:
+        if (model, self._swaps) not in self._warm:
+            self._timer.warm_up(model)
+            self._warm.add((model, self._swaps))
 
     def _compile(self, choices: Choices) -> _Compiled:
         at_first = {race.id for race in served_races(self.first_plans)} if choices else ()
@@ -63,7 +69,7 @@ class Variants:
             compiled = self._compiled[sites] = _Compiled(self._trace.variant(compiler), plans)
             title = f"Compiling with {len(sites)} of the records changed" if sites else "Compiling with the records"
             with phase(title), wrapping_cudagraphify(self._recorded_for_each_swap):
-                self._timer.warm_up(compiled.model)
+                self._warm_up(compiled.model)
         return self._compiled[sites]
 
     def plans(self, choices: Choices) -> list[Plan]:
@@ -98,7 +104,7 @@ class Variants:
         with self.choosing(choices) as model:
             if model is None:
                 return None
-            self._timer.warm_up(model)
+            self._warm_up(model)
 
         def sample() -> float:
             with self.choosing(choices):

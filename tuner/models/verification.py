@@ -1,5 +1,6 @@
 """The last step of tuning a model: the search over its graphs, a check of its outputs, and its time."""
 
+import math
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from tuner.compiler.planning import Plan, Planner
 from tuner.database.rows import Verdict
 from tuner.errors import TunerWarning
 from tuner.models import moves, outputs
+from tuner.models.generation import Generation
 from tuner.models.graph_search import GraphSearch
 from tuner.models.timing import ModelTimer
 from tuner.models.tracing import Trace
@@ -23,6 +25,7 @@ from tuner.space import Candidate
 from tuner.terminal.phases import phase
 
 _FINALISTS_S = 15  # the most time that goes to choosing among finalists
+_LONGEST_CALL_US = 10e6  # of eager torch's `generate`, which is timed four times
 _CLOSE = 1.3  # a finalist that is slower than this beside the one that runs is not worth timing
 
 
@@ -31,6 +34,7 @@ class Verification:
     times_us: Mapping[str, float]  # of eager, inductor and tuned
     verdicts: list[Verdict]  # also of records that are used as they are, so that earlier verdicts are lifted
     plans: Sequence[OutlinedPlan] = ()  # of the graphs that were timed
+    steps: float = math.inf  # the most of `generate` that were timed
 
 
 def _verdicts(plans: Iterable[Plan], search: GraphSearch) -> list[Verdict]:
@@ -119,6 +123,13 @@ class _Verifier:
             search.choices = self._without_any().changes
             search.reasons = dict.fromkeys(search.choices, cause)
 
+    def _lengthen_generation(self) -> float:
+        """The search needed only the first steps, but the times are of the call that the user gave."""
+        if not isinstance(model := self._trace.example.model, Generation):
+            return math.inf
+        model.steps.limit = int(model.steps.limit * max(1, _LONGEST_CALL_US / self._timer.call_us(model)))
+        return model.steps.limit
+
     def run(self) -> Verification:
         self._search_the_graphs()
         self._check_outputs()
@@ -126,10 +137,11 @@ class _Verifier:
             self._timer.warm_up(eager := self._trace.example.model)
             samplers = {"inductor": self._inductor, "eager": partial(self._timer.sample_us, eager)}
             tuned = self._sampler(self._search.choices) or self._inductor
+            steps = self._lengthen_generation()
             times = self._timer.medians_us(samplers if tuned is self._inductor else {**samplers, "tuned": tuned})
         verdicts = _verdicts(self._variants.first_plans, self._search)
         plans = self._variants.outlined_plans({} if tuned is self._inductor else self._search.choices)
-        return Verification({"tuned": times["inductor"], **times}, verdicts, plans)
+        return Verification({"tuned": times["inductor"], **times}, verdicts, plans, steps)
 
 
 def verify(trace: Trace, planner: Planner) -> Verification:
