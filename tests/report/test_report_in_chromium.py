@@ -170,6 +170,18 @@ def test_records_merged_without_their_trials_keep_their_count(page, sample):
     expect(card(page, "Trials (11)")).to_contain_text("without its trials, so there are no charts")
 
 
+def test_trials_of_earlier_kernels_pass_neither_for_a_records_own_nor_for_a_running_job(page, sample):
+    history = [trial for workload in (LARGE, SMALL) for trial in sample_trials(workload)]
+    add(sample, *(replace(each, id=f"old{each.id}", device=GPU.key, source_hash="old") for each in history))
+    open_report(page, sample, address_of(LARGE, GPU))
+    expect(page.locator("#trials")).to_contain_text("All are of earlier kernels")
+    expect(card(page, "Best so far")).to_have_count(0)
+    go(page, address_of(SMALL, GPU))
+    expect(page.locator(".lead")).to_contain_text("are of earlier kernels, and only seed a new search")
+    go(page, f"#/?device={quote(GPU.key)}")
+    expect(figure(page, "Winners in use")).to_contain_text("1 with no record")
+
+
 def test_a_link_that_was_cut_short_gets_a_notice(page, sample):
     open_report(page, sample)
     whole, overview = address_of(LARGE, GPU), f"#/?device={quote(GPU.key)}"
@@ -298,6 +310,7 @@ def test_the_race_stands_apart_from_trials_that_were_timed_in_a_chain(page, samp
     assert len(trials) < line_x[0] < ours_x[0] < line_x[1]
     expect(card(page, "Best so far")).to_contain_text("timed in a chain")
     expect(page.locator("h1 + p .badge")).to_have_text(["baseline"])  # a steady clock is nothing to note
+    expect(page.locator("main")).not_to_contain_text("clock")
     go(page, address_of(LARGE))
     expect(page.locator("h1")).to_have_text(LARGE)
     assert card(page, "Best so far").locator(".chart").evaluate(traces)[1][0][0] < 1
@@ -345,6 +358,7 @@ def test_the_browser_counts_pages_and_refuses_as_a_reader_expects(page, browsed)
     tuned, merged, *others = (f"matmul:m={m},n=8,k=768,dtype=float32" for m in range(1, 123))
     trials = sample_trials(tuned)
     earlier = [replace(each, id=f"old{each.id}", source_hash="old", created_at="2020-01-01") for each in trials]
+    earlier += [replace(each, id=f"merged{each.id}", workload=merged) for each in earlier]
     repeated = replace(trials[0], id="again", created_at=now())
     add(browsed.db, *earlier, *trials, repeated, sample_race(tuned, 10.0), sample_race(merged, 20.0, interrupted=True))
     add(browsed.db, *(sample_race(each, 100.0) for each in others), replace(trials[0], id="late", created_at=now()))

@@ -24,7 +24,9 @@ from tuner.terminal.tables import schedule_words
 
 _AFTER_FIELD = re.compile(r"(?<=[:,])")
 _KEYS = {"records": ("workload", "device"), "searches": ("workload", "device", "template")}
-_LEADERS = "SELECT workload, device, winner, speedup FROM records ORDER BY saved_us DESC LIMIT 5"
+_LEADERS = (
+    "SELECT workload, device, winner, speedup, state FROM records ORDER BY state = 'stale', saved_us DESC LIMIT 5"
+)
 
 
 async def _report(datasette: Datasette) -> Response:
@@ -46,10 +48,7 @@ def extra_template_vars(template: str, datasette: Datasette) -> Callable[[], Awa
         source = datasette.get_database(NAME)
         statement = "SELECT (SELECT count(*) FROM newest_races), (SELECT count(*) FROM trials)"
         records, trials = (await source.execute(statement)).first()
-        leaders = [
-            (_workload_link(row["workload"], row["device"]), row["device"], row["winner"], row["speedup"])
-            for row in await source.execute(_LEADERS)
-        ]
+        leaders = [(_workload_link(row["workload"], row["device"]), row) for row in await source.execute(_LEADERS)]
         return {"record_count": records, "trial_count": trials, "leaders": leaders}
 
     return summary if template == "database.html" else None

@@ -40,7 +40,10 @@ CREATE TEMP VIEW record_trials AS
 WITH earlier AS (
   SELECT trials.*, race.trials AS counted, first_value(trials.source_hash) OVER (
     PARTITION BY trials.workload, trials.device, trials.template ORDER BY trials.created_at DESC) AS raced_source
-  FROM trials JOIN newest_races AS race USING (workload, device) WHERE trials.created_at <= race.created_at
+  FROM trials JOIN newest_races AS race USING (workload, device)
+  WHERE trials.created_at <= race.created_at AND EXISTS (  -- or else it was merged here without its own
+    SELECT 1 FROM trials AS own
+    WHERE own.workload = race.workload AND own.device = race.device AND own.source_hash = race.source_hash)
 ), repeated AS (
   SELECT *, row_number() OVER (PARTITION BY workload, device, template, schedule ORDER BY created_at DESC) AS nth
   FROM earlier WHERE source_hash = raced_source

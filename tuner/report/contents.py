@@ -15,6 +15,7 @@ from tuner.fields import SYNONYMS
 from tuner.report.findings import (
     beat_baseline,
     finding_of,
+    is_clock_note,
     is_installed,
     limits_of,
     limits_sentence,
@@ -65,7 +66,7 @@ def _record(race: Race, races: Sequence[Race]) -> dict[str, Any]:
         "speedup": record.speedup,
         "state": record.state,
         "marks": marks,
-        "notes": [note for note in race.notes if not note.startswith("clock ")],  # one that moved disturbs the race
+        "notes": [note for note in race.notes if not is_clock_note(note)],
         "pinned": "pinned" in marks,
         "provisional": "provisional" in marks,
         "withdrawn": race.withdrawn,

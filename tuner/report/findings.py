@@ -127,8 +127,13 @@ def _verdict_remark(verdict: Verdict) -> str:
     return f"Compiled graph {verdict.graph[:12]} runs {kernel}: {verdict.reason}"
 
 
+def is_clock_note(note: str) -> bool:
+    """Every race on a GPU has one. A clock that moved also marks the race as disturbed."""
+    return note.startswith("clock ")
+
+
 def _race_remarks(search: Search, race: Race) -> list[str]:
-    remarks = [f"Note: {note}." for note in race.remarks]
+    remarks = [f"Note: {note}." for note in race.remarks if race.disturbed or not is_clock_note(note)]
     if race.provisional and not race.withdrawn:
         remarks.insert(0, "The record is provisional: the next job on this workload will race it again.")
     if race_outcome(race) == "pinned":
@@ -156,6 +161,8 @@ def _without_record(search: Search) -> tuple[str, str]:
         return "forgotten", f"No record: it was undone with `tuner forget` on {search.forget.created_at[:10]}."
     if search.failure:
         return "failed", f"No record: {search.failure.rstrip('.')}."
+    if search.is_history and not search.missed_calls:
+        return "untuned", f"No record: its trials ({tried:,}) are of earlier kernels, and only seed a new search."
     if any(attempt.status == "ok" for attempt in search.attempts):
         return "unfinished", f"No record yet: the job is still running, or stopped before its race. Trials: {tried:,}."
     if tried:
@@ -178,7 +185,7 @@ def finding_of(search: Search, device: Device | None) -> Finding:
         return Finding("stale", stale, [f"At that time: {headline}", *missed, *remarks], renew)
     remarks += _graph_remarks(race, device)
     if state == "aged":
-        aged = f"The record is aged: the toolchain ({race.toolchain}) or timing method has changed since."
+        aged = f"The record is aged: it was timed with {race.toolchain}, and this machine's tools or method differ."
         remarks.insert(0, f"{aged} It is served all the same." if race.served else aged)
     if race.withdrawn or race.provisional:
         return Finding(outcome, headline, remarks, retune)

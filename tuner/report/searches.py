@@ -4,14 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
 from tuner.database.misses import open_misses
+from tuner.database.records import state_of
 from tuner.database.rows import Forget, Race, RunEnding, Verdict
 from tuner.database.store import Database
 from tuner.report.ordering import size_order
+from tuner.workloads import registry
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|[-+]?\d[\d.,]*(?:e[-+]?\d+)?")
 _ERROR = re.compile(r"error\b", re.IGNORECASE)
@@ -49,9 +52,21 @@ class Search:
     missed_calls: int = 0
     failure: str = ""  # why the last run that failed at the workload did so
 
+    @cached_property
+    def is_history(self) -> bool:
+        """Whether it has trials, and all are of kernels that have since changed. An own kernel's cannot be judged."""
+        if not (self.attempts and (operator := registry.operators().get(self.workload.partition(":")[0]))):
+            return False
+        installed = registry.templates(operator)
+        tried = {(attempt.template, attempt.source_hash) for attempt in self.attempts}
+        return not any(name in installed and installed[name].source_hash == source for name, source in tried)
+
     def newest_sources(self) -> dict[str, str]:
         """Each template's newest source hash. Trials of an earlier source say nothing about it."""
-        return {attempt.template: attempt.source_hash for attempt in self.attempts}
+        newest = {attempt.template: attempt.source_hash for attempt in self.attempts}
+        if self.race and self.is_history and state_of(self.race) != "stale":  # it was merged without its own trials
+            return dict.fromkeys(newest, "")
+        return newest
 
     def timed(self) -> dict[str, list[tuple[float, str]]]:
         """The times and schedules, by template, of the undisturbed trials of each template's newest source.

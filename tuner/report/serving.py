@@ -95,7 +95,8 @@ class Serving:
         race = self._records.race(in_graph.workload, self.model.device) or in_graph
         reasons = [f"The record of {race.workload} decides."] if race.workload != workload else []
         if found.outcome == Outcome.TORCH_WON:
-            reasons.append(race_headline(race))
+            is_doubtful = race.disturbed and not race.withdrawn  # its times would mislead
+            reasons.append("No schedule won clearly." if is_doubtful else race_headline(race))
         elif verdict := self._reasons.get(race.id):
             reasons.append(f"When it was timed whole, {verdict}.")
         elif found.template and not race.served:

@@ -82,7 +82,7 @@ function logAxis(title, values, format, { short = false, fromTick = false } = {}
   const [low, high] = [Math.min, Math.max].map((pick) => Math.log10(values.reduce((a, b) => pick(a, b))));
   const span = high - low;
   const steps =
-    span > 3
+    span > (short ? 1.2 : 3)
       ? [1]
       : span > 0.8
         ? [1, 2, 5]
@@ -206,6 +206,8 @@ const valueLabel = ({ place, ratio, value = ratio }) => ({
   showarrow: false,
 });
 
+const ratioTick = (ratio) => (ratio < 0.1 ? formatRatio(ratio) : `${formatRate(ratio)}×`);
+
 // Named bars that grow from 1× both ways. An item has search, ratio, group and hover, and may have low and high,
 // and a value to print in place of the ratio.
 // `groups` gives each entry of the legend a shade, and a symbol if it is drawn as that in place of a bar.
@@ -234,7 +236,7 @@ function ratioChart(unsorted, groups, title) {
         ...layout,
         margin: { l: 8, r: 56, t: 8, b: 44 },
         annotations: [...(layout.annotations ?? []), ...items.map(valueLabel)],
-        xaxis: logAxis(title, extent, (ratio) => `${formatRate(ratio)}×`, {
+        xaxis: logAxis(title, extent, ratioTick, {
           short: width < 2 * PHONE_PIXELS,
           fromTick: true,
         }),

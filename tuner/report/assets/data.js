@@ -29,7 +29,7 @@ function formatTime(us) {
 }
 
 // One unit for all of these rates, and how many of it make a TFLOP/s.
-const rateUnit = (tflops) => (tflops.some((rate) => rate >= 10) ? ["TFLOP/s", 1] : ["GFLOP/s", 1e3]);
+const rateUnit = (tflops) => (tflops.some((rate) => rate >= 1) ? ["TFLOP/s", 1] : ["GFLOP/s", 1e3]);
 
 function formatFlops(tflops) {
   const [unit, scale] = rateUnit([tflops]);

@@ -35,7 +35,9 @@ const link = (href, ...children) => Object.assign(element("a", children), { href
 const badge = (word) => element(`span.badge.${toneOf(word)}`, word);
 const badges = (words) => words.map((word) => [badge(word), " "]);
 const nothing = (text) => element("p.nothing", text);
-const commandLine = (text) => (text ? element("pre.command", text) : null);
+// A command wraps between words or fields, and not at the hyphens of an option.
+const commandWord = (word) => (word.startsWith("-") ? element("span.option", word) : breakable(word));
+const commandLine = (text) => (text ? element("pre.command", text.split(/(\s+)/).map(commandWord)) : null);
 const chips = (values) =>
   element(
     "div.chips",

@@ -9,7 +9,7 @@ const ATTENTION = {
     "Their races were disturbed or cut short. The next job on them races again.",
     "",
   ],
-  aged: ["Aged records", "Another toolchain timed them. That alone takes none out of service.", "tuner revalidate"],
+  aged: ["Aged records", "They were timed with other tools than this machine's. That alone takes none out of service.", "tuner revalidate"],
   missed: ["Misses", "Compiled graphs asked for these, and found no usable record.", "tuner tune --misses"],
   failed: ["Failed workloads", "Open one for its logs.", ""],
   unfinished: ["Unfinished searches", "Repeating the command resumes them.", ""],
@@ -70,14 +70,16 @@ function headlineFigures(searches, served) {
   const saved = sum(records.map(savedUs));
   const speedups = records.map((record) => record.speedup);
   const stale = searches.filter((search) => search.outcome === "stale").length;
+  const unrecorded = searches.length - served.length - stale;
   const wins = `${formatCount(records.filter((record) => record.won).length)} of ${formatCount(searches.length)}`;
+  const remarks = [
+    "workloads beat the baseline",
+    stale > 0 && `${formatCount(stale)} stale, not counted`,
+    unrecorded > 0 && `${formatCount(unrecorded)} with no record`,
+  ];
   return element(
     "div.figures",
-    figure(
-      "Winners in use",
-      wins,
-      `workloads beat the baseline${stale ? `; ${formatCount(stale)} stale, not counted` : ""}`,
-    ),
+    figure("Winners in use", wins, remarks.filter(Boolean).join("; ")),
     records.length > 0 && [
       figure(
         "Speed-up",

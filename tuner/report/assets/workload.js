@@ -75,6 +75,15 @@ function failuresCard(causes) {
   );
 }
 
+function trialsCaption(trials) {
+  if (trials.every((trial) => trial.outdated)) {
+    return "All are of earlier kernels, so they are not charted. The record was merged or copied here without its own.";
+  }
+  return trials.some((trial) => trial.role)
+    ? "Trials are timed briefly, and the fastest then race. So the record's schedule (highlighted) may not be first."
+    : "Click a heading to sort.";
+}
+
 function trialsCard(search, trials) {
   const status = (trial) => {
     const marks = badges([trial.status, ...trialMarks(trial)]);
@@ -88,13 +97,10 @@ function trialsCard(search, trials) {
     { name: "Template", value: (trial) => trial.template },
     ...parameters.map((name) => ({ name, value: (trial) => trial.schedule[name], format: String })),
   ];
-  const caption = trials.some((trial) => trial.role)
-    ? "Trials are timed briefly, and the fastest then race. So the record's schedule (highlighted) may not be first."
-    : "Click a heading to sort.";
   const query = new URLSearchParams({ workload: search.workload, device: search.device });
   const trialsList = card(
     `Trials (${formatCount(trials.length)})`,
-    caption,
+    trialsCaption(trials),
     contents.browser && element("p", link(`${contents.browser}/all_trials?${query}`, "Query these trials")),
     table("trials", columns, trials, { order: "Time", isMarked: (trial) => trial.role }),
   );
