@@ -14,7 +14,7 @@ import torch
 import tuner
 from tuner.backends import hardware
 from tuner.backends.discovery import device_at, resolve_kind
-from tuner.checking.check import copy_arguments
+from tuner.checking.check import many_copies
 from tuner.runtime import kernels
 from tuner.runtime.policy import Policy, Resolution
 from tuner.workloads.applicability import template_allowing
@@ -34,7 +34,7 @@ def times_us(borrowed: Resolution, own: Resolution, torch_device: torch.device) 
     workload, device = own.workload, own.device
     problem, timer = workload.operator.problem(), hardware(device.kind).timer(device)
     arguments = problem.make_arguments(workload, torch.Generator(torch_device).manual_seed(0))
-    sets = [copy_arguments(arguments) for _ in range(ARGUMENT_SETS)]
+    sets = many_copies(arguments, ARGUMENT_SETS)
     own = replace(own, template=template_allowing(workload, own.race.candidate, device))  # even where torch won
     calls = kernels.bind(borrowed, arguments), kernels.bind(own, arguments), problem.compute
     samplers = [timer.sampler(call, sets, racing=True) for call in calls]

@@ -29,7 +29,7 @@ from tuner.backends import backend, hardware
 from tuner.backends import cache as binaries
 from tuner.backends.device import Device
 from tuner.backends.discovery import device_at, resolve_kind
-from tuner.checking.check import Check, copy_arguments
+from tuner.checking.check import Check, many_copies
 from tuner.definitions import Call
 from tuner.errors import BuildError
 from tuner.inputs import read_inputs
@@ -85,7 +85,7 @@ class Bench:
         arguments = self.problem.make_arguments(self.workload, torch.Generator(timer().torch_device).manual_seed(0))
         self.check = Check(self.problem, arguments)
         count = math.ceil(2 * own_device().last_cache_bytes / self.workload.operator.bytes_moved(self.workload))
-        self.sets = PreparedSets([copy_arguments(arguments) for _ in range(min(count, 64))])
+        self.sets = PreparedSets(many_copies(arguments, min(count, 64)))
         self.launches = 0
 
     def bind(self, candidate: Candidate) -> Call:
