@@ -142,6 +142,23 @@ def test_while_a_gpu_gives_first_records_every_search_has_its_next_trials_built(
     assert scheduler.owes_any_record() and min(task.in_flight for task in scheduler.open[1:]) == 4
 
 
+@pytest.mark.parametrize(("limit_s", "imports"), [(3600, 1), (12, 0)])
+def test_a_gpu_that_waits_for_builds_imports_inductor_once_if_it_can_be_afforded(
+    schedule, monkeypatch, limit_s, imports
+):
+    monkeypatch.setattr(Task, "is_on_a_gpu", True)
+    monkeypatch.setattr("tuner.job.task.races_inductor", lambda *_: True)
+    scheduler, _ = schedule([1, 2], limit_s=limit_s, sampler="random", trials=40)
+    requests = []
+    pipeline, worker = on_a_gpu(scheduler, requests)
+    assert [turn(scheduler) for _ in range(3)] == [1, 0, 1]
+    for _ in range(2):
+        pipeline._ask(scheduler.tasks[0], 1)
+        pipeline.dispatch()
+        pipeline.accept(worker, invented_result(requests[-1]))
+    assert [request.imports_inductor for request in requests] == [imports, False]
+
+
 def test_the_wait_for_inductors_first_baseline_does_not_close_a_job(schedule, monkeypatch):
     monkeypatch.setattr(Task, "is_on_a_gpu", True)
     monkeypatch.setattr("tuner.job.task.races_inductor", lambda *_: True)

@@ -18,7 +18,7 @@ class Pending:
     ) -> None:
         self.task, self.is_race, self.is_preliminary = task, is_race, is_preliminary
         self.is_for_a_record = False  # the workload's first, which goes before all other work
-        self.with_inductor = False
+        self.with_inductor = self.imports_inductor = False
         self.worker_deaths = 0
         self.entries: list[Entry] = []
         self._own = {candidate: task.sources(candidate) for candidate in candidates}

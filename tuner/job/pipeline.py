@@ -66,6 +66,11 @@ class DevicePipeline:
             return 1
         return _SHARED_GPU_QUEUE if len(self.scheduler.open) > len(self.queues) else _GPU_QUEUE
 
+    @property
+    def _is_starved(self) -> bool:
+        """Whether a lone GPU will have to wait for builds after the one request that it holds."""
+        return self.overlaps and not self._ready and [len(queue) for queue in self.queues.values()] == [1]
+
     def _provenance(self, worker: Worker | None = None) -> Provenance:
         return Provenance(
             self._run, worker.info.toolchain if worker and worker.info else self.scheduler.toolchain or ""
@@ -132,7 +137,8 @@ class DevicePipeline:
         queued = self._queue_depth * scheduler.workers + _BATCH
         lookahead = min(2 * self._build_cores, max(_MOST_LOOKAHEAD, _BATCH * len(scheduler.open)))
         room = queued + lookahead * bool(self._building)
-        if scheduler.owes_any_record():  # the workers are busy with those, so the builders get a start on later trials
+        # While the workers are busy with other things, the builders get a start on every search's next trials.
+        if scheduler.owes_any_record() or any(each.imports_inductor for each in self._in_flight):
             self._fill(self._build_cores, _BATCH, lambda: self._building)
         for most_for_a_task in (_BATCH, max(_MOST_LOOKAHEAD, _GPU_QUEUE * scheduler.workers + _BATCH)):
             self._fill(room, most_for_a_task, lambda: self._in_flight)
@@ -234,10 +240,13 @@ class DevicePipeline:
     def _request(self, pending: Pending) -> MeasureRequest:
         task, scheduler = pending.task, self.scheduler
         if not pending.is_race:
-            return TrialRequest(task.workload.text, pending.entries[0], task.best_us)
+            pending.imports_inductor = self._is_starved and scheduler.owes_inductors_import
+            if pending.imports_inductor:
+                scheduler.before_inductors_import()
+            return TrialRequest(task.workload.text, pending.entries[0], task.best_us, pending.imports_inductor)
         pending.with_inductor = scheduler.is_inductors_turn(task) and not task.awaits_inductor
         if pending.with_inductor and task.gains_from_inductor:
-            scheduler.before_inductors_race()
+            scheduler.before_inductors_import()
         default = task.default_baseline if task.default_baseline in pending.sources else None
         return RaceRequest(
             task.workload.text,

@@ -164,8 +164,14 @@ class Scheduler:
             self.open.remove(task)
             self._waiting.append(task)
 
-    def before_inductors_race(self) -> None:
-        """The first one's long wait is no longer ahead. Counted again as it passes, it would close the job early."""
+    @property
+    def owes_inductors_import(self) -> bool:
+        """Whether time is set aside for it, and no first record would have to wait."""
+        is_ahead = self._inductor_s > self._later_inductor_s
+        return is_ahead and self._inductor_reserve_s() > 0 and not self.owes_any_record()
+
+    def before_inductors_import(self) -> None:
+        """That long wait is no longer ahead. Counted again as it passes, it would close the job early."""
         self._inductor_s = self._later_inductor_s
 
     def after_race(self, task: Task, race: Race) -> None:

@@ -3,9 +3,10 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from types import MappingProxyType
 
 import torch
@@ -104,6 +105,9 @@ class DeviceRunner:
         )
 
     def _trial(self, request: TrialRequest, workload: Workload) -> TrialResult:
+        if request.imports_inductor:
+            with self._phase("build"), suppress(Exception):  # a race that needs it will say why it fails
+                import_module("tuner.torch_internals.inductor")
         buffers, candidate = self._buffers_of(workload), request.entry.candidate
         with self._runner(buffers) as runner:
             try:

@@ -36,6 +36,7 @@ class TrialRequest:
     workload: str
     entry: Entry
     best_us: float | None  # lets a clear loser stop early
+    imports_inductor: bool = False  # for later races, while the device would otherwise wait for builds
 
 
 @dataclass(frozen=True)
