@@ -10,7 +10,7 @@
 
 enum { CHUNK_CHANNELS = 32, WIDEST_RANGE = 16 };  // the latter of a square's mean output over its smallest
 
-// cpu_winograd.py fills this in. The channels are a multiple of LANES.
+// conv2d/cpu/winograd.py fills this in. The channels are a multiple of LANES.
 typedef struct {
   Image image;
   EpiloguePlan epilogue;

@@ -34,11 +34,18 @@ INLINE int only_clamps(long activation) {
   return activation == NO_ACTIVATION || activation == RELU || activation == RELU6;
 }
 
-// Both pass a NaN on.
-INLINE Vector clamped(Vector value, long activation) {
-  const Vector least = splat(activation == NO_ACTIVATION ? -__builtin_inff() : 0);
-  return minimum(splat(activation == RELU6 ? 6 : __builtin_inff()), maximum(least, value));
+typedef struct {
+  Vector least, most;
+} Bounds;
+
+INLINE Bounds bounds_of(long activation) {
+  static const float leasts[] = {[NO_ACTIVATION] = -__builtin_inff(), [RELU6] = 0};
+  static const float mosts[] = {[NO_ACTIVATION] = __builtin_inff(), [RELU] = __builtin_inff(), [RELU6] = 6};
+  return (Bounds){splat(leasts[activation]), splat(mosts[activation])};
 }
+
+// A NaN passes through.
+INLINE Vector clamped(Vector value, Bounds bounds) { return minimum(bounds.most, maximum(bounds.least, value)); }
 
 INLINE Vector scaled(const Epilogue* e, int matrix, Vector sums, long row, long column, long available) {
   if (WEIGHTS != INT8) return sums;
@@ -64,8 +71,9 @@ INLINE void write_run(const Epilogue* e, const float* sums, long gate_offset, lo
   Element* to = e->output + row * e->plan->output_stride + column;
   Vector values[RUN_VECTORS], powers[RUN_VECTORS];
   if (only_clamps(activation)) {
+    const Bounds bounds = bounds_of(activation);
     for (long v = 0, at = 0; v < vectors; ++v, at += LANES) {
-      values[v] = clamped(with_addends(e, load(sums + at), row, column + at, available), activation);
+      values[v] = clamped(with_addends(e, load(sums + at), row, column + at, available), bounds);
       if (!gate_offset) store_elements_up_to(to + at, values[v], available);
     }
   } else {

@@ -2,7 +2,7 @@
 #pragma once
 #include "epilogue.h"
 
-// Strides count values. cpu_image.py fills this in.
+// Strides count values. conv2d/cpu/image.py fills this in.
 typedef struct {
   long channels, height, width;
   long batch_stride, row_stride, pixel_stride;

@@ -12,7 +12,7 @@ typedef struct {
   long batch, k, line;  // a line is a row of A or a column of B
 } MatrixStrides;
 
-// A step is one word along k. cpu_blocking.py fills this in.
+// A step is one word along k. cpu/blocking.py fills this in.
 typedef struct {
   long batch, rows, columns, k, steps;
   long matrices;  // of weights: 2 when gated

@@ -76,6 +76,16 @@ INLINE void add_rows(Vector tile[TILE_ROWS][TILE_VECTORS], const float* from, lo
   }
 }
 
+INLINE void store_rows(Vector tile[TILE_ROWS][TILE_VECTORS], float* to, long stride, long rows, int height, int width,
+                       long activation) {
+  const Bounds bounds = bounds_of(activation);
+  UNROLL for (int row = 0; row < height; ++row, to += stride) {
+    if (row >= rows) break;
+    UNROLL for (int v = 0; v < width; ++v)
+      store(to + v * LANES, activation ? clamped(tile[row][v], bounds) : tile[row][v]);
+  }
+}
+
 INLINE void take_prefetch_turn(Strip* strip) {
   for (Prefetcher* ahead = strip->ahead; ahead < strip->ahead + strip->prefetchers; ++ahead) prefetch_some(ahead);
 }
@@ -151,14 +161,8 @@ INLINE void multiply_fixed(Strip* strip, const float* panel, const Destination* 
   if (to->earlier) add_rows(tile, to->earlier + column, to->earlier_stride, kept_rows, height, width);
   if (to->bias) add_rows(tile, to->bias + column, 0, height, height, width);
   if (to->residual) add_rows(tile, to->residual + column, to->residual_stride, kept_rows, height, width);
-  if (activation)
-    UNROLL for (int row = 0; row < height; ++row)
-      UNROLL for (int v = 0; v < width; ++v) tile[row][v] = clamped(tile[row][v], activation);
-  float* start = to->start + column;
-  UNROLL for (int row = 0; row < height; ++row, start += stride) {
-    if (row >= kept_rows) break;
-    UNROLL for (int v = 0; v < width; ++v) store(start + v * LANES, tile[row][v]);
-  }
+  if (activation) store_rows(tile, to->start + column, stride, kept_rows, height, width, activation);
+  else store_rows(tile, to->start + column, stride, kept_rows, height, width, NO_ACTIVATION);
 }
 
 // Passes a strip over panels that lie `panel_floats` apart. It writes whole vectors, enough for `columns`.

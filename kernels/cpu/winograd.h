@@ -1,7 +1,7 @@
 // The transforms of Winograd's F(2x2, 3x3) and F(4x4, 3x3), along one axis, in place, on vectors that lie `gap` apart.
 //   SQUARE   the side of a square of outputs: 2 or 4
 // F(2x2) evaluates at 0, 1, -1 and infinity, so it only adds and halves. F(4x4) evaluates at 0, ±5/8, ±3/2 and
-// infinity, which lose fewer bits than the textbook's ±1 and ±2. cpu_winograd.py transforms frozen filters likewise.
+// infinity, which lose fewer bits than the textbook's ±1 and ±2. conv2d/cpu/winograd.py transforms frozen filters likewise.
 // A square is what the literature calls an output tile, and a patch an input tile: here, a tile lies in registers.
 #pragma once
 #include "vector.h"

@@ -8,6 +8,14 @@ from tuner import fields
 from tuner.definitions import Operator, lazy
 from tuner.workloads.workload import Workload
 
+SIZES = tuple(map(fields.size, ("batch", "channels", "height", "width", "filters")))
+GEOMETRY = (
+    fields.pair("window"),
+    fields.pair("stride", 1),
+    fields.pair("padding", 0, least=0),
+    fields.pair("end_padding", 0, least=0, extension=True),  # more zeros, only below and to the right
+    fields.pair("dilation", 1),
+)
 _EXTENSIONS = ("residual", "end_padding")
 _CPU_SUMMARIES = {
     "winograd": "3x3 windows of stride 1, with 2.25 or 4 times fewer multiplications",
@@ -55,12 +63,8 @@ OPERATORS = [
     Operator(
         "conv2d",
         fields=(
-            *map(fields.size, ("batch", "channels", "height", "width", "filters")),
-            fields.pair("window"),
-            fields.pair("stride", 1),
-            fields.pair("padding", 0, least=0),
-            fields.pair("end_padding", 0, least=0, extension=True),  # more zeros, only below and to the right
-            fields.pair("dilation", 1),
+            *SIZES,
+            *GEOMETRY,
             fields.size("groups", 1),
             *EPILOGUE_FIELDS,
             FROZEN,

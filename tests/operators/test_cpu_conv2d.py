@@ -15,9 +15,11 @@ from cpu_kernels import (
     padded,
 )
 
+from search_spaces.common import ALL_ACTIVATIONS
 from tuner.backends.cpu.hardware import cpu_device
+from tuner.workloads import registry
 from tuner.workloads.applicability import usable_templates
-from tuner.workloads.workload import parse_workload
+from tuner.workloads.workload import make_workload, parse_workload
 
 pytestmark = pytest.mark.slow
 TEMPLATES = {"cpu_direct": {}, "cpu_winograd": {"frozen": True, "dtype": "float16"}}  # both read weights in place
@@ -89,16 +91,20 @@ def test_drawn_convolutions_agree_with_float64(template, target, fields, compile
     check_drawn_cases(template, target, compiled, lambda g: draw_workload(g, template).replace(**fields), features)
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype", "window", "stride", "dilation", "pixels"),
+DEPTHWISE = pytest.mark.parametrize(
+    ("target", "dtype", "window", "stride", "dilation", "tile"),
     [
-        ("avx2", "float32", 3, 1, 1, 7),
-        ("avx2", "bfloat16", 3, 2, 1, 4),
-        ("avx512", "float16", 4, 3, 2, 2),
-        ("neon", "float32", 7, 1, 1, 4),
+        ("avx2", "float32", (3, 3), (1, 1), (1, 1), (1, 7)),
+        ("avx2", "bfloat16", (5, 3), (2, 2), (2, 1), (1, 4)),
+        ("avx512", "float32", (3, 3), (2, 1), (1, 1), (2, 7)),
+        ("avx512", "float16", (2, 4), (3, 3), (2, 2), (2, 2)),
+        ("neon", "float32", (1, 7), (2, 1), (1, 1), (1, 4)),
     ],
 )
-def test_drawn_depthwise_convolutions_agree_with_float64(target, dtype, window, stride, dilation, pixels):
+
+
+@DEPTHWISE
+def test_drawn_depthwise_convolutions_agree_with_float64(target, dtype, window, stride, dilation, tile):
     def draw(generator):
         channels = generator.randint(2, 70)
         return SMALL.replace(
@@ -106,16 +112,50 @@ def test_drawn_depthwise_convolutions_agree_with_float64(target, dtype, window, 
             batch=generator.randint(1, 2),
             height=generator.randint(9, 14),
             width=generator.randint(7, 30),
-            window=(generator.randint(1, 5), window),
-            stride=(generator.randint(1, 2), stride),
-            dilation=(generator.randint(1, 2), dilation),
+            window=window,
+            stride=stride,
+            dilation=dilation,
             padding=(generator.randint(0, 2), generator.randint(0, 3)),
             end_padding=generator.randint(0, 1),
             dtype=dtype,
             **draw_epilogue(generator, channels),
         )
 
-    check_drawn_cases("cpu_depthwise", target, {"tile_pixels": pixels}, draw)
+    check_drawn_cases("cpu_depthwise", target, {"tile_height": tile[0], "tile_pixels": tile[1]}, draw)
+
+
+@DEPTHWISE
+def test_drawn_expansions_with_their_depthwise_agree_with_float64(target, dtype, window, stride, dilation, tile):
+    def draw(generator):
+        first = generator.choice(
+            (
+                {"channels": generator.randint(1, 40), "window": 1},
+                {"channels": 3, "window": 3, "stride": generator.randint(1, 2), "end_padding": 1},
+            )
+        )
+        fields = {
+            **first,
+            "batch": generator.randint(1, 3),
+            "height": generator.randint(19, 40),
+            "width": generator.randint(15, 30),
+            "filters": generator.choice((generator.randint(9, 150), 16 * generator.randint(1, 9))),
+            "depthwise_window": window,
+            "depthwise_stride": stride,
+            "depthwise_dilation": dilation,
+            "depthwise_padding": (generator.randint(0, 5), generator.randint(0, 3)),
+            "depthwise_end_padding": generator.randint(0, 1),
+            "frozen": target == "avx512",
+            "dtype": dtype,
+        }
+        for layer in ("", "depthwise_"):
+            fields |= {
+                f"{layer}bias": generator.random() < 0.7,
+                f"{layer}activation": generator.choice(ALL_ACTIVATIONS),
+            }
+        return make_workload(registry.operator("expanded_depthwise"), fields)
+
+    compiled = {"tile_rows": 6, "tile_vectors": 2, "instruction": "fma", "tile_height": tile[0], "tile_pixels": tile[1]}
+    check_drawn_cases("cpu_bands", target, compiled, draw)
 
 
 @pytest.mark.parametrize("fields", ["window=3,stride=2,end_padding=1", "window=7,stride=2,padding=3,frozen=true"])

@@ -25,6 +25,7 @@ WORKLOADS = [
     "grouped_matmul:groups=2,m=20,n=32,k=32",
     "conv2d:batch=1,channels=16,height=8,width=8,filters=16,window=3,frozen=true",
     "conv2d:batch=1,channels=16,height=8,width=8,filters=16,window=3,groups=16",
+    "expanded_depthwise:batch=1,channels=8,height=8,width=8,filters=16,window=1,depthwise_window=3",
     "attention:batch=1,heads=2,queries=1,keys=64,dim=64",
     "attention:batch=1,heads=2,queries=64,keys=64,dim=64",
     "decode_attention:batch=1,heads=2,keys=64,dim=64",

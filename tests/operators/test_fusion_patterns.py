@@ -129,6 +129,27 @@ def test_constant_batch_norms_always_fold_into_the_filters(layers, image):
     assert fields == [[8, True, False, "relu6"], [1, True, False, "none"], [1, True, True, "relu"]]
 
 
+@BOTH_TYPES
+def test_an_expansion_joins_the_depthwise_convolution_that_alone_reads_it(dtype):
+    def function(x, weight, filters, bias):
+        def expanded(shift):
+            return F.relu6(F.conv2d(x + shift, weight, bias))
+
+        shared = expanded(2)
+        return (
+            F.silu(F.conv2d(F.pad(expanded(1), (0, 1, 0, 1)), filters, bias, stride=2, groups=8)),
+            F.conv2d(shared, filters, padding=1, groups=8) + shared,
+            F.conv2d(expanded(3), filters.repeat(1, 2, 1, 1), groups=4),
+        )
+
+    found = matched(function, (2, 4, 6, 6), (8, 4, 1, 1), (8, 1, 3, 3), (8,), dtype=dtype)
+    assert [text.partition(":")[0] for text in found].count("conv2d") == 4
+    assert found[1] == (
+        "expanded_depthwise:batch=2,channels=4,height=6,width=6,filters=8,window=1,bias=true,activation=relu6,"
+        "depthwise_window=3,depthwise_stride=2,depthwise_end_padding=1,depthwise_bias=true,depthwise_activation=silu"
+    )
+
+
 @pytest.mark.parametrize("norm_first", [False, True])
 @pytest.mark.parametrize("mask", ["none", "padding", "square"])
 def test_the_fast_path_of_an_encoder_layer_is_opened(norm_first, mask):

@@ -90,6 +90,8 @@ def test_a_template_that_lists_no_extension_is_offered_no_workload_that_sets_one
         "matmul:m=5,n=144,k=256,weights=float8,inputs=float8,scaling=block,dtype=bfloat16",
         "decode_attention:batch=2,heads=4,keys=9,dim=16,kv_heads=2",
         "decode_attention:batch=1,heads=2,keys=9,dim=16,rotary=8,interleaved=true,norm=rms_1p,dtype=bfloat16",
+        "expanded_depthwise:batch=2,channels=3,height=9,width=8,filters=16,window=3,end_padding=1,activation=relu6,"
+        "depthwise_window=3x5,depthwise_stride=2,depthwise_padding=1,depthwise_bias=true,frozen=true",
         "grouped_matmul:groups=4,m=9,n=16,k=24",
         "conv2d:batch=1,channels=8,height=5,width=6,filters=16,window=3,stride=2,end_padding=1,residual=true,frozen=true",
     ],

@@ -17,63 +17,82 @@ from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
 
 _WIDEST_SPAN = 32  # of the input under a tile, in pixels, over which the kernel is unrolled
+_TALLEST_UNROLLED = 8  # a tile of two rows is unrolled down its input too
 
 
-class DepthwisePlan(Plan):
+class TilesPlan(Plan):
     _fields_ = (
         ("image", Image),
         ("epilogue", EpiloguePlan),
-        *longs("window_height stride_y dilation_y tiles_wide tiles threads parts row_floats thread_floats"),
+        *longs("tiles_high tiles_wide row_mask row_floats thread_floats"),
     )
 
 
-def _span(workload: Workload, tile_pixels: int) -> int:
-    return (tile_pixels - 1) * workload["stride"][1] + (workload["window"][1] - 1) * workload["dilation"][1] + 1
+class DepthwisePlan(Plan):
+    _fields_ = (("each", TilesPlan), *longs("tiles threads parts"))
+
+
+def span(workload: Workload, axis: int, outputs: int) -> int:
+    """The input pixels that some outputs read, down a column for axis 0 and along a row for 1."""
+    return (outputs - 1) * workload["stride"][axis] + (workload["window"][axis] - 1) * workload["dilation"][axis] + 1
 
 
 def declines(workload: Workload, device: Device) -> str | None:
     if not is_depthwise(workload):
         return "cpu_depthwise needs as many groups as channels and filters"
-    too_large = max(_span(workload, 1), workload["window"][0]) > _WIDEST_SPAN
+    too_large = max(span(workload, 0, 1), span(workload, 1, 1)) > _WIDEST_SPAN
     return f"the window spans more than {_WIDEST_SPAN} pixels" if too_large else None
 
 
+def tile_parameters(workload: Workload, device: Device) -> dict[str, Sequence[int]]:
+    """The widths that cover a row with the least work come first."""
+    (height, width), (window_height, window_width) = output_size(workload), workload["window"]
+    fitting = [pixels for pixels in (8, 7, 10, 6, 4, 2) if span(workload, 1, pixels) <= _WIDEST_SPAN] or [1]
+    widths = sorted(fitting, key=lambda pixels: ceil_div(width, pixels) * (pixels + 2))
+    two_rows_fit = 2 * (widths[0] + window_width) < device.vector_registers
+    shares_rows = height > 1 and window_height > 1 and span(workload, 0, 2) <= _TALLEST_UNROLLED
+    return {"tile_pixels": widths, "tile_height": (2, 1) if two_rows_fit and shares_rows else (1,)}
+
+
 def space(workload: Workload, device: Device) -> Space:
-    width = output_size(workload)[1]
-    fitting = [pixels for pixels in (8, 7, 10, 6, 4, 2) if _span(workload, pixels) <= _WIDEST_SPAN] or [1]
-    return Space(
-        {
-            "tile_pixels": sorted(fitting, key=lambda pixels: ceil_div(width, pixels) * (pixels + 2)),
-            "parts_a_thread": (4, 1, 16),
-        }
-    )
+    return Space({**tile_parameters(workload, device), "parts_a_thread": (4, 1, 16)})
+
+
+def tile_defines(workload: Workload, schedule: Schedule) -> dict[str, int]:
+    pairs = {
+        "window": ("WINDOW_HEIGHT", "WINDOW_WIDTH"),
+        "stride": ("STRIDE_Y", "STRIDE_X"),
+        "dilation": ("DILATION_Y", "DILATION_X"),
+    }
+    geometry = {define: workload[name][axis] for name, pair in pairs.items() for axis, define in enumerate(pair)}
+    return geometry | {name.upper(): schedule[name] for name in ("tile_height", "tile_pixels")}
 
 
 def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
-    along_a_row = {"WINDOW_WIDTH": "window", "STRIDE_X": "stride", "DILATION_X": "dilation"}
-    defines = {define: workload[name][1] for define, name in along_a_row.items()}
-    defines |= {"TILE_PIXELS": schedule["tile_pixels"], **type_defines(workload)}
+    defines = {**tile_defines(workload, schedule), **type_defines(workload)}
     return [Source.from_file(KERNELS / "cpu/conv2d_depthwise.c", device.target, defines)]
+
+
+def tiles_plan(workload: Workload, schedule: Schedule, device: Device, image: Image) -> TilesPlan:
+    """The image's channels are the most that a thread takes at once."""
+    row_floats, taps = odd_lines(image.channels), round_up(math.prod(workload["window"]), lanes(device))
+    return TilesPlan(
+        image=image,
+        epilogue=epilogue_of(workload),
+        tiles_high=ceil_div(image.output_height, schedule["tile_height"]),
+        tiles_wide=ceil_div(image.output_width, schedule["tile_pixels"]),
+        row_mask=-1,
+        row_floats=row_floats,
+        thread_floats=(1 + schedule["tile_height"] * schedule["tile_pixels"] + taps) * row_floats,
+    )
 
 
 def bind(
     modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
 ) -> Call | None:
-    image, threads = image_of(workload, arguments), useful_threads(workload, device)
-    tiles_wide, row_floats = ceil_div(image.output_width, schedule["tile_pixels"]), odd_lines(workload["channels"])
-    tiles = workload["batch"] * image.output_height * tiles_wide
-    taps = round_up(math.prod(workload["window"]), lanes(device))
+    each = tiles_plan(workload, schedule, device, image_of(workload, arguments[0].stride()))
+    tiles, threads = workload["batch"] * each.tiles_high * each.tiles_wide, useful_threads(workload, device)
     plan = DepthwisePlan(
-        image=image,
-        epilogue=epilogue_of(workload),
-        window_height=workload["window"][0],
-        stride_y=workload["stride"][0],
-        dilation_y=workload["dilation"][0],
-        tiles_wide=tiles_wide,
-        tiles=tiles,
-        threads=threads,
-        parts=min(threads * schedule["parts_a_thread"], tiles),
-        row_floats=row_floats,
-        thread_floats=(1 + schedule["tile_pixels"] + taps) * row_floats,
+        each=each, tiles=tiles, threads=threads, parts=min(threads * schedule["parts_a_thread"], tiles)
     )
-    return conv2d_call(modules[0], plan, threads * plan.thread_floats * FLOAT_BYTES, workload, arguments)
+    return conv2d_call(modules[0], plan, threads * each.thread_floats * FLOAT_BYTES, workload, arguments)

@@ -15,7 +15,7 @@ from search_spaces.cpu.blocking import Blocking, MatrixStrides
 from search_spaces.cpu.common import LINE_FLOATS, lanes
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
-from tuner.definitions import Arguments, Call
+from tuner.definitions import Arguments, Call, Preparation
 from tuner.source import Source
 from tuner.space import Schedule, Space
 from tuner.workloads.workload import Workload
@@ -61,9 +61,13 @@ def space(workload: Workload, device: Device) -> Space:
     )
 
 
-def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
+def defines(workload: Workload, schedule: Schedule) -> dict[str, object]:
     tile, types = cpu_tiles.tile_defines(workload, schedule), type_defines(workload, schedule["instruction"])
-    return [Source.from_file(KERNELS / "cpu/conv2d_direct.c", device.target, {**tile, **types, "PACK_A": False})]
+    return {**tile, **types, "PACK_A": False}
+
+
+def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[Source]:
+    return [Source.from_file(KERNELS / "cpu/conv2d_direct.c", device.target, defines(workload, schedule))]
 
 
 def _is_matrix(workload: Workload, image: Image) -> bool:
@@ -81,16 +85,16 @@ def _runs(workload: Workload) -> int:
     return height if in_place and row >= _LEAST_RUN_VALUES else 1
 
 
-def bind(
-    modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
-) -> Call | None:
-    k, image = _k(workload), image_of(workload, arguments)
-    strides = MatrixStrides(batch=0, k=1, line=k)
-    matmul = cpu_blocking.Matmul(1, _pixels(workload), workload["filters"], k, strides, depth_runs=_runs(workload))
-    blocking = cpu_blocking.blocking(matmul, workload, schedule, device)
+def as_matmul(workload: Workload) -> cpu_blocking.Matmul:
+    strides = MatrixStrides(batch=0, k=1, line=_k(workload))
+    sizes = _pixels(workload), workload["filters"], _k(workload)
+    return cpu_blocking.Matmul(1, *sizes, strides, depth_runs=_runs(workload))
+
+
+def make_plan(workload: Workload, device: Device, image: Image, blocking: Blocking) -> DirectPlan:
     side_by_side = workload["dilation"][1] == 1 and image.pixel_stride == workload["channels"]
     gathers_whole_rows = side_by_side and workload["window"] != (1, 1) and blocking.depth_blocks == 1
-    plan = DirectPlan(
+    return DirectPlan(
         blocking=blocking,
         epilogue=epilogue_of(workload),
         image=image,
@@ -101,7 +105,18 @@ def bind(
         spare_pixels=ceil_div(2 * lanes(device), image.channels) if gathers_whole_rows else 0,
         is_matrix=_is_matrix(workload, image),
     )
+
+
+def packings(workload: Workload, schedule: Schedule, device: Device, blocking: Blocking) -> list[Preparation]:
     width = schedule["tile_vectors"] * lanes(device)
     packing = cpu_blocking.prepacking(WEIGHT, lambda weight: weight.permute(2, 3, 1, 0).flatten(0, 2), blocking, width)
-    packings = [packing] if cpu_tiles.is_prepacked(workload) else []
-    return conv2d_call(modules[0], plan, blocking.scratch_bytes, workload, arguments, packings)
+    return [packing] if cpu_tiles.is_prepacked(workload) else []
+
+
+def bind(
+    modules: Sequence[Any], workload: Workload, schedule: Schedule, device: Device, arguments: Arguments
+) -> Call | None:
+    blocking = cpu_blocking.blocking(as_matmul(workload), workload, schedule, device)
+    plan = make_plan(workload, device, image_of(workload, arguments[0].stride()), blocking)
+    preparations = packings(workload, schedule, device, blocking)
+    return conv2d_call(modules[0], plan, blocking.scratch_bytes, workload, arguments, preparations)

@@ -12,6 +12,7 @@ from search_spaces.cpu.arithmetic import EpiloguePlan
 from search_spaces.cpu.common import is_dense
 from tuner.backends.cpu.launch import Plan, cpu_program, longs
 from tuner.definitions import Arguments, Preparation
+from tuner.problem import torch_dtype
 from tuner.program import Output, Program, inputs_of
 from tuner.workloads.workload import Workload
 
@@ -22,14 +23,14 @@ class Image(Plan):
     )
 
 
-def image_of(workload: Workload, arguments: Arguments) -> Image:
+def image_of(workload: Workload, strides: Sequence[int]) -> Image:
     """Padding at the end needs no mention, since whatever lies outside the image is read as zeros."""
-    x, (output_height, output_width) = arguments[0], output_size(workload)
+    output_height, output_width = output_size(workload)
     return Image(
         **{size: workload[size] for size in ("channels", "height", "width")},
-        batch_stride=x.stride(0),
-        row_stride=x.stride(2),
-        pixel_stride=x.stride(3),
+        batch_stride=strides[0],
+        row_stride=strides[2],
+        pixel_stride=strides[3],
         output_height=output_height,
         output_width=output_width,
         padding_y=workload["padding"][0],
@@ -45,6 +46,18 @@ def _is_channels_last(tensor: Tensor | None) -> bool:
     return tensor is None or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
+def is_readable(c: Operands, is_prepacked: bool = False) -> bool:
+    has_dense_pixels = c.x.stride(1) == 1 or c.x.shape[1] == 1
+    has_dense_filters = is_prepacked or _is_channels_last(c.weight)
+    return has_dense_pixels and has_dense_filters and is_dense(c.bias) and _is_channels_last(c.residual)
+
+
+def output_of(workload: Workload) -> Output:
+    filters, (height, width) = workload["filters"], output_size(workload)
+    strides = (height * width * filters, 1, width * filters, filters)
+    return Output((workload["batch"], filters, height, width), strides, torch_dtype(workload["dtype"]))
+
+
 def conv2d_call(
     module: Any,
     plan: Plan,
@@ -54,11 +67,7 @@ def conv2d_call(
     preparations: Sequence[Preparation] = (),
 ) -> Program | None:
     c = Operands(*arguments)
-    readable = (c.x.stride(1) == 1 or c.x.shape[1] == 1) and (preparations or _is_channels_last(c.weight))
-    if not (readable and is_dense(c.bias) and _is_channels_last(c.residual)):
+    if not is_readable(c, bool(preparations)):
         return None
-    filters, (height, width) = workload["filters"], output_size(workload)
-    strides = (height * width * filters, 1, width * filters, filters)
-    output = Output((workload["batch"], filters, height, width), strides, c.x.dtype)
-    x = inputs_of(c)
-    return cpu_program(module, plan, (x.x, x.weight, x.bias, x.residual), [output], scratch_bytes, preparations)
+    x, outputs = inputs_of(c), [output_of(workload)]
+    return cpu_program(module, plan, (x.x, x.weight, x.bias, x.residual), outputs, scratch_bytes, preparations)

@@ -140,7 +140,7 @@ def bind(
         "sums_term": odd_lines(block_squares * block_filters),
     }
     plan = WinogradPlan(
-        image=image_of(workload, arguments),
+        image=image_of(workload, arguments[0].stride()),
         epilogue=epilogue_of(workload),
         filters=workload["filters"],
         squares=squares,
