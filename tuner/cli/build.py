@@ -86,9 +86,9 @@ def _entry_for(race: Race, devices: Sequence[Device], records: Catalog) -> _Entr
         for sized in (workload, *other_binaries(template, race, device, varying))
     ]
     from tuner.program import executor  # it imports torch, which `tuner --help` must not
-    from tuner.runtime import chain
+    from tuner.runtime import chain, versions
 
-    groups.append([executor.source(), chain.extension_source()])
+    groups.append([executor.source(), chain.extension_source(), versions.source()])
     return _Entry(race, sources=[source for group in groups for source in group])
 
 

@@ -19,6 +19,7 @@ from torch.nn import Module
 
 from tuner.compiler import watching
 from tuner.compiler.module_facts import MISSING, Fact, FactCheck, Path, item_of
+from tuner.runtime import versions
 from tuner.torch_internals.core import is_traceable_wrapper_subclass, without_dispatch_modes
 from tuner.torch_internals.dynamo import (
     ChainedSource,
@@ -218,7 +219,7 @@ def _module_facts(builder: GuardBuilder, guard: Guard, facts: Sequence[Fact]) ->
 
 def join_module_guards() -> None:
     """Replaces the guards under each outermost module by one, if Dynamo is compiling a frame."""
-    if not (tracer := current_tracer()):
+    if not ((tracer := current_tracer()) and versions.extension()):
         return
     scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
     guards, facts = TracingContext.get().guards_context.dynamo_guards, defaultdict(list)

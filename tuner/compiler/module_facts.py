@@ -3,12 +3,11 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import is_
 from typing import Any
 
 from torch.nn import Module
 
-from tuner.torch_internals.core import dict_version
+from tuner.runtime import versions
 
 MISSING = object()
 Key = str | int
@@ -62,18 +61,18 @@ class _Snapshot:
         self._classes = list(map(type, [root, *self._modules]))
         self._dicts = [*map(vars, [root, *self._modules]), *(value for value in below if type(value) is dict)]
         self._entries = walk.entries
-        self._versions: int | None = None
+        self._version: int | None = None
+        for each in self._dicts:
+            versions.extension().watch(each)
 
     def is_current(self, root: Module) -> bool:
-        """Each write gives a dictionary a new version. Only then are the entries that the walk read compared."""
-        # The model's weights have pushed these objects out of the cache. Copying a list fetches many of them at once.
-        modules, dicts = [root, *self._modules], self._dicts.copy()
-        if list(map(type, modules)) != self._classes or not all(map(is_, map(vars, modules), dicts)):
+        """Only after a write to some dictionary are the entries that the walk read compared."""
+        if (version := versions.extension().version([root, *self._modules], self._classes, self._dicts)) is None:
             return False
-        if (versions := hash(tuple(map(dict_version, dicts)))) != self._versions:
+        if version != self._version:
             if not all(entries.get(key, MISSING) is value for entries, key, value in self._entries):
                 return False
-            self._versions = versions
+            self._version = version
         return True
 
 

@@ -6,7 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
+from importlib.machinery import ExtensionFileLoader
+from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+from typing import Any
 
 from tuner.backends.cache import build, store
 from tuner.errors import DriverError
@@ -17,9 +20,14 @@ _FOLDER = Path(__file__).parent
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
-def host_source(path: Path, generated: Mapping[str, str] | None = None) -> Source:
+def host_source(path: Path, generated: Mapping[str, str] | None = None, **defines: str) -> Source:
     """Code that runs on any host. The define keeps apart the binaries of x86 and Arm hosts that share a cache."""
-    return Source.from_file(path, "generic", {"TUNER_HOST": platform.machine()}, generated)
+    return Source.from_file(path, "generic", {"TUNER_HOST": platform.machine(), **defines}, generated)
+
+
+def load_extension(name: str, source: Source) -> Any:
+    loader = ExtensionFileLoader(name, str(store(build(source))))
+    return module_from_spec(spec_from_loader(name, loader))  # type: ignore[arg-type]
 
 
 def source() -> Source:

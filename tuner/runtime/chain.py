@@ -8,8 +8,6 @@ import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from importlib.machinery import ExtensionFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tuner.backends.cache import build, store
 from tuner.definitions import Call
 from tuner.program import executor
 from tuner.runtime import kernels
@@ -48,8 +45,7 @@ def extension_source() -> Source:
 
 @cache
 def _load_extension() -> Any:
-    loader = ExtensionFileLoader("tuner_chain", str(store(build(extension_source()))))
-    module: Any = module_from_spec(spec_from_loader(loader.name, loader))  # type: ignore[arg-type]
+    module = executor.load_extension("tuner_chain", extension_source())
     module.connect(DATA_POINTER_FUNCTION, ctypes.addressof(generation))
     return module
 

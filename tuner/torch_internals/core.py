@@ -19,7 +19,6 @@ from torch._C import _get_fp32_precision_getter as fp32_precision
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C._aoti import alloc_tensors_by_stealing_from_void_ptrs as tensors_from_capsules
 from torch._C._dynamo import guards as _guards
-from torch._C._dynamo.guards import dict_version
 from torch._guards import detect_fake_mode
 from torch._library.utils import get_layout_constraint_tag
 from torch._ops import OpOverload
