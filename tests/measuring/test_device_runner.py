@@ -154,6 +154,7 @@ def test_a_race_compiles_nothing_that_builders_have_supplied(runner, monkeypatch
     own = entry(runner, workload, "fast")
     finalist = replace(own, ragged=RaggedCheck(0, own.binaries))
     built = build_baseline(workload, "cpu", nullcontext)
+    runner._timer.peaks(torch.float32)  # a CPU's are measured once, by a kernel that the worker builds
     monkeypatch.setattr("tuner.backends.cpu.compile_source", None)
     monkeypatch.setattr("torch._inductor.graph.GraphLowering.run", None)
     request = RaceRequest(workload.text, [finalist], 0.01, True, inductor_build=built, is_last=False)
