@@ -1,5 +1,6 @@
 """A write to a frozen weight is seen under whatever name it is made, and whenever that name was given."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch import distributed, nn
 from torch._dynamo.utils import counters
+from torch.utils.dlpack import to_dlpack
 
 import tuner
 
@@ -39,13 +41,14 @@ EXPORTS = {
     "DLPack": lambda weight: np.from_dlpack(weight.detach()),
     "DLPack, of a view": lambda weight: np.from_dlpack(weight.detach()[1:]),
     "DLPack, of the weight itself": lambda weight: np.from_dlpack(weight.requires_grad_(False)),
-    "a capsule": lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.detach())),
+    "a capsule": lambda weight: torch.from_dlpack(to_dlpack(weight.detach())),
 }
 ALIASES = {
     ".data": lambda weight: weight.data,
     "the .data of an alias": lambda weight: weight.detach()[1:].data,
     "another parameter": lambda weight: nn.Parameter(weight.data),
     "another tensor's .data": given_its_memory,
+    "a shallow copy": lambda weight: copy.copy(weight.detach()),
 }
 
 
@@ -128,7 +131,7 @@ def test_a_write_through_the_cuda_array_interface_is_seen(folded, model):
     torch.testing.assert_close(fast(x), model(x))
 
 
-def test_numpy_is_traced_as_ever(folded, model):
+def test_numpy_and_set_are_traced_as_ever(folded, model):
     def broken(x):
         array = x.numpy()
         torch._dynamo.graph_break()
@@ -138,4 +141,6 @@ def test_numpy_is_traced_as_ever(folded, model):
     for x in (X, model[1].running_var):
         assert torch.equal(torch.compile(lambda x: torch.from_numpy(x.numpy()), backend="eager", fullgraph=True)(x), x)
         assert torch.equal(torch.compile(broken, backend="eager")(x), x + 1)
+    given = torch.compile(lambda x: (2 * x).set_(x + 1), backend="eager", fullgraph=True)(X)
+    assert torch.equal(given, X + 1)
     assert torch.Tensor.numpy is torch._C.TensorBase.numpy

@@ -6,10 +6,12 @@ When the export is freed, a change is counted.
 
 import gc
 import hashlib
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache, partial, wraps
+from functools import cache, wraps
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +48,7 @@ def version_of(tensor: Tensor) -> Tensor:
     return alias
 
 
-def _storage_of(value: Any) -> int:
+def storage_of(value: Any) -> int:
     """0 for what has none."""
     if isinstance(value, UntypedStorage):
         return storage_id(value)
@@ -58,7 +60,7 @@ def _storage_of(value: Any) -> int:
 
 def counter_of(value: Any) -> Tensor | None:
     """Of the memory of a tensor or a storage, if that is watched."""
-    memory = _watched.get(_storage_of(value))
+    memory = _watched.get(storage_of(value))
     return memory.counter if memory else None
 
 
@@ -74,12 +76,12 @@ def _span(tensor: Tensor) -> range:
 
 def _note_version(alias: Tensor) -> None:
     if not alias.is_inference():
-        _watched[_storage_of(alias)].versions[id(alias)] = version_of(alias), _span(alias)
+        _watched[storage_of(alias)].versions[id(alias)] = version_of(alias), _span(alias)
 
 
 def versions_of(weight: Tensor) -> list[Tensor]:
     """Those that show a write to its memory under another name."""
-    (counter, versions), own = _watched[_storage_of(weight)], _span(weight)
+    (counter, versions), own = _watched[storage_of(weight)], _span(weight)
     return [counter, *(each for each, span in versions.values() if span.start < own.stop and own.start < span.stop)]
 
 
@@ -106,19 +108,35 @@ def _lend(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _lend_to_numpy(tensor: Tensor, **options: Any) -> Any:
-    array: Any = as_array(tensor, **options)
+def note_new_alias(tensor: Tensor, earlier_storage: int) -> None:
+    """For a tensor that has been given other memory, and has kept a version of its own."""
+    if counter_of(tensor) is not None and storage_of(tensor) != earlier_storage:
+        _note_version(tensor)
+        _count_writes([tensor])  # so that graphs are compiled again, and then watch that version too
+
+
+def _numpy(method: Callable[..., Any], tensor: Tensor, **options: Any) -> Any:
+    array = method(tensor, **options)
     _lend(array.base)
     return array
 
 
-class _Numpy:
-    """Stands in for `Tensor.numpy`. The class, other tensors and Dynamo's tracer still get torch's own method."""
+def _set(method: Callable[..., Any], tensor: Tensor, *rest: Any, **options: Any) -> Any:
+    earlier, result = storage_of(tensor), method(tensor, *rest, **options)
+    note_new_alias(tensor, earlier)
+    return result
+
+
+class _Method:
+    """Stands in for a method of `Tensor`. The class, subclasses and Dynamo's tracer still get torch's own."""
+
+    def __init__(self, name: str, advice: Callable[..., Any]) -> None:
+        self._own = vars(TensorBase)[name]
+        self._advised = _around(self._own, advice)
 
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
-        if tensor is None or counter_of(tensor) is None or current_tracer():
-            return as_array.__get__(tensor, owner)
-        return partial(_lend_to_numpy, tensor)
+        is_advised = type(tensor) in (Tensor, torch.nn.Parameter) and not current_tracer()
+        return (self._advised if is_advised else self._own).__get__(tensor, owner)
 
 
 def _to_dlpack(export: Callable[..., Any], data: Any, *rest: Any, **options: Any) -> Any:
@@ -152,7 +170,9 @@ def _around(original: Callable[..., Any], advice: Callable[..., Any]) -> Callabl
 
 def _intercepted() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield from ((torch._C, name, _to_dlpack) for name in ("_to_dlpack", "_to_dlpack_versioned"))
-    yield from ((module, "to_dlpack", _to_dlpack) for module in (torch, torch.utils.dlpack))
+    for module in list(sys.modules.values()):  # any may have imported the function by name
+        if type(module) is ModuleType and vars(module).get("to_dlpack") is torch._C._to_dlpack:
+            yield module, "to_dlpack", _to_dlpack
     yield from ((UntypedStorage, name, _write_storage) for name in ("copy_", "fill_", "__setitem__", "_byteswap"))
     if torch.distributed.is_available():
         group = torch.distributed.ProcessGroup
@@ -161,13 +181,13 @@ def _intercepted() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
 
 @cache
 def _intercept() -> None:
-    ours = _Numpy.__get__, _lend_to_numpy, _lend, _take_back, _digest, counter_of, _storage_of, _count_writes
-    for function in (*ours, adopt, _note_version, version_of, new_counter, _span, storage_id, current_tracer):
+    ours = _Method.__get__, _lend, _take_back, _digest, counter_of, storage_of, _count_writes
+    for function in (*ours, note_new_alias, _note_version, version_of, new_counter, _span, storage_id, current_tracer):
         skip_code(function.__code__)  # Dynamo would compile them where a model that it runs exports a tensor
-    Tensor.numpy = _Numpy()  # type: ignore[assignment]
+    Tensor.numpy, Tensor.set_ = _Method("numpy", _numpy), _Method("set_", _set)  # type: ignore[assignment, method-assign]
     describe = _around(vars(Tensor)["__cuda_array_interface__"].fget, _cuda_array_interface)
     Tensor.__cuda_array_interface__ = property(describe)  # type: ignore[assignment, method-assign]
-    for owner, name, advice in _intercepted():
+    for owner, name, advice in list(_intercepted()):
         setattr(owner, name, _around(getattr(owner, name), advice))
 
 
@@ -179,7 +199,7 @@ def _find_aliases(storages: Collection[int]) -> tuple[list[Tensor], bool]:
     """Also returns whether any graph of autograd is alive, which may hold tensors as a capsule does."""
     alive = [each for each in gc.get_objects() if type(each) in (Tensor, torch.nn.Parameter)]
     has_graphs = any((tensor if tensor._base is None else tensor._base).grad_fn for tensor in alive)
-    return [tensor for tensor in alive if _storage_of(tensor) in storages], has_graphs
+    return [tensor for tensor in alive if storage_of(tensor) in storages], has_graphs
 
 
 def _exported(aliases: list[Tensor], weights: Collection[Tensor], has_graphs: bool) -> Iterator[Tensor]:
@@ -212,12 +232,3 @@ def follow(weights: Collection[Tensor]) -> None:
             _lend(alias)
         for alias in aliases:
             _note_version(alias)
-
-
-def adopt(tensor: Tensor, value: Tensor) -> None:
-    """Gives the tensor the value's memory, as `tensor.data = value` does. It keeps a version of its own."""
-    is_new_alias = counter_of(value) is not None and _storage_of(tensor) != _storage_of(value)
-    DATA.__set__(tensor, value)
-    if is_new_alias:
-        _note_version(tensor)
-        _count_writes([tensor])  # so that graphs are compiled again, and then watch that version too

@@ -94,7 +94,9 @@ class _Data:
     def __set__(self, tensor: Tensor, value: Tensor) -> None:
         if (counter := _counters.get(id(tensor))) is not None and not _is_same_view(tensor, value):
             increment_version(counter)
-        lending.adopt(tensor, value)
+        earlier = lending.storage_of(tensor)
+        DATA.__set__(tensor, value)
+        lending.note_new_alias(tensor, earlier)
 
     def __eq__(self, other: object) -> bool:
         """Dynamo compares the two, to learn whether a subclass has overridden `data`."""
