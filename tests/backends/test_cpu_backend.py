@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,18 @@ def test_a_damaged_entry_is_a_miss_and_is_built_again(suffix, damage, tmp_path, 
     path.with_suffix(suffix).write_bytes(damage(path.with_suffix(suffix).read_bytes()))
     assert (cache.cached(source), cache.damaged()) == (None, [path])
     assert (cache.build(source), cache.cached(source), cache.damaged()) == (binary, binary, [])
+
+
+def test_a_binary_is_not_taken_for_one_with_other_flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_CACHE", str(tmp_path))
+    binary = cache.build(source := planted_source())
+    for changed in (
+        partial(monkeypatch.setenv, "CC", "cc -ffast-math"),
+        partial(monkeypatch.setattr, cache, "bytes_digest", str),
+    ):
+        changed()
+        assert cache.cached(source) is None
+        assert cache.build(source).name != binary.name
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The binary cache: a folder for each source, and in it a binary for each compiler version.
+"""The binary cache: a folder for each source, and in it a binary for each compiler and its flags.
 
 A manifest beside each binary holds its checksum. An entry that is damaged counts as missing, and is built again.
 """
@@ -16,6 +16,7 @@ from typing import Any
 from tuner.backends import backend
 from tuner.errors import BadInputError, MissingToolchainError
 from tuner.source import Source
+from tuner.support.code_digest import bytes_digest
 from tuner.support.files import replace_atomically
 from tuner.support.paths import cache_folder
 
@@ -29,8 +30,10 @@ class Binary:
 
 
 def _name(source: Source) -> str:
-    compiler = hashlib.sha256(backend(source.device_kind).compiler_version().encode()).hexdigest()[:12]
-    return f"{source.digest}/{compiler}.bin"
+    """The module that runs the compiler holds its flags, which another release that shares the cache may not have."""
+    module = f"tuner.backends.{source.device_kind}.{'triton_compiler' if source.is_triton else 'compiler'}"
+    compiler = backend(source.device_kind).compiler_version() + bytes_digest(module)
+    return f"{source.digest}/{hashlib.sha256(compiler.encode()).hexdigest()[:12]}.bin"
 
 
 def _read(path: Path) -> tuple[bytes, dict[str, int]] | None:

@@ -52,7 +52,8 @@ def _version_of(compiler: tuple[str, ...]) -> str:
 
 
 def compiler_version() -> str:
-    return _version_of(_compiler())
+    """With any flags in CC, since they change the binaries too."""
+    return " ".join([_version_of(_compiler()), *(word for word in _compiler() if word.startswith("-"))])
 
 
 def flags(target: str) -> list[str]:
