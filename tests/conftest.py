@@ -1,7 +1,14 @@
 import os
+import uuid
 
-import pytest
-import torch
+# A graph that an earlier run left in Inductor's cache must neither spare our compiler nor count as a hit. Compiled C++
+# is named by its text, and is still shared.
+os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = uuid.uuid4().hex
+for switch in ("AUTOTUNE", "BORROW", "DISABLE", "STRICT", "VERIFY"):
+    os.environ.pop(f"TUNER_{switch}", None)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported

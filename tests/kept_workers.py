@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -25,8 +26,11 @@ def double(x, out, n, BLOCK: tl.constexpr):
 
 
 def workers():
-    children = psutil.Process().children(recursive=True)
-    return [child.pid for child in children if "DeviceActor" in " ".join(child.cmdline()) and child.is_running()]
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # Ray ends its idle processes at any time
+            found += [child.pid] * ("DeviceActor" in " ".join(child.cmdline()))
+    return found
 
 
 def tune_key(n):

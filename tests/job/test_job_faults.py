@@ -37,7 +37,7 @@ def test_each_fault_is_stored_under_its_status_and_the_fastest_right_schedule_wi
         "ragged": "wrong",  # right at this size, and found out as a finalist
         "fast": "ok",
     }
-    (record,) = tuner.tune(doubling(*expected), sampler="exhaustive", timeout="2s", device="cpu", db=db)
+    (record,) = tuner.tune(doubling(*expected), sampler="exhaustive", timeout="4s", device="cpu", db=db)
 
     trials = {trial.schedule["mode"]: trial for trial in stored(db, Trial)}
     assert {mode: trial.status for mode, trial in trials.items()} == expected

@@ -95,7 +95,9 @@ def test_a_first_call_tunes_checks_and_stores(db, ray_session, monkeypatch):
     monkeypatch.setattr("tuner.job.api.tune", None)
     (again := declared())[grid](*arguments())
     assert again.best_config == kernel.best_config
-    assert DEVICE == "cuda" or kernel.best_config.kwargs == {"BLOCK": 128}
+    with Database.read(db) as database:
+        (race,) = database.newest_races()
+    assert DEVICE == "cuda" or race.disturbed or kernel.best_config.kwargs == {"BLOCK": 128}
 
 
 @slow

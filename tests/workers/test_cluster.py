@@ -81,4 +81,4 @@ def test_workers_are_kept_for_the_next_key_until_they_are_idle_or_stale_or_the_p
     assert (first == later != (), len({first, *others})) == (True, 7)
     with Database.read(db) as database:
         assert len(database.newest_races()) == 8
-    assert psutil.wait_procs([psutil.Process(pid) for pid in left if psutil.pid_exists(pid)], timeout=60)[1] == []
+    assert psutil.wait_procs([each for each in psutil.process_iter() if each.pid in left], timeout=60)[1] == []
