@@ -76,6 +76,11 @@ INLINE void add_rows(Vector tile[TILE_ROWS][TILE_VECTORS], const float* from, lo
   }
 }
 
+INLINE void prefetch_rows(const float* from, long stride, int height, int width) {
+  UNROLL for (int row = 0; row < height; ++row, from += stride)
+    UNROLL for (int offset = 0; offset < width * LANES; offset += LINE_FLOATS) __builtin_prefetch(from + offset);
+}
+
 INLINE void store_rows(Vector tile[TILE_ROWS][TILE_VECTORS], float* to, long stride, long rows, int height, int width,
                        long activation) {
   const Bounds bounds = bounds_of(activation);
@@ -154,6 +159,7 @@ INLINE void multiply_fixed(Strip* strip, const float* panel, const Destination* 
   Vector tile[TILE_ROWS][TILE_VECTORS];
   const float* rows[TILE_ROWS];
   UNROLL for (int row = 0; row < height; ++row) rows[row] = strip->rows[row];
+  if (to->residual) prefetch_rows(to->residual + column, to->residual_stride, height, width);
   if (SCALES_CHUNKS) sum_chunks(tile, rows, strip, panel, height, width);
   else sum_runs(tile, rows, strip, panel, height, width);
 
