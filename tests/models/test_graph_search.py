@@ -2,6 +2,7 @@ import math
 import random
 from functools import partial
 from itertools import pairwise
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -146,6 +147,7 @@ def test_the_finalist_that_makes_the_model_fastest_is_found_without_compiling_an
         return lambda *given: ran.append(found.race.schedule) or bind(found, given)(*given)
 
     monkeypatch.setattr(kernels, "bind", watched_bind)
+    monkeypatch.setattr(ModelTimer, "warm_up", create_autospec(ModelTimer.warm_up, side_effect=ModelTimer.warm_up))
     monkeypatch.setattr(ModelTimer, "call_us", made_up_call_us)
     monkeypatch.setattr("tuner.models.timing._MOST_BUDGET_S", 0.01)
     monkeypatch.setattr("tuner.models.tuning.tune", tune_with_two_finalists)
@@ -153,6 +155,7 @@ def test_the_finalist_that_makes_the_model_fastest_is_found_without_compiling_an
     with Database.read(db) as database:
         ((race,), (verdict,)) = database.newest_races(), database.rows(Verdict)
     assert (result.tuned_us, verdict.vetoed, verdict.schedule) == (3000, False, race.finalists[1]["schedule"])
+    assert ModelTimer.warm_up.call_count == 4  # each finalist, Inductor and eager torch, however many contests
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(product, backend="tuner", options={"db": db})(*inputs), product(*inputs))
     assert ran[-1] == verdict.schedule != race.schedule

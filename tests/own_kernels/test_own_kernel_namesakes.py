@@ -113,6 +113,24 @@ def test_namesakes_from_libraries_and_factories_are_apart(tiles, makers):
     assert tiles(*makers) == [32] + [16] * (len(makers) - 1)
 
 
+def test_namesakes_under_tritons_jit_are_apart(tiles):
+    jit = pytest.importorskip("triton").jit
+
+    def doubling():
+        def act(x):
+            return 2 * x
+
+        return jit(act)
+
+    def tripling():
+        def act(x):
+            return 3 * x
+
+        return jit(act)
+
+    assert tiles(doubling, tripling, doubling) == [32, 16, 32]
+
+
 def test_a_name_that_can_mean_only_one_thing_stays_as_it_was_released():
     call = tuner.tunable({"tile": [16]})(tile_of)._call((X, [Side.LEFT, torch.tanh, F.gelu, len, math]), {})
     assert call.values["argument"] == "Side.LEFT+tanh+gelu+len+math"

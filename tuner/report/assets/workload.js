@@ -39,15 +39,17 @@ function recordFigures(record) {
 
 function scheduleCard(record) {
   const isChained = record.finalists.some((entry) => entry.chained_us);
+  const words = (entry) => scheduleWords(entry.schedule);
   const finalists = table(
     "finalists",
     [
       { name: "Finalist", value: (entry) => entry.template },
-      { name: "Schedule", value: (entry) => scheduleWords(entry.schedule), kind: "mono" },
+      { name: "Schedule", value: words, cell: (entry) => element("span.mono", words(entry)), kind: "optional" },
       { name: isChained ? "Alone" : "Time", value: (entry) => entry.time_us, format: formatTime },
       ...(isChained ? [{ name: "In a chain", value: (entry) => entry.chained_us, format: formatTime }] : []),
     ],
     record.finalists,
+    { folds: true },
   );
   return card(
     `${record.schedule_title} of ${record.template}`,
