@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import nn
+from transformers.models.vit import modeling_vit
 
 LAYERS = 6  # of ViT and the Llamas; each further layer would only add the same time
 CACHE_LENGTH, PROMPT_LENGTH = 1024, 512
@@ -26,6 +27,8 @@ def _bert(batch: int, is_small: bool) -> Case:
 
 
 def _vit(batch: int, is_small: bool) -> Case:
+    """Some releases of transformers make up a mask that hides nothing, and would cost the peers their fused attention."""
+    modeling_vit.create_bidirectional_mask = lambda **_: None
     model = transformers.ViTForImageClassification(transformers.ViTConfig(num_hidden_layers=1 if is_small else LAYERS))
     return Case(model, {"pixel_values": torch.randn(1 if is_small else batch, 3, 224, 224)})
 

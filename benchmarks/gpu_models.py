@@ -18,7 +18,7 @@ from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -30,6 +30,7 @@ from tuner.backends.discovery import resolve_kind
 from tuner.models.example import running
 from tuner.models.extraction import compile_settings, requests_of
 from tuner.models.tracing import traced
+from tuner.workers import standby
 from tuner.workers.locks import device_lock
 
 CONTENDERS = {"inductor": None, "max-autotune": "max-autotune-no-cudagraphs", "ours": None}  # with torch's mode
@@ -40,6 +41,13 @@ _TURN_S, _MOST_CALLS_IN_A_TURN = 0.03, 60  # the calls of a turn must fit in the
 _TRIALS_AGAIN, _TIME_AGAIN = 4, "20s"
 _LARGE_BYTES = 1 << 30  # of a model's weights
 _started = time.monotonic()
+
+
+class Turn(NamedTuple):
+    """Of one call, in microseconds. Where the two are alike, the host sets the pace."""
+
+    total: float
+    host: float
 
 
 def _free_memory() -> None:
@@ -108,7 +116,7 @@ class Contender:
         sites = list(map(str, tuner.explain_compile())) if self.backend == "tuner" else []
         return {"error": error, "eager's error": eagers, "sites": sites, "seconds": time.monotonic() - start}
 
-    def turn_us(self, graphs: bool) -> float:
+    def turn(self, graphs: bool) -> Turn:
         self.case.rewind()
         self._step(self.compiled[graphs])
         self.finish()
@@ -116,8 +124,9 @@ class Contender:
         while calls < _MOST_CALLS_IN_A_TURN and time.perf_counter() - start < _TURN_S:
             self._step(self.compiled[graphs])
             calls += 1
+        queued = time.perf_counter()
         self.finish()
-        return 1e6 * (time.perf_counter() - start) / calls
+        return Turn(1e6 * (time.perf_counter() - start) / calls, 1e6 * (queued - start) / calls)
 
     def kernels(self) -> list[str]:
         """Calls and microseconds. A dependent kernel's time includes its wait, so the sum can exceed the whole."""
@@ -138,7 +147,7 @@ def _become(*arguments: Any) -> None:
 
 def _do(method: str, *arguments: Any) -> Any:
     answer = getattr(_contender, method)(*arguments)
-    if method != "turn_us":
+    if method != "turn":
         _free_memory()
     return answer
 
@@ -178,14 +187,14 @@ class Contest:
                     process.kill()
         return found
 
-    def medians_us(self, compiled: Mapping[bool, Mapping[Key, Any]], rounds: int) -> dict[tuple[Key, bool], float]:
-        times: dict[tuple[Key, bool], list[float]] = {
+    def turns(self, compiled: Mapping[bool, Mapping[Key, Any]], rounds: int) -> dict[tuple[Key, bool], list[Turn]]:
+        turns: dict[tuple[Key, bool], list[Turn]] = {
             (key, graphs): [] for graphs in compiled for key in compiled[graphs]
         }
         for _ in range(rounds):
-            for (key, graphs), samples in sorted(times.items()):
-                samples += self.answers(self.ask(key.__eq__, "turn_us", graphs)).values()
-        return {entry: median(samples) for entry, samples in times.items() if samples}
+            for (key, graphs), taken in sorted(turns.items()):
+                taken += self.answers(self.ask(key.__eq__, "turn", graphs)).values()
+        return turns
 
 
 def print_table(times: Mapping[tuple[Key, bool], float], options: argparse.Namespace) -> None:
@@ -216,7 +225,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--search", nargs="*", choices=MODELS, default=list(MODELS), help="whose graphs are searched")
     parser.add_argument("--work", type=Path, default=Path("build/gpu-models"), help="keeps Inductor's caches")
     parser.add_argument("--output", type=Path, help="for the database and each model's kernels; by default WORK")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--patience", type=float, default=300, help="the most seconds for one stage")
     options = parser.parse_args()
     options.output, options.device = options.output or options.work, resolve_kind()
@@ -235,6 +244,7 @@ def tune(rows: Sequence[tuple[str, int]], options: argparse.Namespace) -> None:
         say(f"tuning again: {' '.join(undecided)}")
         with suppress(tuner.TunerError):  # none has a record this time either, which the first job has reported
             tuner.tune(undecided, trials=_TRIALS_AGAIN, time=_TIME_AGAIN, db=options.db, progress=True)
+    standby.stop_kept()  # or they would stop half a minute later, perhaps during someone's turn
 
 
 def is_ours(key: Key) -> bool:
@@ -260,7 +270,8 @@ def main() -> None:
     for graphs, asked in {graphs: contest.ask(is_ours, "compile", graphs) for graphs in compiled}.items():
         compiled[graphs] |= contest.answers(asked)
     say("ours have compiled")
-    times = contest.medians_us(compiled, options.rounds)
+    turns = contest.turns(compiled, options.rounds)
+    times = {entry: median(turn.total for turn in taken) for entry, taken in turns.items() if taken}
     print_table(times, options)
     peer_times = {key: us for (key, graphs), us in times.items() if graphs and not is_ours(key)}
     best_peers = {key[0]: key for key in sorted(peer_times, key=peer_times.get, reverse=True)}.values()
@@ -269,7 +280,16 @@ def main() -> None:
         for key in sorted(kernels):
             facts = compiled[True][key]
             heading = f"== {' '.join(key)}: {times[key, True]:.1f} µs; error {facts['error']:.1e}"
-            print(heading, *facts["sites"], *kernels[key], "", sep="\n", file=file)
+            each = ", ".join(f"{turn.total:.0f} ({turn.host:.0f})" for turn in turns[key, True])
+            print(
+                heading,
+                f"each turn, with the host's share: {each}",
+                *facts["sites"],
+                *kernels[key],
+                "",
+                sep="\n",
+                file=file,
+            )
     (options.output / "models.json").write_text(json.dumps([[*key, graphs, us] for (key, graphs), us in times.items()]))
     checked = ((key, facts) for each in compiled.values() for key, facts in each.items())
     for key, facts in checked:
