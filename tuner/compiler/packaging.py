@@ -44,11 +44,10 @@ class Programs:
 def least_of(symbol: sympy.Symbol, shape_env: Any) -> int:
     """Torch traces a size as at least 2. The graph is known to hold at 1 only if the program was exported for that."""
     traced, program = int(shape_env.var_to_range[symbol].lower), program_being_packaged()
-    exported = (
-        (shape_env.replace(size), bounds) for size, bounds in (program.range_constraints if program else {}).items()
-    )
-    takes_one = any(size.free_symbols == {symbol} and size.subs(symbol, 1) >= bounds.lower for size, bounds in exported)
-    return 1 if takes_one and traced <= 2 else max(traced, 2)
+    for size, bounds in program.range_constraints.items() if program and traced <= 2 else ():
+        if (size := shape_env.replace(size)).free_symbols == {symbol} and size.subs(symbol, 1) >= bounds.lower:
+            return 1
+    return max(traced, 2)
 
 
 def range_of(symbol: sympy.Symbol, shape_env: Any) -> range | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
@@ -23,7 +23,6 @@ from tuner.runtime.traffic import Tally
 from tuner.torch_internals.core import without_autocast
 from tuner.workloads.workload import Workload, make_workload
 
-Choice = TypeVar("Choice")
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({type(None), str, int, float, bool, torch.Size, torch.dtype, torch.device, torch.memory_format})
 _UNSEEN: Any = object()
@@ -89,8 +88,8 @@ def call_key(arguments: Iterable[Any], parts: list[Any], other: Callable[[Any], 
     return tuple(parts)
 
 
-def remembered(owner: Any, arguments: Arguments, choose: Callable[[Any, Arguments], Choice]) -> Choice | None:
-    """What `choose` gave for this owner and arguments like these, whose first is a tensor. None if torch must run."""
+def find(owner: Any, arguments: Arguments, choose: Callable[[Any, Arguments], Kernel | None]) -> Call | None:
+    """The call of the kernel that `choose` gave for arguments like these, counted. None if torch must run."""
     first = arguments[0]
     if type(first) not in PLAIN_TENSORS:
         return None
@@ -100,20 +99,14 @@ def remembered(owner: Any, arguments: Arguments, choose: Callable[[Any, Argument
         key = call_key(arguments, parts)
     except (RuntimeError, TypeError):  # sparse or nested tensors, and subclasses
         return None
-    choice = choices.get(key, _UNSEEN)
-    if choice is _UNSEEN:
+    if (kernel := choices.get(key, _UNSEEN)) is _UNSEEN:
         with lock:
             try:
-                choice = choose(owner, arguments)
+                kernel = choose(owner, arguments)
             except kernels.NotLoadedError:
                 return None
-            remember(key, choice)
-    return choice
-
-
-def find(owner: Any, arguments: Arguments, choose: Callable[[Any, Arguments], Kernel | None]) -> Call | None:
-    """The call of the kernel that `choose` gave for arguments like these, counted. None if torch must run."""
-    if (kernel := remembered(owner, arguments, choose)) is None:
+            remember(key, kernel)
+    if kernel is None:
         return None
     _, tally, call, misalignment, _ = kernel
     if misalignment:

@@ -23,7 +23,6 @@ from tuner.torch_internals.core import (
     detect_fake_mode,
     intercepted,
     schema_of,
-    without_autocast,
 )
 from tuner.workloads import registry
 
@@ -69,10 +68,8 @@ def _run_site(text: str, tensors: list[Tensor], sizes: list[int], *_written: lis
     link = Link(own, tuple(starmap(View, enumerate(layouts))), (), tuple(sizes), (), waits=False)
     if kernel := own.choose(layouts, link.sizes, tensors[0].device):
         kernel.tally.calls.value += 1
-    with without_autocast():
-        results = runner(link, kernel)(dict(enumerate(tensors)))
-    declared = own.operator.problem().allocate(*own.arguments(tensors, sizes))
-    return [Layout.of(each).holding(result) for each, result in zip(declared, results, strict=True)]
+    run = runner(link, kernel, lambda *arguments: as_declared(own.operator, arguments))
+    return list(run(dict(enumerate(tensors))))
 
 
 def _allocate_outputs(text: str, tensors: list[Tensor], sizes: list[int], *_written: list[Tensor]) -> list[Tensor]:

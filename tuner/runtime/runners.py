@@ -70,26 +70,23 @@ def _packer(link: Link, preparation: Preparation) -> Callable[[Buffers], Tensor]
 
 
 def _with_torch(link: Link, baseline: Call | None) -> Runner:
-    compute, arguments = link.site.operator.problem().compute, _plain_arguments(link)
-    gather_plain = _gatherer(arguments.copy())
-    if not baseline:
-        return lambda buffers: compute(*gather_plain(buffers))
-    for preparation in preparations_of(baseline):
+    call, arguments = baseline or link.site.operator.problem().compute, _plain_arguments(link)
+    for preparation in preparations_of(call):
         arguments[preparation.position] = _packer(link, preparation)
     gather = _gatherer(arguments)
 
     def run(buffers: Buffers) -> Sequence[Tensor]:
         try:
-            return baseline(*gather(buffers))
+            return call(*gather(buffers))
         except RuntimeError:  # a library may refuse a type on this processor, or a tensor's strides
-            if link.site.written:  # such a call cannot be tried twice
+            if not baseline or link.site.written:  # a call that writes cannot be tried twice
                 raise
-            return compute(*gather_plain(buffers))
+            return _with_torch(link, None)(buffers)
 
     return run
 
 
-def _with_kernel(link: Link, kernel: Kernel, call: Call) -> Runner:
+def _with_kernel(link: Link, kernel: Kernel, call: Call, baseline: Call | None) -> Runner:
     arguments = link.site.placed(link.inputs, link.sizes, lambda _: None)
     for position, index in link.site.indices(call).items():
         arguments[position] = link.inputs[index]
@@ -97,7 +94,7 @@ def _with_kernel(link: Link, kernel: Kernel, call: Call) -> Runner:
 
     def run(buffers: Buffers) -> Sequence[Tensor]:
         if kernel.misalignment and any(_address(view, buffers) & kernel.misalignment for view in link.inputs):
-            return _with_torch(link, None)(buffers)
+            return _with_torch(link, baseline)(buffers)
         given = gather(buffers)
 
         def run_kernel(*plain: Any) -> Sequence[Tensor]:
@@ -112,5 +109,5 @@ def _with_kernel(link: Link, kernel: Kernel, call: Call) -> Runner:
 
 
 def runner(link: Link, kernel: Kernel | None, baseline: Call | None = None) -> Runner:
-    """Runs the kernel if there is one, and otherwise the baseline or eager torch. It counts no call."""
-    return _with_kernel(link, kernel, kernel.call) if kernel and kernel.call else _with_torch(link, baseline)
+    """Runs the kernel if it can, and otherwise the baseline or eager torch. It counts no call."""
+    return _with_kernel(link, kernel, kernel.call, baseline) if kernel and kernel.call else _with_torch(link, baseline)
