@@ -27,7 +27,7 @@ def _bert(batch: int, is_small: bool) -> Case:
 
 
 def _vit(batch: int, is_small: bool) -> Case:
-    """Some releases of transformers make up a mask that hides nothing, and would cost the peers their fused attention."""
+    """Some releases of transformers make up an all-true mask, which would cost the peers their fused attention."""
     modeling_vit.create_bidirectional_mask = lambda **_: None
     model = transformers.ViTForImageClassification(transformers.ViTConfig(num_hidden_layers=1 if is_small else LAYERS))
     return Case(model, {"pixel_values": torch.randn(1 if is_small else batch, 3, 224, 224)})
