@@ -111,6 +111,12 @@ def test_options_database_range_and_gradient_mode_need_no_repeating(tmp_path, mo
     assert len({site.graph for site in tuner.explain_compile()}) == 1
 
 
+def test_tuning_leaves_a_batch_norm_frozen(db):
+    model, (x,) = nn.Sequential(nn.Conv2d(8, 16, 1), nn.BatchNorm2d(16)).eval(), tensors((1, 8, 4, 4))
+    tuner.tune_model(model, x, options={"freezing": True}, db=db, verify=False).compile()(x)
+    assert [(site.outcome, "frozen=true" in site.workload) for site in tuner.explain_compile()] == [("hit", True)]
+
+
 def test_autocast_the_global_freezing_switch_and_marked_sizes_are_kept(db, interpreted):
     model, (x, other) = nn.Linear(24, 40).eval(), tensors((8, 24), (30, 24))
     torch._dynamo.mark_dynamic(x, 0, min=4, max=64)

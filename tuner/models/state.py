@@ -38,7 +38,8 @@ def _restore(copies: _Copies) -> None:
     """Writes only to storages that changed, since the others may be mapped read-only."""
     with without_dispatch_modes():
         for pair in copies.values():
-            now, before = (torch.empty(0, dtype=torch.uint8, device=part.device).set_(part) for part in pair)
+            # A tensor's own `set_` would count as a write to a frozen buffer, which would then be taken for state.
+            now, before = (Tensor.set_(torch.empty(0, dtype=torch.uint8, device=part.device), part) for part in pair)
             if not torch.equal(now[: len(before)], before):
                 now[: len(before)] = before
 
