@@ -112,7 +112,7 @@ def test_options_database_range_and_gradient_mode_need_no_repeating(tmp_path, mo
 
 
 def test_tuning_leaves_a_batch_norm_frozen(db):
-    model, (x,) = nn.Sequential(nn.Conv2d(8, 16, 1), nn.BatchNorm2d(16)).eval(), tensors((1, 8, 4, 4))
+    model, (x,) = nn.Sequential(nn.Conv2d(8, 16, 1, bias=False), nn.BatchNorm2d(16)).eval(), tensors((1, 8, 4, 4))
     tuner.tune_model(model, x, options={"freezing": True}, db=db, verify=False).compile()(x)
     assert [(site.outcome, "frozen=true" in site.workload) for site in tuner.explain_compile()] == [("hit", True)]
 
