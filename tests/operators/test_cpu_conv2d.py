@@ -158,6 +158,14 @@ def test_drawn_expansions_with_their_depthwise_agree_with_float64(target, dtype,
     check_drawn_cases("cpu_bands", target, compiled, draw)
 
 
+@pytest.mark.parametrize("frozen", ["true", "false"])
+def test_an_expansion_whose_window_has_long_rows_is_one_block(frozen):
+    """On its own, such a convolution has a block for each row of the window."""
+    sizes, device = "batch=1,channels=12,height=9,width=50,filters=64", cpu_device(1)
+    workload = parse_workload(f"expanded_depthwise:{sizes},window=2x32,depthwise_window=3,frozen={frozen}")
+    assert_right(workload, "cpu_bands", default_schedule(workload, "cpu_bands", device), device, arguments_of(workload))
+
+
 @pytest.mark.parametrize("fields", ["window=3,stride=2,end_padding=1", "window=7,stride=2,padding=3,frozen=true"])
 def test_a_first_layer_agrees_with_float64(fields):
     workload, device = (

@@ -72,7 +72,7 @@ def sources(workload: Workload, schedule: Schedule, device: Device) -> Sequence[
 
 def _blocking(first: Workload, schedule: Schedule, device: Device, columns: int) -> cpu_blocking.Blocking:
     """Its scratch is for one block of this many columns. The kernel cuts the blocks itself."""
-    block = replace(direct.as_matmul(first), rows=schedule["tile_rows"], columns=columns)
+    block = replace(direct.as_matmul(first), rows=schedule["tile_rows"], columns=columns, depth_runs=1)
     whole = {"block_steps": _MOST_STEPS, "panels_kib": columns * _MOST_STEPS, "row_parts": 1, "strip_prefetch_every": 0}
     blocking = cpu_blocking.blocking(block, first, {**schedule, **whole}, replace(device, cores=1))
     blocking.columns = first["filters"]
