@@ -87,6 +87,28 @@ def test_a_write_through_an_alias_with_its_own_version_is_seen(folded, model, al
     torch.testing.assert_close(fast(X), model(X))
 
 
+def test_a_buffer_that_an_array_shares_draws_the_warning_too(folded, model):
+    array = model[1].running_var.numpy()
+    with pytest.warns(tuner.TunerWarning, match="shares the memory"):
+        (fast := folded(model))(X)
+    array[3] = 5
+    torch.testing.assert_close(fast(X), model(X))
+
+
+def test_a_weight_may_be_swapped_with_another(folded, model):
+    (fast := folded(model))(X)
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.randn(24, 32)))
+    torch.testing.assert_close(fast(X), model(X))
+
+
+def test_a_quantised_model_may_be_converted(folded, model):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    (fast := folded(model))(X)
+    model.to(torch.bfloat16)
+    torch.testing.assert_close(fast(X.bfloat16()), model(X.bfloat16()))
+
+
 def test_a_write_to_a_storage_is_seen(folded, model):
     (fast := folded(model))(X)
     model[0].weight.untyped_storage()[23] = 65

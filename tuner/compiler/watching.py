@@ -71,7 +71,8 @@ def can_freeze(weights: Sequence[Tensor]) -> list[bool]:
         follow(list(filter(_is_real, weights)))
         obstacles = [_obstacle(weight) for weight in weights]
     for weight, obstacle in zip(weights, obstacles, strict=True):
-        if obstacle and isinstance(weight, nn.Parameter):
+        # A buffer that was made under inference mode is usually a cache, which the model builds for itself.
+        if obstacle and (isinstance(weight, nn.Parameter) or not weight.is_inference()):
             settings.warn_once(obstacle, obstacle)
     return [not (obstacle or _history(weight).is_state) for weight, obstacle in zip(weights, obstacles, strict=True)]
 

@@ -8,6 +8,7 @@ import ctypes
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,8 @@ from tuner.torch_internals.lending import DATA
 _WORD = 4  # bytes
 # The process's memory as an array that starts at the second word, since NumPy refuses address 0.
 _take_words = np.frombuffer(memoryview((ctypes.c_uint32 * (1 << 56)).from_address(_WORD)), np.uint32).take
-_counters: dict[
-    int, Tensor
-] = {}  # by the id of a watched tensor: an empty one, whose version counts what torch does not
+# By the id of a watched tensor: an empty one, whose version counts what torch does not.
+_counters: dict[int, Tensor] = {}
 
 
 def was_written(tensor: Tensor) -> bool:
@@ -113,11 +113,23 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         increment_version([_counters[id(w)] for w in weights if id(w) in _counters and w.grad is not None])
 
 
+def _before_swap(tensor: Tensor) -> list[Any]:
+    """Returns the weak references that forbid `swap_tensors`, which is how `Module.to` moves a quantised weight.
+
+    A watched tensor always has some, ours and its guards'. They stay right if the swap counts as a change.
+    """
+    if id(tensor) not in _counters:
+        return weakref.getweakrefs(tensor)
+    increment_version(_counters[id(tensor)])
+    return []
+
+
 @cache
 def _intercept() -> None:
     for method in (_Data.__get__, _Data.__set__, _is_same_view, is_plain, view_of):
         skip_code(method.__code__)  # Dynamo would compile them where a model that it runs uses `.data`
     Tensor.data = _Data()  # type: ignore[assignment]
+    vars(torch.utils)["weakref"] = SimpleNamespace(**vars(weakref) | {"getweakrefs": _before_swap})
     register_optimizer_step_post_hook(_after_step)
 
 
