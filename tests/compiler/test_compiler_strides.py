@@ -46,6 +46,15 @@ def test_outputs_that_share_memory_in_eager_still_do(db, dynamic):
     assert not any(view.any() for view in views)
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_strided_convolution_of_any_height_and_width_may_be_an_output(db, memory_format):
+    image = tensors((2, 16, 9, 12))[0].contiguous(memory_format=memory_format)
+    torch._dynamo.mark_dynamic(image, [2, 3])
+    plant(db, "conv2d:batch=2,channels=16,height=9,width=12,filters=16,window=3,stride=2")
+    _, code = compiled_with_code(lambda x: F.conv2d(x, FILTERS, stride=2), image, db=db)
+    assert "# tuner: conv2d" in code
+
+
 def written_through_a_view(y):
     clear_(y[0, 0])
     return y + 1

@@ -60,6 +60,8 @@ def _is_view(node: Node) -> bool:
 def _with_strides_of(graph: Graph, node: Node, before: Tensor) -> Node:
     """A dense copy of the node whose dimensions are in the order that they were."""
     order = sorted(range(before.ndim), key=lambda axis: -at_example(before.stride(axis)))
+    if order == sorted(order):  # torch 2.13 fails on an output that is a view, if a convolution's stride cut its sizes
+        return add_call(graph, aten.clone.default, node, memory_format=torch.contiguous_format)
     permuted = add_call(graph, aten.permute.default, node, order)
     dense = add_call(graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
     return add_call(graph, aten.permute.default, dense, [order.index(axis) for axis in range(before.ndim)])
