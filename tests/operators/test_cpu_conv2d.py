@@ -158,6 +158,14 @@ def test_drawn_expansions_with_their_depthwise_agree_with_float64(target, dtype,
     check_drawn_cases("cpu_bands", target, compiled, draw)
 
 
+def test_an_expansion_that_multiplies_pairs_of_bfloat16_leaves_the_taps_apart():
+    fields = "batch=2,channels=8,height=10,width=12,filters=53,window=1,depthwise_window=3,dtype=bfloat16"
+    workload = parse_workload(f"expanded_depthwise:{fields}")
+    device = imagined_device("avx512", 2, features=("avx512_bf16",))
+    schedule = default_schedule(workload, "cpu_bands", device) | {"instruction": "vdpbf16ps", "tile_vectors": 2}
+    assert_right(workload, "cpu_bands", schedule | {"block_panels": 1}, device, arguments_of(workload))
+
+
 @pytest.mark.parametrize("frozen", ["true", "false"])
 def test_an_expansion_whose_window_has_long_rows_is_one_block(frozen):
     """On its own, such a convolution has a block for each row of the window."""

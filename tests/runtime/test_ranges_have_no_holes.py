@@ -78,6 +78,15 @@ def test_records_at_a_batch_of_one_hide_no_corner_of_a_grid(db):
     assert holes(db, inside, CPU) == []
 
 
+def test_an_expansion_is_lent_to_every_width_between_two(db):
+    def at(width):
+        fields = f"batch=1,channels=8,height=20,width={width},filters=48,window=1,depthwise_window=3"
+        return parse_workload(f"expanded_depthwise:{fields}")
+
+    plant(db, at(12).text, at(60).text, device=CPU)
+    assert holes(db, map(at, range(12, 61)), CPU) == []
+
+
 def test_a_triton_winner_serves_odd_lengths_with_binaries_that_are_listed_ahead(db):
     def masked(tokens):
         return parse_workload(SITES["masked"](4, tokens), "cuda")

@@ -46,16 +46,20 @@ def declines(workload: Workload, device: Device) -> str | None:
 def space(workload: Workload, device: Device) -> Space:
     (first, second), filters = layers(workload), workload["filters"]
     tile = cpu_tiles.tile_parameters(device, filters if cpu_tiles.is_prepacked(first) else None)
+    pixels = depthwise.tile_parameters(second, device)
     return Space(
         {
             "instruction": instructions(first, device, whole_words=first["channels"] % 2 == 0),
             **{name: tile[name] for name in ("tile_rows", "tile_vectors")},
-            **{name: values[:2] for name, values in depthwise.tile_parameters(second, device).items()},
+            **pixels,
             "block_panels": (4, 2, 1),
             "row_parts": sorted(divisors(device.cores), reverse=second["height"] * second["width"] > filters),
         },
         {
             **cpu_tiles.tile_constraints(device, lambda s: filters),
+            "the tile has one of the two widths that waste least": Heuristic(
+                lambda s: s.tile_pixels in pixels["tile_pixels"][:2]
+            ),
             cpu_blocking.WORK_IN_EACH_PART: Heuristic(lambda s: s.row_parts <= useful_threads(workload, device)),
             "no smaller block holds all the channels": Heuristic(
                 lambda s: s.block_panels // 2 * s.tile_vectors * lanes(device) < filters
