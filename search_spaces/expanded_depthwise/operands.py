@@ -7,6 +7,7 @@ from tuner.definitions import Arguments
 
 _OWN = [name for name in Operands._fields if name not in ("x", "residual")]
 DEPTHWISE_WEIGHT = 1 + len(_OWN)
+TENSORS = 0, 1, 2, DEPTHWISE_WEIGHT, DEPTHWISE_WEIGHT + 1  # x, and each weight with its bias
 
 
 def joined(first: Operands, second: Operands) -> Arguments:

@@ -122,12 +122,9 @@ def bind(
     (first, second), x = layers(workload), arguments[0]
     plan = _plan(workload, schedule, device, x.stride())
     packings = direct.packings(first, schedule, device, plan.expansion.blocking)
-    if not (
-        is_readable(operands.expansion(arguments), bool(packings)) and is_readable(operands.depthwise(arguments, x))
-    ):
+    given = operands.expansion(arguments), operands.depthwise(arguments, x)
+    if not (is_readable(given[0], is_prepacked=bool(packings)) and is_readable(given[1])):
         return None
-    inputs = inputs_of(arguments)
-    a, b = operands.expansion(inputs), operands.depthwise(inputs, None)
     scratch_bytes = plan.threads * plan.thread_floats * FLOAT_BYTES
-    tensors = a.x, a.weight, a.bias, b.weight, b.bias
-    return cpu_program(modules[0], plan, tensors, [output_of(second)], scratch_bytes, packings)
+    inputs = [inputs_of(arguments)[position] for position in operands.TENSORS]
+    return cpu_program(modules[0], plan, inputs, [output_of(second)], scratch_bytes, packings)
