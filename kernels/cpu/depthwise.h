@@ -7,6 +7,7 @@
 #include "image.h"
 #include "regions.h"
 
+enum { TAPS = WINDOW_HEIGHT * WINDOW_WIDTH };
 // The input pixels under a tile.
 enum {
   SPAN_Y = (TILE_HEIGHT - 1) * STRIDE_Y + (WINDOW_HEIGHT - 1) * DILATION_Y + 1,
@@ -37,12 +38,19 @@ typedef struct {
   float *zeros, *sums, *weights;
 } Depthwise;
 
+// Gives each tap a row of floats. Whole words would not do where the kernel's other convolution multiplies pairs.
+INLINE void turn_filters(const Element* filters, long channels, float* to, long stride) {
+  if (WORD_VALUES == 1) return copy_transposed(ELEMENT, region_of(ELEMENT, filters, channels, TAPS, TAPS), to, stride);
+  for (long channel = 0; channel < round_up(channels, LANES); ++channel)
+    for (long tap = 0; tap < TAPS; ++tap)
+      to[tap * stride + channel] = channel < channels ? load_element(filters + channel * TAPS + tap) : 0;
+}
+
 INLINE Depthwise depthwise_of(const TilesPlan* plan, const ConvTensors* t, Range channels, float* scratch) {
-  const long first = channels.first, count = length_of(channels), taps = WINDOW_HEIGHT * WINDOW_WIDTH;
+  const long first = channels.first, count = length_of(channels);
   float *sums = scratch + plan->row_floats, *weights = sums + TILE_HEIGHT * TILE_PIXELS * plan->row_floats;
   __builtin_memset(scratch, 0, count * sizeof(Element));
-  const Region filters = region_of(ELEMENT, (const Element*)t->weights + first * taps, count, taps, taps);
-  copy_transposed(ELEMENT, filters, weights, plan->row_floats);
+  turn_filters((const Element*)t->weights + first * TAPS, count, weights, plan->row_floats);
   const Epilogue epilogue = {&plan->epilogue, t->output + first, t->bias ? t->bias + first : 0,
                              t->residual ? t->residual + first : 0};
   return (Depthwise){plan, t->input + first, epilogue, count, scratch, sums, weights};

@@ -39,15 +39,6 @@ INLINE Range rows_under(const Image* image, Range tiles) {
                  MIN((tiles.end - 1) * TILE_HEIGHT * STRIDE_Y - image->padding_y + SPAN_Y, image->height)};
 }
 
-// depthwise_of turns the filters word by word. Where the expansion's words are pairs, the taps must be taken apart.
-INLINE void unpair_taps(const Depthwise* conv, const Element* all_filters, Range channels) {
-  const long taps = WINDOW_HEIGHT * WINDOW_WIDTH;
-  const Element* filter = all_filters + channels.first * taps;
-  for (long channel = 0; channel < round_up(conv->channels, LANES); ++channel, filter += taps)
-    for (long tap = 0; tap < taps; ++tap)
-      conv->weights[tap * conv->plan->row_floats + channel] = channel < conv->channels ? load_element(filter + tap) : 0;
-}
-
 INLINE void convolve_band(const ExpandedDepthwisePlan* plan, const Tensors* t, long task, float* scratch) {
   const Blocking* blocking = &plan->expansion.blocking;
   const Image* image = &plan->depthwise.image;
@@ -63,7 +54,6 @@ INLINE void convolve_band(const ExpandedDepthwisePlan* plan, const Tensors* t, l
   if (!PREPACKED) pack(&matmul, &block, scratch);
   const ConvTensors second = {ring, t->depthwise_weights, t->depthwise_bias, 0, t->output};
   const Depthwise conv = depthwise_of(&plan->depthwise, &second, block.columns, scratch + blocking->thread_floats);
-  if (WORD_VALUES > 1) unpair_taps(&conv, t->depthwise_weights, block.columns);
 
   Range left = rows_under(image, tiles);
   for (long y = tiles.first; y < tiles.end; ++y) {

@@ -87,6 +87,19 @@ def test_a_write_through_an_alias_with_its_own_version_is_seen(folded, model, al
     torch.testing.assert_close(fast(X), model(X))
 
 
+def test_a_weight_is_frozen_again_once_its_export_is_freed(folded, model):
+    array = np.from_dlpack(model[0].weight.requires_grad_(False))
+    with pytest.warns(tuner.TunerWarning, match="shares the memory"):
+        folded(model)(X)
+    del array
+    torch.compiler.reset()
+    (fast := folded(model))(X)
+    before = compiles()
+    model[0].weight.add_(1)
+    torch.testing.assert_close(fast(X), model(X))
+    assert compiles() == before + 1
+
+
 def test_a_buffer_that_an_array_shares_draws_the_warning_too(folded, model):
     array = model[1].running_var.numpy()
     with pytest.warns(tuner.TunerWarning, match="shares the memory"):

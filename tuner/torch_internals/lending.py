@@ -27,6 +27,7 @@ DATA: Any = vars(TensorBase)["data"]
 # The methods of a process group that write their first argument. Releases of torch differ in which they have.
 _COLLECTIVES = ("all", "_all", "broadcast", "gather", "recv", "reduce", "_reduce", "scatter")
 lent: dict[int, int] = {}  # by the id of what holds an export, that of its storage
+_held: set[int] = set()  # the ids of weights that count as lent only while some C++ object holds them
 
 
 class _Memory(NamedTuple):
@@ -97,7 +98,8 @@ def _digest(tensor: Tensor) -> object:
 def _take_back(holder_id: int, alias: Tensor, digest: object) -> None:
     if _digest(alias) != digest:
         _count_writes([alias])
-    del lent[holder_id]
+    lent.pop(holder_id, None)
+    _held.discard(holder_id)
 
 
 def _lend(tensor: Tensor) -> Tensor:
@@ -221,6 +223,9 @@ def follow(weights: Collection[Tensor]) -> None:
     _intercept()
     shared = set()
     for weight in weights:
+        if id(weight) in _held and not _holders_in_cpp(weight):
+            _held.remove(id(weight))
+            del lent[id(weight)]
         if (key := storage_id(storage := weight.untyped_storage())) not in _watched:
             _watched[key] = _Memory(new_counter(), {})
             weakref.finalize(storage, _watched.pop, key).atexit = False
@@ -230,5 +235,6 @@ def follow(weights: Collection[Tensor]) -> None:
         aliases, has_graphs = _find_aliases(shared)
         for alias in list(_exported(aliases, weights, has_graphs)):
             _lend(alias)
+        _held.update(id(weight) for weight in weights if id(weight) in lent and _holders_in_cpp(weight))
         for alias in aliases:
             _note_version(alias)

@@ -9,6 +9,7 @@ from search_spaces.conv2d import is_depthwise, output_size
 from search_spaces.conv2d.cpu.image import Image, conv2d_call, epilogue_of, image_of
 from search_spaces.cpu.arithmetic import EpiloguePlan, type_defines
 from search_spaces.cpu.common import FLOAT_BYTES, lanes, odd_lines, round_up, useful_threads
+from search_spaces.cpu.tiles import Constraints
 from tuner.backends.cpu.launch import Plan, longs
 from tuner.backends.device import Device
 from tuner.definitions import Arguments, Call
@@ -44,18 +45,27 @@ def declines(workload: Workload, device: Device) -> str | None:
     return f"the window spans more than {_WIDEST_SPAN} pixels" if too_large else None
 
 
-def tile_parameters(workload: Workload, device: Device) -> dict[str, Sequence[int]]:
+def tile_parameters(workload: Workload) -> dict[str, Sequence[int]]:
     """The widths that cover a row with the least work come first."""
-    (height, width), (window_height, window_width) = output_size(workload), workload["window"]
+    width = output_size(workload)[1]
     fitting = [pixels for pixels in (8, 7, 10, 6, 4, 2) if span(workload, 1, pixels) <= _WIDEST_SPAN] or [1]
-    widths = sorted(fitting, key=lambda pixels: ceil_div(width, pixels) * (pixels + 2))
-    two_rows_fit = 2 * (widths[0] + window_width) < device.vector_registers
-    shares_rows = height > 1 and window_height > 1 and span(workload, 0, 2) <= _TALLEST_UNROLLED
-    return {"tile_pixels": widths, "tile_height": (2, 1) if two_rows_fit and shares_rows else (1,)}
+    shares_rows = workload["window"][0] > 1 and span(workload, 0, 2) <= _TALLEST_UNROLLED
+    return {
+        "tile_pixels": sorted(fitting, key=lambda pixels: ceil_div(width, pixels) * (pixels + 2)),
+        "tile_height": (2, 1) if shares_rows else (1,),
+    }
+
+
+def tile_constraints(workload: Workload, device: Device) -> Constraints:
+    return {
+        "the sums and taps of a second row fit in registers": lambda s: (
+            s.tile_height == 1 or 2 * (s.tile_pixels + workload["window"][1]) < device.vector_registers
+        )
+    }
 
 
 def space(workload: Workload, device: Device) -> Space:
-    return Space({**tile_parameters(workload, device), "parts_a_thread": (4, 1, 16)})
+    return Space({**tile_parameters(workload), "parts_a_thread": (4, 1, 16)}, tile_constraints(workload, device))
 
 
 def tile_defines(workload: Workload, schedule: Schedule) -> dict[str, int]:

@@ -46,7 +46,7 @@ def declines(workload: Workload, device: Device) -> str | None:
 def space(workload: Workload, device: Device) -> Space:
     (first, second), filters = layers(workload), workload["filters"]
     tile = cpu_tiles.tile_parameters(device, filters if cpu_tiles.is_prepacked(first) else None)
-    pixels = depthwise.tile_parameters(second, device)
+    pixels = depthwise.tile_parameters(second)
     return Space(
         {
             "instruction": instructions(first, device, whole_words=first["channels"] % 2 == 0),
@@ -57,6 +57,7 @@ def space(workload: Workload, device: Device) -> Space:
         },
         {
             **cpu_tiles.tile_constraints(device, lambda s: filters),
+            **depthwise.tile_constraints(second, device),
             "the tile has one of the two widths that waste least": Heuristic(
                 lambda s: s.tile_pixels in pixels["tile_pixels"][:2]
             ),
