@@ -189,7 +189,7 @@ def _fact_of(guard: Guard, place: _Place, scope: dict[str, Any], fixed: Collecti
     keywords = guard.create_fn.keywords if isinstance(guard.create_fn, partial) else {}
     functions: dict[str, Callable[[Any], object]] = {"ID_MATCH": id}
     # A number that has no other guard may change at every call, and each change would cost a walk through all facts.
-    if isinstance(value, Module) or type(value) in (dict, tuple) or (_is_constant(value) and guard.name in fixed):
+    if isinstance(value, Module) or type(value) in (dict, tuple, bool) or (_is_constant(value) and guard.name in fixed):
         functions["TYPE_MATCH"] = type
     if _is_constant(value):
         functions |= dict.fromkeys(_VALUE_GUARDS, _text_of_constant)
