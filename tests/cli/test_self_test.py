@@ -9,14 +9,16 @@ import torch
 from host.devices import H100
 
 from tuner.backends import hardware
+from tuner.backends.cpu.hardware import cpu_device
 from tuner.cli import self_test
 from tuner.cli.main import run
 
 pytestmark = pytest.mark.slow
 
 
-def test_every_gpu_template_has_a_workload():
-    assert [template.name for template, workload in self_test.cases(H100).items() if not workload] == []
+def test_every_template_has_a_workload():
+    for device in (H100, cpu_device()):
+        assert [template.name for template, workload in self_test.cases(device).items() if not workload] == []
 
 
 def test_every_template_of_this_device_is_built_checked_and_timed(capsys):
