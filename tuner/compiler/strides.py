@@ -5,6 +5,7 @@ A site's output may have other strides than the node that it replaced, and so ma
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -57,10 +58,12 @@ def _is_view(node: Node) -> bool:
     return _is_view(node.all_input_nodes[0]) if node.target is getitem else getattr(node.target, "is_view", False)
 
 
-def _with_strides_of(graph: Graph, node: Node, before: Tensor) -> Node:
+def _with_strides_of(graph: Graph, node: Node, before: Tensor, is_output: bool) -> Node:
     """A dense copy of the node whose dimensions are in the order that they were."""
     order = sorted(range(before.ndim), key=lambda axis: -at_example(before.stride(axis)))
-    if order == sorted(order):  # torch 2.13 fails on an output that is a view, if a convolution's stride cut its sizes
+    # Torch 2.13 fails on an output that is a view, if a convolution's stride cut its sizes. Anywhere else, 2.11 needs
+    # the views, or it lays the copy out as it likes.
+    if is_output and order == sorted(order):
         return add_call(graph, aten.clone.default, node, memory_format=torch.contiguous_format)
     permuted = add_call(graph, aten.permute.default, node, order)
     dense = add_call(graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
@@ -76,7 +79,7 @@ class _Updater:
     def _has_changed(self, node: Node) -> bool:
         return node in self._eager_values and _layout(self._eager_values[node]) != _layout(value_of(node))
 
-    def _as_in_eager(self, node: Node) -> Node:
+    def _as_in_eager(self, node: Node, is_output: bool = False) -> Node:
         """A tensor is copied once, and its views are taken from that copy, so that they still share their memory."""
         if node not in self._restored:
             restored = node
@@ -85,7 +88,7 @@ class _Updater:
                 if (copy := self._as_in_eager(node.all_input_nodes[0])) is not source:
                     restored = add_call(self._graph, node.target, copy, *rest, **node.kwargs)  # type: ignore[arg-type]
             elif self._has_changed(node):
-                restored = _with_strides_of(self._graph, node, self._eager_values[node])
+                restored = _with_strides_of(self._graph, node, self._eager_values[node], is_output)
             self._restored[node] = restored
         return self._restored[node]
 
@@ -102,7 +105,8 @@ class _Updater:
                     self._rerun(node)
                 return
         with self._graph.inserting_before(node):
-            node.args, node.kwargs = map_arg((node.args, node.kwargs), self._as_in_eager)
+            restore = partial(self._as_in_eager, is_output=node.op == "output")
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), restore)
         if _can_rerun(node) and node.all_input_nodes != inputs:
             self._rerun(node)
 
