@@ -20,7 +20,7 @@ from tuner.compiler.sites import patterns, prepared_graphs
 from tuner.errors import BadInputError
 from tuner.runtime import settings
 from tuner.torch_internals.core import module_of
-from tuner.torch_internals.dynamo import aot_config
+from tuner.torch_internals.dynamo import without_aot_cache
 from tuner.torch_internals.inductor import (
     CustomGraphPass,
     compile_fx,
@@ -44,19 +44,17 @@ def _freezes(config: Mapping[str, Any]) -> bool:
 def _run_inductor(
     compile_graph: Callable[..., Any], config: Mapping[str, Any], module: GraphModule, inputs: Sequence[Any]
 ) -> Any:
-    """AOTAutograd's cache is off, as a hit there would skip `compile_graph`.
-
-    Two rewrites of matmuls would hide them from the matcher, and so wait for it: see `left_matmuls`.
-    """
+    """Two rewrites of matmuls would hide them from the matcher, and so wait for it: see `left_matmuls`."""
+    added: dict[Any, Any] = {}
     for _, pattern in patterns():
-        if simplify := getattr(pattern, "simplify", None):  # on Dynamo's graph, before torch decomposes anything
+        if simplify := getattr(pattern, "simplify", None):
             simplify(module)
+        added.update(getattr(pattern, "decompositions", {}))
     fix_epsilons(module)
-    added = {op: rule for _, pattern in patterns() for op, rule in getattr(pattern, "decompositions", {}).items()}
     with inductor_config.patch(dict(config)):
         decompositions = {**select_decomp_table(), **added}
     compile_graph = inductor_config.patch(_DESCENT, _setting(config, _DESCENT))(compile_graph)
-    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with without_aot_cache():
         return compile_fx(module, inputs, compile_graph, {**config, _PADDING: False, _DESCENT: False}, decompositions)
 
 

@@ -47,13 +47,14 @@ class Pattern(Protocol):
     """A module or an object with this function.
 
     It may also have `decompositions`, a mapping as Inductor's, for torch operators that hide what it looks for.
+    And it may have `simplify(module)`, which edits Dynamo's graph before torch decomposes anything.
     """
 
     def matches(self, node: Node) -> Iterable[Match]:
         """The ways to compute the region around a node of a post-grad graph, the most fused first.
 
         The compiler drops those that no workload describes, and those whose inner nodes are needed elsewhere.
-        Matches may overlap, within one operator or between two. The largest that has a winning record is used.
+        Matches may overlap, within one operator or between two. Their records decide which are used.
         """
 
 

@@ -50,10 +50,12 @@ def _note_changes(weights: Sequence[Tensor]) -> None:
 
 
 def _obstacle(weight: Tensor) -> str | None:
-    if _is_real(weight) and weight.is_inference():
+    if not _is_real(weight):
+        return None
+    if weight.is_inference():
         cause = "torch does not count the writes to weights that were made under torch.inference_mode()"
         return f"{cause}, so they are not frozen: load the model outside it"
-    if _is_real(weight) and is_lent(weight):
+    if is_lent(weight):
         cause = "an array or another library shares the memory of some weights, and could write them"
         return f"{cause}, so they are not frozen: give it copies, or free it and call torch.compiler.reset()"
     return None

@@ -15,15 +15,14 @@ from tuner.definitions import Call
 from tuner.runtime.site import Site
 from tuner.runtime.stages import Link
 from tuner.torch_internals.core import FakeTensorMode, without_autocast, without_dispatch_modes
-from tuner.torch_internals.dynamo import aot_config, compile_lock, sources
+from tuner.torch_internals.dynamo import compile_lock, sources, without_aot_cache
 from tuner.torch_internals.inductor import compile_fx, compile_fx_inner
 
 LinkAt = Callable[..., Link]  # a site's link, at any values of its chain's dynamic sizes
 _OPTIONS: dict[str, Any] = {"triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False, "size_asserts": False}
 _OPTIONS |= dict.fromkeys(("post_grad_custom_pre_pass", "joint_custom_post_pass"))  # where InductorPass may be set
-_MOST_COMPILES = (
-    4  # for one site and one geometry, after which it runs eager torch at the sizes that none of them takes
-)
+# For one site and one geometry. After that many, it runs eager torch at the sizes that none of them takes.
+_MOST_COMPILES = 4
 
 
 def _geometry(link: Link) -> Hashable:
@@ -38,7 +37,7 @@ def _generated(module: GraphModule, examples: list[Any]) -> Callable[[list[Any]]
         graphs.append(compile_fx_inner(*arguments, **keywords))
         return graphs[0]
 
-    with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with without_aot_cache():
         compile_fx(module, examples, compile_and_keep, _OPTIONS)
     return graphs[0].current_callable
 

@@ -1,6 +1,7 @@
 """Private names of Dynamo and AOTAutograd."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,6 +35,11 @@ def forbids_graph_breaks() -> bool:
 def uncompiled(model: Any) -> Any:
     """The module that `torch.compile` was given, or else the argument itself."""
     return model._orig_mod if isinstance(model, OptimizedModule) else model
+
+
+def without_aot_cache() -> AbstractContextManager[Any]:
+    """For a compile that has to see its graphs, since a hit in AOTAutograd's cache skips the inner compiler."""
+    return aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def on_reset(owner: object, callback: Callable[[], None]) -> None:
