@@ -166,6 +166,23 @@ def test_a_write_through_the_cuda_array_interface_is_seen(folded, model):
     torch.testing.assert_close(fast(x), model(x))
 
 
+def test_dynamo_compiles_nothing_that_following_an_export_calls(folded, model, monkeypatch):
+    def broken(x):
+        array = x.numpy()
+        torch._dynamo.graph_break()
+        return torch.from_numpy(array + 1)
+
+    def note_and_compile(code, *rest, **options):
+        files.add(code.co_filename)
+        return compile_frame(code, *rest, **options)
+
+    folded(model)(X)
+    files, compile_frame = set(), torch._dynamo.convert_frame._compile
+    monkeypatch.setattr("torch._dynamo.convert_frame._compile", note_and_compile)
+    torch.compile(broken, backend="eager")(model[1].running_var)
+    assert files == {__file__}
+
+
 def test_numpy_and_set_are_traced_as_ever(folded, model):
     def broken(x):
         array = x.numpy()

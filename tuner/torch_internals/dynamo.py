@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import eval_frame, pgo, symbolic_convert
 from torch._dynamo import source as sources
@@ -12,6 +13,7 @@ from torch._dynamo.convert_frame import compile_lock, register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, reset_code
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import _get_error_on_graph_break
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.schemas import MutationType
@@ -35,6 +37,12 @@ def forbids_graph_breaks() -> bool:
 def uncompiled(model: Any) -> Any:
     """The module that `torch.compile` was given, or else the argument itself."""
     return model._orig_mod if isinstance(model, OptimizedModule) else model
+
+
+def never_compile(*functions: Callable[..., Any]) -> None:
+    """Dynamo runs them as they are, and whatever they call too, the standard library included."""
+    for function in functions:
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def without_aot_cache() -> AbstractContextManager[Any]:

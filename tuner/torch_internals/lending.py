@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C import TensorBase
-from torch._dynamo.eval_frame import skip_code
 from torch.autograd.graph import increment_version
 
 from tuner.torch_internals.core import as_array, is_plain, storage_id, tree_leaves, without_dispatch_modes
-from tuner.torch_internals.dynamo import current_tracer
+from tuner.torch_internals.dynamo import current_tracer, never_compile
 
 DATA: Any = vars(TensorBase)["data"]
 # The methods of a process group that write their first argument. Releases of torch differ in which they have.
@@ -165,8 +164,7 @@ def _around(original: Callable[..., Any], advice: Callable[..., Any]) -> Callabl
     def wrapper(*arguments: Any, **options: Any) -> Any:
         return advice(original, *arguments, **options)
 
-    skip_code(wrapper.__code__)
-    skip_code(advice.__code__)
+    never_compile(wrapper)
     return wraps(original)(wrapper)
 
 
@@ -183,9 +181,7 @@ def _intercepted() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
 
 @cache
 def _intercept() -> None:
-    ours = _Method.__get__, _lend, _take_back, _digest, counter_of, storage_of, _count_writes
-    for function in (*ours, note_new_alias, _note_version, version_of, new_counter, _span, storage_id, current_tracer):
-        skip_code(function.__code__)  # Dynamo would compile them where a model that it runs exports a tensor
+    never_compile(_Method.__get__, _take_back)  # they run wherever a compiled model exports a tensor
     Tensor.numpy, Tensor.set_ = _Method("numpy", _numpy), _Method("set_", _set)  # type: ignore[assignment, method-assign]
     describe = _around(vars(Tensor)["__cuda_array_interface__"].fget, _cuda_array_interface)
     Tensor.__cuda_array_interface__ = property(describe)  # type: ignore[assignment, method-assign]

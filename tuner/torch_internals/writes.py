@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
 from torch.autograd.graph import increment_version
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tuner.torch_internals import lending
 from tuner.torch_internals.core import intercepted, is_plain, is_traceable_wrapper_subclass, storage_id, view_of
+from tuner.torch_internals.dynamo import never_compile
 from tuner.torch_internals.lending import DATA
 
 _WORD = 4  # bytes
@@ -126,8 +126,7 @@ def _before_swap(tensor: Tensor) -> list[Any]:
 
 @cache
 def _intercept() -> None:
-    for method in (_Data.__get__, _Data.__set__, _is_same_view, is_plain, view_of):
-        skip_code(method.__code__)  # Dynamo would compile them where a model that it runs uses `.data`
+    never_compile(_Data.__get__, _Data.__set__)  # they run wherever a compiled model uses `.data`
     Tensor.data = _Data()  # type: ignore[assignment]
     vars(torch.utils)["weakref"] = SimpleNamespace(**vars(weakref) | {"getweakrefs": _before_swap})
     register_optimizer_step_post_hook(_after_step)
